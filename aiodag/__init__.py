@@ -1,0 +1,40 @@
+"""Bind methods of actors into a graph, compile it once, and await its results."""
+
+from aiodag.compiler.plan import Plan
+from aiodag.driver.dag import Dag, compile, plan
+from aiodag.driver.streams import Stream
+from aiodag.errors import (
+    ActorDiedError,
+    AiodagError,
+    ClosedError,
+    CollectiveError,
+    GraphError,
+    InvalidInputError,
+    NodeError,
+    OverloadedError,
+)
+from aiodag.graph.actors import actor
+from aiodag.graph.flows import flow
+from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
+
+__all__ = [
+    "ActorDiedError",
+    "AiodagError",
+    "ClosedError",
+    "CollectiveError",
+    "Dag",
+    "GraphError",
+    "InputNode",
+    "InvalidInputError",
+    "MultiOutputNode",
+    "NodeError",
+    "OverloadedError",
+    "Plan",
+    "State",
+    "Stream",
+    "actor",
+    "compile",
+    "flow",
+    "plan",
+    "whole",
+]

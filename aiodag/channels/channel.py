@@ -1,0 +1,256 @@
+"""A channel carries one stream of one request along one edge: a writer at one end, an inbox at the other.
+
+Invariants:
+- Every reader sees every item once, in order, until it leaves.
+- An item counts against the writer's capacity until every reader has finished with it, which a reader shows
+  by asking for the next. Capacity belongs to the channel, so a stalled reader holds up no other channel.
+- Finished, broken and deserted are different things. A finished stream ends iteration, a broken one raises,
+  and a deserted one, whose readers have all left, drops what is written.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+from aiodag.channels.frames import CREDIT, END, ITEM, LEFT
+from aiodag.channels.link import Link
+from aiodag.channels.values import Packer, Payload, size_of, unpack
+
+CAPACITY = 32
+"""How far a writer may get ahead, in credits. An item costs one, and one more for each 256 KB."""
+
+Address = tuple[int, int, int]
+"""A graph, a request and an edge."""
+
+
+def _cost(size: int) -> int:
+    return 1 + (size >> 18)
+
+
+class _Signal:
+    """Wakes the tasks that wait on it. An asyncio.Event without the flag."""
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def wait(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+
+    def wake(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Writer:
+    def __init__(self, capacity: int) -> None:
+        self._credits = capacity
+        self._room = _Signal()
+        self.deserted = False
+        self.on_deserted: Callable[[], None] | None = None
+
+    def put(self, item: Any) -> None:
+        """Send `item` now, whether or not there is room."""
+        if not self.deserted:
+            self._credits -= self._send(item)
+
+    @property
+    def full(self) -> bool:
+        return self._credits <= 0 and not self.deserted
+
+    async def wait_for_room(self) -> None:
+        while self.full:
+            await self._room.wait()
+
+    async def write(self, item: Any) -> None:
+        """Send `item`, then wait until there is room for another. If this is cancelled, `item` was sent."""
+        self.put(item)
+        await self.wait_for_room()
+
+    def refund(self, credits: int) -> None:
+        self._credits += credits
+        self._room.wake()
+
+    def desert(self) -> None:
+        self.deserted = True
+        self._room.wake()
+        if self.on_deserted is not None:
+            self.on_deserted()
+
+    def _send(self, item: Any) -> int:
+        """Gives the item's cost."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        raise NotImplementedError
+
+
+class Inbox:
+    """Shares out items among its readers, who must all be made before the first item."""
+
+    def __init__(self, refund: Callable[[int], None], desert: Callable[[], None]) -> None:
+        self._refund = refund
+        self._desert = desert
+        self._readers: list[Reader] = []
+        self._changed = _Signal()
+        self.ended = False
+        self._error: BaseException | None = None
+
+    def reader(self) -> Reader:
+        reader = Reader(self)
+        self._readers.append(reader)
+        return reader
+
+    def put(self, item: Any, cost: int = 1) -> None:
+        entry = _Entry(item, cost, len(self._readers))
+        for reader in self._readers:
+            reader._entries.append(entry)
+        self._changed.wake()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Finish the stream or, with an `error`, break it. Readers first get what was put."""
+        if not self.ended:
+            self.ended = True
+            self._error = error
+            self._changed.wake()
+
+    def _finish_with(self, entry: _Entry) -> None:
+        entry.readers -= 1
+        if not entry.readers and not self.ended:
+            self._refund(entry.cost)
+
+    def _remove(self, reader: Reader) -> None:
+        self._readers.remove(reader)
+        self._changed.wake()
+        if not self._readers and not self.ended:
+            self._desert()
+
+
+class _Entry:
+    __slots__ = ("cost", "item", "readers")
+
+    def __init__(self, item: Any, cost: int, readers: int) -> None:
+        self.item = item
+        self.cost = cost
+        self.readers = readers
+
+
+class Reader:
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._entries: deque[_Entry] = deque()
+        self._current: _Entry | None = None
+        self._left = False
+
+    async def read(self) -> Any:
+        """The next item, or StopAsyncIteration. If this is cancelled, no item is lost."""
+        self.finish_item()
+        inbox = self._inbox
+        while not self._entries:
+            if inbox._error is not None and not self._left:
+                raise inbox._error
+            if inbox.ended or self._left:
+                raise StopAsyncIteration
+            await inbox._changed.wait()
+        self.finish_item()  # Another task may have read while this one waited.
+        self._current = self._entries.popleft()
+        return self._current.item
+
+    __anext__ = read
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def finish_item(self) -> None:
+        if (entry := self._current) is not None:
+            self._current = None
+            self._inbox._finish_with(entry)
+
+    def leave(self) -> None:
+        """Stop counting as a reader. Safe to repeat."""
+        if not self._left:
+            self._left = True
+            self._inbox._remove(self)
+            self.finish_item()
+            while self._entries:
+                self._inbox._finish_with(self._entries.popleft())
+
+
+class LocalWriter(Writer):
+    """Both ends in one process. Items pass by reference.
+
+    With a capacity of 1 the writer resumes only once the readers are done with an item, as a generator
+    would, so it may reuse the object.
+    """
+
+    def __init__(self, capacity: int = 1) -> None:
+        super().__init__(capacity)
+        self.inbox = Inbox(self.refund, self.desert)
+
+    def _send(self, item: Any) -> int:
+        self.inbox.put(item)
+        return 1
+
+    def end(self) -> None:
+        self.inbox.end()
+
+
+class LinkWriter(Writer):
+    """The sending end, over a link. Its owner calls `refund` for CREDIT frames and `desert` for LEFT."""
+
+    def __init__(self, link: Link, address: Address, packer: Packer) -> None:
+        super().__init__(CAPACITY)
+        self._link = link
+        self._address = address
+        self._packer = packer
+
+    def _send(self, item: Any) -> int:
+        return _cost(self._link.send_value(ITEM, *self._address, self._packer.pack(item)))
+
+    def end(self) -> None:
+        self._link.send(END, *self._address)
+
+
+class LinkInbox(Inbox):
+    """The receiving end, over a link. Its owner calls `receive` for ITEM frames and `end` for END."""
+
+    def __init__(self, link: Link, address: Address) -> None:
+        super().__init__(self._save_up, lambda: link.send(LEFT, *address))
+        self._link = link
+        self._address = address
+        self._saved = 0
+        self._unread = 0
+
+    @property
+    def full(self) -> bool:
+        """Whether the writer has to wait for a reader."""
+        return self._unread >= CAPACITY
+
+    def receive(self, payload: Payload) -> None:
+        if self._readers:
+            cost = _cost(size_of(payload))
+            self._unread += cost
+            self.put(unpack(payload), cost)
+
+    def pass_through(self, payload: Payload) -> Any:
+        """Unpack an item that is read as it arrives."""
+        cost = _cost(size_of(payload))
+        self._unread += cost
+        self._save_up(cost)
+        return unpack(payload)
+
+    def _save_up(self, credits: int) -> None:
+        # Less than half is ever held back, so a writer that waits always has an unread item out.
+        self._saved += credits
+        if self._saved >= CAPACITY // 2:
+            self._link.send(CREDIT, *self._address, self._saved)
+            self._unread -= self._saved
+            self._saved = 0

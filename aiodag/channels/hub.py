@@ -1,0 +1,136 @@
+"""A hub holds one loop's links, and decides when they are read and flushed."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import select
+import socket
+import threading
+import time
+from time import perf_counter
+from typing import Any, Protocol
+
+from aiodag.channels.link import Link
+from aiodag.channels.polling import Poller
+from aiodag.channels.values import Packer
+
+_GUARD_SECONDS = 0.005
+
+
+class Endpoint(Protocol):
+    """What a hub delivers to: the caller, or an actor."""
+
+    def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
+        """Must not read the links."""
+
+    def on_lost(self, link: Link, error: Exception | None) -> None:
+        """The link has closed: its peer is gone or, with an `error`, a frame could not be handled."""
+
+    def work(self) -> None:
+        """Do what the frames made ready."""
+
+
+class Hub:
+    def __init__(self, endpoint: Endpoint, poll_window: float) -> None:
+        self.endpoint = endpoint
+        self.loop = asyncio.get_running_loop()
+        self.packer = Packer()
+        self.unflushed: set[Link] = set()
+        self.checked_at = 0.0
+        self._links: dict[int, Link] = {}
+        self._readable = select.poll()
+        self._scratch = memoryview(bytearray(256 * 1024))
+        self._poller = Poller(poll_window)
+        self._turning = False
+        self._traffic = False
+        self._guard_thread: threading.Thread | None = None
+        self._guarded = threading.Event()
+        self._closed = False
+
+    def connect(self, sock: socket.socket) -> Link:
+        link = self._links[sock.fileno()] = Link(self, sock)
+        self._readable.register(link, select.POLLIN)
+        self.loop.add_reader(link.fileno(), self._on_readable, link)
+        return link
+
+    def disconnect(self, link: Link) -> None:
+        if not link.closed:
+            del self._links[link.fileno()]
+            self._readable.unregister(link)
+            self.loop.remove_reader(link.fileno())
+            link.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._guarded.set()
+        for link in list(self._links.values()):
+            self.disconnect(link)
+
+    def note_unsent(self, link: Link) -> None:
+        self.unflushed.add(link)
+        self._traffic = True
+        if not self._turning:
+            self.wake()
+
+    def wake(self) -> None:
+        """Have the endpoint work, and the links flushed, on the loop's next turn."""
+        if not self._turning:
+            self._turning = True
+            self.loop.call_soon(self._turn)
+
+    def flush(self) -> None:
+        while self.unflushed:
+            self.unflushed.pop().flush()
+
+    def check(self) -> None:
+        """Flush and read now, for an endpoint that has kept the loop from turning."""
+        self.flush()
+        for descriptor, _ in self._readable.poll(0):
+            if link := self._links.get(descriptor):
+                self._read(link)
+        self.checked_at = perf_counter()
+
+    def guard(self) -> None:
+        """Have a thread flush within milliseconds, in case the code about to run is not as quick as expected."""
+        if not self._guarded.is_set():
+            self._guarded.set()
+            if self._guard_thread is None:
+                self._guard_thread = threading.Thread(target=self._keep_guard, name="aiodag-guard", daemon=True)
+                self._guard_thread.start()
+
+    def _keep_guard(self) -> None:
+        while not self._closed:
+            self._guarded.wait()
+            time.sleep(_GUARD_SECONDS)
+            self._guarded.clear()
+            for link in list(self._links.values()):
+                link.flush()
+
+    def _on_readable(self, link: Link) -> None:
+        self._read(link)
+        self.endpoint.work()
+        self.flush()
+
+    def _read(self, link: Link) -> None:
+        self._traffic = True
+        error = None
+        try:
+            if link.closed or link.read(self._scratch):
+                return
+        except Exception as caught:
+            # Frames may have been lost with it. A closed link fails requests; a damaged one would hang them.
+            error = caught
+        self.disconnect(link)
+        self.endpoint.on_lost(link, error)
+
+    def _turn(self) -> None:
+        self._turning = False
+        self.endpoint.work()
+        self.flush()
+        traffic, self._traffic = self._traffic, False
+        # A pending callback keeps the loop from sleeping, and yielding lets a busy process have this core.
+        if self._poller.keep_turning(perf_counter(), traffic) and not self._turning and not self._closed:
+            if not traffic:
+                os.sched_yield()
+            self.wake()

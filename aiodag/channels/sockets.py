@@ -1,0 +1,92 @@
+"""Socket chores: writing without ever blocking the loop, and keeping sockets out of forked children."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import weakref
+from collections import deque
+
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def keep_private(sock: socket.socket) -> socket.socket:
+    """A closed socket is how a peer learns of a death, so no child of this process may hold it open."""
+    sock.set_inheritable(False)
+    _private.add(sock)
+    return sock
+
+
+def _close_private_sockets() -> None:
+    for sock in list(_private):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_private_sockets)
+
+
+class Sender:
+    """Writes to a non-blocking socket. What does not fit is finished by a thread, even if the loop blocks.
+
+    Hold `lock` around `send`. Once the peer is gone, data is dropped: the reading side reports the loss.
+    """
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self.lock = threading.Lock()
+        self._backlog: deque[tuple[bytes | memoryview, int | None]] = deque()
+        self._thread: threading.Thread | None = None
+
+    def send(self, data: bytes, descriptor: int | None = None) -> None:
+        """`descriptor` crosses with the data, and is then closed here."""
+        if self._backlog:
+            self._backlog.append((data, descriptor))
+        elif rest := self._send_some(data, descriptor):
+            self._backlog.append(rest)
+            self._thread = threading.Thread(target=self._send_backlog, name="aiodag-sender", daemon=True)
+            self._thread.start()
+
+    def _send_some(
+        self, data: bytes | memoryview, descriptor: int | None
+    ) -> tuple[bytes | memoryview, int | None] | None:
+        try:
+            sent = (
+                self._socket.send(data) if descriptor is None else socket.send_fds(self._socket, [data], [descriptor])
+            )
+        except BlockingIOError:
+            return data, descriptor
+        except OSError:
+            sent = len(data)
+            self._shut_down()
+        if descriptor is not None:
+            os.close(descriptor)
+        return None if sent == len(data) else (memoryview(data)[sent:], None)
+
+    def _send_backlog(self) -> None:
+        writable = select.poll()
+        writable.register(self._socket, select.POLLOUT)
+        while True:
+            writable.poll()
+            with self.lock:
+                if rest := self._send_some(*self._backlog.popleft()):
+                    self._backlog.appendleft(rest)
+                if not self._backlog:
+                    return
+
+    def _shut_down(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until everything has been written."""
+        if self._thread is not None:
+            self._thread.join(timeout)
+
+    def close(self) -> None:
+        self._shut_down()
+        self.wait()
+        with self.lock:
+            self._socket.close()

@@ -1,0 +1,134 @@
+"""Serialization: pickle 5, with large buffers kept out of band so that they are copied only once."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import weakref
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import cloudpickle
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create_tracker_id
+
+from aiodag.channels import tensors
+
+LARGE = 64 * 1024
+"""From this many bytes, shared memory is quicker than a socket."""
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+
+
+@dataclass
+class Large:
+    """A large value, whose buffers may still be the sender's own memory: copy them at once."""
+
+    chunks: list[Any]
+    """The pickle, in pieces."""
+    buffers: list[Any]
+
+    def sizes(self) -> list[int]:
+        return [sum(map(len, self.chunks)), *map(len, self.buffers)]
+
+    def parts(self) -> list[Any]:
+        """A private copy, in the form that `unpack` takes."""
+        return [b"".join(self.chunks), *map(bytearray, self.buffers)]
+
+
+Packed: TypeAlias = bytes | Large
+Payload: TypeAlias = bytes | list[Any]
+"""A packed value as it arrives: a pickle, or a pickle followed by its buffers."""
+
+
+def unpack(payload: Payload) -> Any:
+    if isinstance(payload, bytes):
+        return pickle.loads(payload)
+    return pickle.loads(payload[0], buffers=payload[1:])
+
+
+def size_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else sum(map(len, payload))
+
+
+def detach(packed: Packed) -> Packed:
+    """Make a packed value independent of the original, for sending later."""
+    if isinstance(packed, bytes):
+        return packed
+    pickled, *buffers = packed.parts()
+    return Large([pickled], buffers)
+
+
+def is_immutable(value: Any) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(is_immutable, value)))
+
+
+class Packer:
+    """Packs values for one thread. Making a pickler costs more than using it, so one is kept."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        chunks: list[Any] = []
+        buffers: list[memoryview] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if len(view) < LARGE:
+                return True
+            buffers.append(view)
+            return False
+
+        self._chunks, self._buffers = chunks, buffers
+        self._pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
+
+    def pack(self, value: Any) -> Packed:
+        chunks, buffers, pickler = self._chunks, self._buffers, self._pickler
+        reusable = False
+        try:
+            pickle.Pickler.dump(pickler, value)
+            if buffers or len(chunks) > 1 or len(chunks[0]) >= LARGE:
+                return Large(chunks, buffers)
+            # Clearing the memo costs its largest size ever, so one that may have grown is not kept.
+            reusable = len(chunks[0]) < 4096 and not pickler.globals_ref
+            return chunks.pop()  # type: ignore[no-any-return]
+        finally:
+            pickler.clear_memo()
+            if not reusable:
+                self._reset()
+
+    def copy(self, value: Any) -> Any:
+        """What a receiver would get."""
+        if is_immutable(value):
+            return value
+        packed = self.pack(value)
+        return unpack(packed if isinstance(packed, bytes) else packed.parts())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # Neither library is imported here: a value of its types can exist only once it has been.
+        kind = type(obj)
+        if (torch := sys.modules.get("torch")) and kind is getattr(torch, "Tensor", None):
+            return tensors.reduce_tensor(obj, torch)
+        if (numpy := sys.modules.get("numpy")) and kind is getattr(numpy, "ndarray", None):
+            return NotImplemented if obj.flags.writeable else obj.copy().__reduce_ex__(5)
+        if not isinstance(obj, type):
+            return super().reducer_override(obj)
+        if obj not in _class_pickles:
+            if super().reducer_override(obj) is NotImplemented:
+                return NotImplemented
+            _class_pickles[obj] = (_get_or_create_tracker_id(obj), cloudpickle.dumps(obj))
+        return _load_class, _class_pickles[obj]
+
+
+_class_pickles: weakref.WeakKeyDictionary[type, tuple[str, bytes]] = weakref.WeakKeyDictionary()
+
+
+def _load_class(tracker_id: str, pickled: bytes) -> Any:
+    """Load a class from a script or a notebook, unless this process has it.
+
+    cloudpickle alone would rebuild it for every value, and overwrite the original's attributes each time.
+    """
+    return _DYNAMIC_CLASS_TRACKER_BY_ID.get(tracker_id) or pickle.loads(pickled)

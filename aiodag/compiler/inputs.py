@@ -1,0 +1,153 @@
+"""What a graph or a flow takes, and how a caller's arguments are matched to it."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiodag.errors import GraphError
+from aiodag.graph.flows import Flow
+from aiodag.graph.functions import resolve_annotation
+from aiodag.graph.nodes import Argument, BoundCall, Node, nodes_in
+
+EMPTY = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input. It has a `position`, a `keyword` or, in a flow, both."""
+
+    position: int | None
+    keyword: str | None
+    annotation: Any = Any
+    default: Any = EMPTY
+
+    @property
+    def required(self) -> bool:
+        return self.default is EMPTY
+
+    @property
+    def name(self) -> str:
+        return f"inp[{self.position}]" if self.keyword is None else self.keyword
+
+
+class Inputs:
+    """The inputs, positional ones first. `bare` says that the graph uses `inp` itself."""
+
+    def __init__(self, inputs: Iterable[Input], *, bare: bool = False) -> None:
+        self._inputs = tuple(inputs)
+        self._positions = sum(each.position is not None for each in self._inputs)
+        self.bare = bare
+
+    def __iter__(self) -> Iterator[Input]:
+        return iter(self._inputs)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __str__(self) -> str:
+        return ", ".join(each.name if each.required else f"{each.name}={each.default!r}" for each in self)
+
+    def index(self, argument: Argument) -> int:
+        if isinstance(argument.key, str):
+            return [each.keyword for each in self].index(argument.key)
+        return argument.key or 0
+
+    def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """One value for each input, or a TypeError as from any function."""
+        if len(args) > self._positions:
+            raise TypeError(f"got {len(args)} positional arguments, but the inputs are ({self})")
+        if not kwargs and len(args) == len(self._inputs):
+            return args
+        values = list(args)
+        unused = len(kwargs)
+        for each in self._inputs[len(args) :]:
+            if each.keyword is not None and each.keyword in kwargs:
+                values.append(kwargs[each.keyword])
+                unused -= 1
+            elif each.default is not EMPTY:
+                values.append(each.default)
+        if unused or len(values) < len(self._inputs):
+            raise TypeError(f"{self._mismatch(len(args), kwargs)}; the inputs are ({self})")
+        return values
+
+    def _mismatch(self, given: int, kwargs: Mapping[str, Any]) -> str:
+        rest = self._inputs[given:]
+        for keyword in kwargs:
+            if all(each.keyword != keyword for each in rest):
+                repeated = any(each.keyword == keyword for each in self)
+                return f"{'repeated' if repeated else 'unknown'} argument {keyword!r}"
+        missing = next(each for each in rest if each.required and each.keyword not in kwargs)
+        return f"missing argument {missing.name!r}"
+
+
+def flow_inputs(flow: Flow) -> Inputs:
+    parameters = [each for each in flow.signature.parameters.values() if each.name not in flow.graphs]
+    return Inputs(
+        Input(
+            position=None if each.kind is each.KEYWORD_ONLY else position,
+            keyword=None if each.kind is each.POSITIONAL_ONLY else each.name,
+            annotation=resolve_annotation(flow.function, each.annotation),
+            default=each.default,
+        )
+        for position, each in enumerate(parameters)
+    )
+
+
+def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
+    """Infer the inputs from the parameters that they are bound to."""
+    annotations: dict[int | str | None, list[Any]] = defaultdict(list)
+    defaults: dict[int | str | None, list[Any]] = defaultdict(list)
+    for key, annotation, default in _uses(calls):
+        annotations[key].append(annotation)
+        defaults[key].append(default)
+    for node in nodes_in(output):
+        if isinstance(node._source, Argument):
+            annotations.setdefault(node._source.key, [])
+
+    bare = None in annotations
+    if bare:
+        annotations[0] += annotations.pop(None)
+    positions = 1 + max((key for key in annotations if isinstance(key, int)), default=-1)
+    if bare and positions > 1:
+        raise GraphError(f"`inp` is the one positional argument, but inp[{positions - 1}] is used: write inp[0]")
+
+    def annotation_of(key: int | str) -> Any:
+        return next((each for each in annotations.get(key, ()) if each is not Any), Any)
+
+    positional = [Input(position, None, annotation_of(position)) for position in range(positions)]
+    keywords = [
+        Input(None, key, annotation_of(key), _agreed(defaults[key])) for key in annotations if isinstance(key, str)
+    ]
+    return Inputs(positional + keywords, bare=bare)
+
+
+def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, Any]]:
+    """Each use of an argument, with the annotation and default that its parameter lends it."""
+    for call in calls:
+        signature = call.method.signature
+        for name, bound in signature.bind(*call.args, **call.kwargs).arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.kind is parameter.VAR_KEYWORD:
+                values = list(bound.values())
+            else:
+                values = list(bound) if parameter.kind is parameter.VAR_POSITIONAL else [bound]
+            for value in values:
+                for node in nodes_in(value):
+                    if not isinstance(node._source, Argument):
+                        continue
+                    if isinstance(value, Node) and not node._path:
+                        annotation = resolve_annotation(call.method.function, parameter.annotation)
+                        yield node._source.key, annotation, parameter.default
+                    else:
+                        yield node._source.key, Any, EMPTY
+
+
+def _agreed(defaults: list[Any]) -> Any:
+    first = defaults[0] if defaults else EMPTY
+    # `is True`, because comparing arrays gives an array.
+    same = all(each is first or (type(each) is type(first) and (each == first) is True) for each in defaults)
+    return first if same else EMPTY

@@ -1,0 +1,173 @@
+"""The plan, and the words that the rest of the runtime uses.
+
+A *place* is an actor's index in the plan, or CALLER. A *source* is a call's number, or INPUT. A *slot*
+numbers one value of one request at one place. An *edge* carries all that one place needs from one source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from aiodag.compiler import drawing
+from aiodag.compiler.inputs import Inputs
+from aiodag.graph.actors import Actor
+from aiodag.graph.flows import Flow
+from aiodag.graph.functions import Kind
+from aiodag.graph.nodes import rebuild
+
+CALLER = -1
+INPUT = 0
+
+
+@dataclass(frozen=True)
+class Container:
+    """A list, tuple or dict with slots inside."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    items: tuple[Template, ...]
+
+
+Template: TypeAlias = int | Container
+
+
+def fill(template: Template, values: Mapping[int, Any]) -> Any:
+    if isinstance(template, int):
+        return values[template]
+    return rebuild(template.kind, template.keys, [fill(item, values) for item in template.items])
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Carries the parts at `paths` into `slots`: once, when the source ends, or for each item of a stream.
+
+    An edge with no paths only says that its source has ended.
+    """
+
+    number: int
+    source: int
+    sender: int
+    receiver: int
+    stream: bool
+    paths: tuple[tuple[Any, ...], ...]
+    slots: tuple[int, ...]
+
+    def picker(self) -> Callable[[Any], Any]:
+        """A function from the source's value to the sequence of parts that travels."""
+        paths = self.paths
+        if paths == ((),):
+            return lambda value: (value,)
+        if len(paths) > 1 and all(len(path) == 1 for path in paths):
+            return itemgetter(*(path[0] for path in paths))
+
+        def pick(value: Any) -> list[Any]:
+            parts = []
+            for path in paths:
+                part = value
+                for key in path:
+                    part = part[key]
+                parts.append(part)
+            return parts
+
+        return pick
+
+
+@dataclass(frozen=True)
+class WholeRead:
+    """Puts one part of every item on `edge` into `slot`: as an iterator, or in the caller as a list."""
+
+    edge: int
+    part: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    name: str
+    place: int
+    method: str
+    kind: Kind
+    args: tuple[Template, ...]
+    kwargs: Mapping[str, Template]
+    needs: frozenset[int]
+    """The sources that must have ended before it starts."""
+    maps: tuple[int, ...]
+    """The stream edges for whose items it is called."""
+    wholes: tuple[WholeRead, ...]
+    states: Mapping[int, Callable[[], Any]]
+    constants: Mapping[int, Any]
+    slots: frozenset[int]
+    """Every slot that its arguments read."""
+
+    @property
+    def streams(self) -> bool:
+        return self.kind.yields or bool(self.maps)
+
+
+@dataclass(frozen=True)
+class Output:
+    """What the caller gets: `template` filled once or, if `stream` names an edge, each item on that edge."""
+
+    template: Template
+    stream: int | None
+    wholes: tuple[WholeRead, ...]
+    constants: Mapping[int, Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """One actor's share of a plan."""
+
+    place: int
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    source_names: Mapping[int, str]
+    sequence_slot: int | None
+    reports: bool
+    """Whether it must tell the caller that its calls have ended, because no result implies that."""
+    ordered: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What will run. `str()` and `mermaid()` draw it."""
+
+    inputs: Inputs
+    streams: bool
+    result_annotation: Any
+    """The type of the result or, for a stream, of an item."""
+    actors: Mapping[Actor, str]
+    """Each actor's name. The order gives the places."""
+
+    def mermaid(self) -> str:
+        return drawing.mermaid(self)
+
+    def __str__(self) -> str:
+        return drawing.text(self)
+
+
+@dataclass(frozen=True)
+class GraphPlan(Plan):
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    output: Output
+    programs: tuple[Program, ...]
+    labels: Mapping[int, str]
+    """What each slot holds, for drawing."""
+
+    def source_name(self, source: int) -> str:
+        return "the input" if source == INPUT else self.calls[source - 1].name
+
+    def readers(self, edge: Edge) -> str:
+        """Who reads the values on `edge`, in words."""
+        return " and ".join(call.name for call in self.calls if call.slots & set(edge.slots)) or "the output"
+
+
+@dataclass(frozen=True)
+class FlowPlan(Plan):
+    flow: Flow
+    graphs: Mapping[str, Plan]

@@ -1,0 +1,162 @@
+"""Runs the passes: name the actors, infer the inputs, wire the calls, check the streams, split by actor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from aiodag.compiler.inputs import flow_inputs, graph_inputs
+from aiodag.compiler.plan import CALLER, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
+from aiodag.compiler.streams import check_streams
+from aiodag.compiler.wiring import Reads, Wiring, numbered
+from aiodag.errors import GraphError
+from aiodag.graph.actors import Actor, Method
+from aiodag.graph.flows import Flow
+from aiodag.graph.functions import result_annotation
+from aiodag.graph.nodes import BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
+
+
+def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
+    """Plan a graph or a flow. `names` names the actors where they are part of something larger."""
+    actors = sorted(set(_actors(target)), key=lambda actor: actor._declared)
+    names = _name_actors(actors) if names is None else {actor: names[actor] for actor in actors}
+    if not isinstance(target, Flow):
+        return _plan_graph(target, names, ordered)
+    return FlowPlan(
+        inputs=flow_inputs(target),
+        streams=target.kind.yields,
+        result_annotation=result_annotation(target.function),
+        actors=names,
+        flow=target,
+        graphs={name: make_plan(each, ordered=ordered, names=names) for name, each in target.graphs.items()},
+    )
+
+
+def plan_one_call(method: Method, positions: int, keywords: Sequence[str], names: Mapping[Actor, str]) -> Plan:
+    with InputNode() as inp:
+        node = method.bind(*[inp[each] for each in range(positions)], **{each: inp[each] for each in keywords})
+    return make_plan(node, names=names)
+
+
+def _actors(target: Any) -> Iterator[Actor]:
+    if isinstance(target, Flow):
+        for inner in target.graphs.values():
+            yield from _actors(inner)
+    else:
+        yield from (call.method.actor for call in _bound_calls(target))
+
+
+def _bound_calls(graph: Any) -> list[BoundCall]:
+    if not isinstance(graph, Node | Whole | MultiOutputNode):
+        raise GraphError(
+            f"expected a graph or a flow, not {type(graph).__name__}. A graph is the node that "
+            "`method.bind(...)` returns, or an aiodag.MultiOutputNode of several"
+        )
+    blocks = {node._block for node in nodes_in(graph)}
+    if len(blocks) != 1:
+        raise GraphError(f"the outputs must be nodes of one `with` block, but they come from {len(blocks)}")
+    return blocks.pop().calls
+
+
+def _name_actors(actors: Sequence[Actor]) -> dict[Actor, str]:
+    explicit: dict[str, Actor] = {}
+    for actor in actors:
+        name = actor._options.name
+        if name is not None and explicit.setdefault(name, actor) is not actor:
+            raise GraphError(f"two actors are named {name!r}")
+    unnamed = [repr(actor) for actor in actors if actor._options.name is None]
+    defaults = iter(numbered(unnamed, explicit, "_"))
+    return {actor: actor._options.name or next(defaults) for actor in actors}
+
+
+def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> GraphPlan:
+    bound = _bound_calls(graph)
+    inputs = graph_inputs(bound, graph)
+    place_of = {actor: place for place, actor in enumerate(actors)}
+    places = [CALLER, *(place_of[call.method.actor] for call in bound)]
+    methods = [f"{actors[call.method.actor]}.{call.method.name}" for call in bound]
+    names = ["the input", *numbered(methods, {}, "#")]
+    wiring = Wiring(inputs, places, names)
+    calls = tuple(_wire_call(each, places[each.number], names[each.number], wiring, ordered) for each in bound)
+    output = _wire_output(graph, wiring, names)
+    edges = wiring.edges()
+    check_streams(calls, edges)
+    plain_result = isinstance(graph, CallNode) and not graph._path
+    return GraphPlan(
+        inputs=inputs,
+        streams=output.stream is not None,
+        result_annotation=result_annotation(graph._source.method.function) if plain_result else Any,
+        actors=actors,
+        calls=calls,
+        edges=edges,
+        output=output,
+        programs=tuple(
+            _program(place, calls, edges, names, wiring.sequence_slots.get(place), ordered)
+            for place in place_of.values()
+        ),
+        labels=wiring.labels,
+    )
+
+
+def _wire_call(bound: BoundCall, place: int, name: str, wiring: Wiring, ordered: bool) -> Call:
+    reads = Reads(place)
+    args = tuple(wiring.template(value, reads) for value in bound.args)
+    kwargs = {keyword: wiring.template(value, reads) for keyword, value in bound.kwargs.items()}
+    for earlier in bound.after:
+        wiring.wait_for(earlier.number, reads)
+    # The input edge also tells an actor that a request exists and, by its order, which request is next.
+    if ordered or not (reads.needs or reads.maps):
+        wiring.wait_for(INPUT, reads)
+    call = Call(
+        number=bound.number,
+        name=name,
+        place=place,
+        method=bound.method.name,
+        kind=bound.method.kind,
+        args=args,
+        kwargs=kwargs,
+        needs=frozenset(reads.needs),
+        maps=tuple(reads.maps.values()),
+        wholes=tuple(reads.wholes),
+        states=reads.states,
+        constants=reads.constants,
+        slots=frozenset(reads.slots),
+    )
+    if call.streams:
+        wiring.stream_sources.add(call.number)
+    return call
+
+
+def _wire_output(graph: Any, wiring: Wiring, names: Sequence[str]) -> Output:
+    reads = Reads(CALLER)
+    several = isinstance(graph, MultiOutputNode)
+    template = wiring.template(graph.outputs if several else graph, reads)
+    if several and reads.maps:
+        raise GraphError(
+            f"{names[next(iter(reads.maps))]} is a stream, so it goes into a MultiOutputNode only as "
+            "aiodag.whole(node), the list of its items"
+        )
+    return Output(template, next(iter(reads.maps.values()), None), tuple(reads.wholes), reads.constants)
+
+
+def _program(
+    place: int,
+    calls: Sequence[Call],
+    edges: Sequence[Edge],
+    names: Sequence[str],
+    sequence_slot: int | None,
+    ordered: bool,
+) -> Program:
+    own_calls = tuple(call for call in calls if call.place == place)
+    own_edges = tuple(edge for edge in edges if place in (edge.sender, edge.receiver))
+    # Whatever waits for a plain call ends after it, so its end needs no frame of its own.
+    awaited = {edge.source for edge in own_edges}
+    return Program(
+        place=place,
+        calls=own_calls,
+        edges=own_edges,
+        source_names={source: names[source] for source in awaited},
+        sequence_slot=sequence_slot,
+        reports=any(call.streams or call.wholes or call.number not in awaited for call in own_calls),
+        ordered=ordered,
+    )

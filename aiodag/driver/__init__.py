@@ -1,0 +1,1 @@
+"""What runs in the caller: it starts actors, admits requests and hands back their results."""

@@ -1,0 +1,229 @@
+"""A compiled graph or flow: opening it, sending it requests, and closing it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Generator
+from typing import Any, Self
+
+from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
+from aiodag.compiler.planner import make_plan, plan_one_call
+from aiodag.driver.admission import Admission
+from aiodag.driver.fleet import Lease, all_or_none
+from aiodag.driver.flows import OpenFlow
+from aiodag.driver.graphs import OpenGraph
+from aiodag.driver.options import Options
+from aiodag.driver.sequences import Sequence
+from aiodag.driver.stats import NodeStats, Stats, actor_stats, node_stats
+from aiodag.driver.streams import Stream
+from aiodag.errors import ClosedError, GraphError
+from aiodag.graph.actors import Method
+
+_CLEAN_UP_SECONDS = 2.0
+"""How long cancelled flows may take to end before their graphs stop."""
+
+
+def plan(graph: Any) -> Plan:
+    """What `compile` would run, with nothing started. `str()` and `.mermaid()` draw it."""
+    return graph.plan if isinstance(graph, Dag) else make_plan(graph)
+
+
+def compile(
+    graph_or_flow: Any,
+    *,
+    launcher: str = "auto",
+    max_inflight: int = 256,
+    max_queued: int | None = None,
+    retries: int = 0,
+    ordered: bool = False,
+) -> Dag:
+    """Check a graph or a flow. Awaiting the result, or entering it with `async with`, starts its actors."""
+    options = Options(launcher, max_inflight, max_queued, retries)
+    return Dag(make_plan(graph_or_flow, ordered=ordered), options)
+
+
+class Dag:
+    """Made by `aiodag.compile`. While it is open, it belongs to the loop that opened it."""
+
+    _admission: Admission
+    _lease: Lease
+    _target: OpenGraph | OpenFlow
+
+    def __init__(self, plan: Plan, options: Options) -> None:
+        self.plan = plan
+        self.options = options
+        """Read when it opens."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._opening: asyncio.Event | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._graphs: dict[str, Dag] = {}
+        """A flow's graphs."""
+        self._calls: dict[tuple[Any, ...], Dag] = {}
+        """The one-call graphs behind `call`."""
+
+    @property
+    def is_open(self) -> bool:
+        return self._loop is not None and not self._admission.closing
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        await self._settle()
+        if not self.is_open:
+            self._opening = opening = asyncio.Event()
+            try:
+                await self._open()
+            finally:
+                self._opening = None
+                opening.set()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            await self.close()
+        else:
+            await self._stop(cancel=True)
+
+    async def _settle(self) -> None:
+        while self._opening is not None:
+            await self._opening.wait()
+        if self._loop and self._admission.closing and not (self._stopping and self._stopping.done()):
+            raise ClosedError("the graph is closing")
+
+    async def _open(self) -> None:
+        options, plan = self.options, self.plan
+        admission = Admission(options.max_inflight, options.max_queued)
+        async with contextlib.AsyncExitStack() as stack:
+            lease = Lease(options.launcher)
+            stack.push_async_callback(lease.release)
+            await lease.take(plan.actors)
+            self._lease, self._graphs, self._calls = lease, {}, {}
+            stack.push_async_callback(self._stop_inner)
+            if isinstance(plan, FlowPlan):
+                self._graphs = {name: self._inner(each) for name, each in plan.graphs.items()}
+                await all_or_none(each.__aenter__() for each in self._graphs.values())
+                self._target = OpenFlow(plan, self._graphs)
+            else:
+                assert isinstance(plan, GraphPlan)
+                self._target = OpenGraph(plan, lease, admission)
+                stack.callback(self._target.uninstall)
+                await self._target.install()
+            self._resources = stack.pop_all()
+        self._admission, self._loop, self._stopping = admission, asyncio.get_running_loop(), None
+
+    def _inner(self, plan: Plan) -> Dag:
+        return Dag(plan, Options(self._lease.fleet.launcher_name))
+
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            if self._loop is None:
+                raise ClosedError("the graph is not open: use `async with aiodag.compile(...) as dag`")
+            raise RuntimeError("a compiled graph can be used only on the event loop that opened it")
+        return loop
+
+    def execute(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """Copy the arguments and return a future of the result. Cancelling it cancels the request."""
+        loop = self._own_loop()
+        values = self.plan.inputs.match(args, kwargs)
+        request = self._target.new_request()
+        future = request.open_future(loop)
+        self._admission.enter(request, values)
+        return future
+
+    async def submit(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """Wait until fewer than `max_inflight` requests run, then `execute`."""
+        self._own_loop()
+        self.plan.inputs.match(args, kwargs)
+        await self._admission.wait_for_room()
+        if self._admission.closing:
+            raise ClosedError("the graph is closed")
+        future = self.execute(*args, **kwargs)
+        self._admission.offer_room()
+        return future
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        """Like `execute`, but an async iterator of the output's items."""
+        self._own_loop()
+        values = self.plan.inputs.match(args, kwargs)
+        request = self._target.new_request()
+        stream = Stream(request)
+        self._admission.enter(request, values)
+        return stream
+
+    def sequence(self) -> Sequence:
+        """For `async with`: requests that run one at a time and share their `aiodag.State` objects."""
+        self._own_loop()
+        return Sequence(self.plan.inputs, self._target, self._admission)
+
+    async def call(self, method: Method, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method outside the graph and its limits. Gives a list with one result for each replica."""
+        self._own_loop()
+        if not isinstance(method, Method) or method.actor not in self.plan.actors:
+            raise GraphError(f"call() takes a method of one of this graph's actors, not {method!r}")
+        method.signature.bind(*args, **kwargs)
+        if not self.is_open:
+            raise ClosedError("the graph is closed")
+        key = (method.actor, method.name, len(args), *kwargs)
+        if key not in self._calls:
+            self._calls[key] = self._inner(plan_one_call(method, len(args), list(kwargs), self.plan.actors))
+        dag = await self._calls[key]
+        return [await dag.execute(*args, **kwargs)]
+
+    def stats(self) -> Stats:
+        if self._loop is None:
+            return Stats(0, 0, False, {}, {})
+        nodes = self._node_stats()
+        members = self._lease.members
+        actors = {name: actor_stats(name, members[actor], nodes) for actor, name in self.plan.actors.items()}
+        ready = self.is_open and all(actor.alive for actor in actors.values())
+        return Stats(len(self._admission.inflight), self._admission.queued, ready, nodes, actors)
+
+    def _node_stats(self) -> dict[str, NodeStats]:
+        if isinstance(self._target, OpenGraph):
+            return node_stats(self._target)
+        return {
+            f"{name}/{node}": figures
+            for name, graph in self._graphs.items()
+            for node, figures in graph._node_stats().items()
+        }
+
+    async def close(self, timeout: float | None = None) -> None:
+        """Let admitted requests end, then stop. Those left after `timeout` seconds fail with ClosedError."""
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._drain(asyncio.current_task())
+        finally:
+            await self._stop(cancel=False)
+
+    async def _drain(self, closer: asyncio.Task[Any] | None) -> None:
+        while self._opening is not None:
+            await self._opening.wait()
+        if self._loop is not None and self._stopping is None:
+            self._own_loop()
+            self._admission.close()
+            await self._admission.drain(closer)
+            for inner in [*self._graphs.values(), *self._calls.values()]:
+                await inner._drain(closer)
+
+    async def _stop(self, *, cancel: bool) -> None:
+        if self._loop is None:
+            return
+        if self._stopping is None:
+            self._own_loop()
+            self._admission.close()
+            self._admission.end_all(None if cancel else lambda: ClosedError("the graph was closed"))
+            self._stopping = asyncio.create_task(self._release())
+        if not self._stopping.done():
+            await asyncio.shield(self._stopping)
+
+    async def _release(self) -> None:
+        async with self._resources:
+            if isinstance(self._target, OpenFlow):
+                await self._admission.wait_until_empty(_CLEAN_UP_SECONDS)
+
+    async def _stop_inner(self) -> None:
+        await all_or_none(each._stop(cancel=False) for each in [*self._graphs.values(), *self._calls.values()])

@@ -1,0 +1,112 @@
+"""Runs a flow's calls, each as a task of the calling process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodag.channels.channel import CAPACITY, Inbox, LocalWriter
+from aiodag.channels.failures import can_be_raised, summarize, unsendable
+from aiodag.channels.values import Packer
+from aiodag.compiler.plan import FlowPlan
+from aiodag.driver.requests import Request
+from aiodag.errors import NodeError
+
+_TURN_SECONDS = 1e-3
+"""How long a generator that never awaits may keep the loop."""
+
+
+class OpenFlow:
+    def __init__(self, plan: FlowPlan, graphs: Mapping[str, Any]) -> None:
+        self.plan = plan
+        self._graphs = graphs
+        self._names = [name for name in plan.flow.signature.parameters if name not in graphs]
+        self._packer = Packer()
+
+    def new_request(self) -> FlowRequest:
+        return FlowRequest(self)
+
+    def drop_states(self, sequence: int) -> None:
+        """States belong to the sequences that the flow's body opens."""
+
+    def copy(self, value: Any, what: str) -> Any:
+        try:
+            return self._packer.copy(value)
+        except Exception as error:
+            raise unsendable(f"{what} of the flow {self.plan.flow.name}", [value], error) from error
+
+    def invoke(self, values: Sequence[Any]) -> Any:
+        flow = self.plan.flow
+        arguments = {**self._graphs, **dict(zip(self._names, values, strict=True))}
+        bound = inspect.BoundArguments(flow.signature, arguments)
+        return flow.function(*bound.args, **bound.kwargs)
+
+
+class FlowRequest(Request):
+    _writer: LocalWriter | None = None
+
+    def __init__(self, flow: OpenFlow) -> None:
+        self._flow = flow
+        # Now, because a queued request is started by whichever one ends before it.
+        self._context = contextvars.copy_context()
+
+    def open_inbox(self) -> Inbox:
+        self._writer = LocalWriter(CAPACITY)
+        return self._writer.inbox
+
+    def is_stalled(self) -> bool:
+        return self._writer is not None and self._writer.full
+
+    def capture(self, values: Sequence[Any], starts_now: bool) -> None:
+        self._values = [
+            value if value is each.default else self._flow.copy(value, f"the input {each.name}")
+            for each, value in zip(self._flow.plan.inputs, values, strict=True)
+        ]
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run(), name=self._flow.plan.flow.name, context=self._context)
+        self._task.add_done_callback(self._on_done)
+
+    def halt(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> Any:
+        call = self._flow.invoke(self._values)
+        del self._values
+        if not self._flow.plan.streams:
+            result = await call
+            if self._writer is not None:
+                self._writer.put((result,))
+            return result
+        items = []
+        give_way_at = perf_counter() + _TURN_SECONDS
+        async with contextlib.aclosing(call):
+            async for item in call:
+                if self.settled:
+                    break  # The body swallowed its cancellation.
+                item = self._flow.copy(item, "an item")
+                if self._writer is None:
+                    items.append(item)
+                else:
+                    await self._writer.write((item,))
+                if perf_counter() > give_way_at:
+                    await asyncio.sleep(0)
+                    give_way_at = perf_counter() + _TURN_SECONDS
+        return items
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is None and not self.settled:
+            self.succeed(task.result())
+        else:
+            if isinstance(error, Exception) and can_be_raised(error):
+                self.fail(error)
+            elif error is not None:
+                self.fail(NodeError(f"the flow {self._flow.plan.flow.name} raised {summarize(error)}"))
+            self.release()
+        del self._task

@@ -1,0 +1,66 @@
+"""What `dag.stream` returns."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any, Self
+
+from aiodag.driver.requests import Request
+from aiodag.errors import ClosedError
+
+
+class Stream:
+    """An async iterator of a request's items. It ends without an error only if the whole request succeeded.
+
+    Closing it, dropping it or cancelling a read cancels the request.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._request = request
+        self._over = False
+        self._interrupted = False
+        request.creator = asyncio.current_task()
+        request.inbox = request.open_inbox()
+        self._reader = request.inbox.reader()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._interrupted:
+            raise ClosedError("the stream was cancelled during an earlier read")
+        self._request.reader = asyncio.current_task(self._loop)
+        try:
+            return (await self._reader.read())[0]
+        except asyncio.CancelledError:
+            self._interrupted = True
+            self._leave()
+            raise
+        except Exception:
+            self._over = True
+            raise
+
+    async def aclose(self) -> None:
+        self._leave()
+
+    def _leave(self) -> None:
+        if not self._over:
+            self._over = True
+            _abandon(self._request)
+        self._reader.leave()
+
+    def __del__(self) -> None:
+        if not self._over:
+            # The collector runs at any moment and on any thread, and the loop may have closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(_abandon, self._request)
+                self._loop.call_soon_threadsafe(self._reader.leave)
+
+
+def _abandon(request: Request) -> None:
+    request.cancel()
+    # Even if the actors had finished, so that a sequence does not depend on who was quicker.
+    if request.on_failure is not None:
+        request.on_failure()

@@ -1,0 +1,1 @@
+"""What users write: actors, nodes and flows. Nothing here starts a process or does I/O."""

@@ -1,0 +1,166 @@
+"""Declaring actors. Nothing starts until a graph that uses one is opened."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, overload
+
+from aiodag.errors import GraphError
+from aiodag.graph.functions import kind_of
+from aiodag.graph.nodes import CallNode, bind_call, check_signature, placeholders
+
+_declarations = itertools.count()
+
+
+@dataclass(frozen=True)
+class ActorOptions:
+    name: str | None = None
+    num_cpus: float = 0
+    num_gpus: float = 0
+    threads: int = 1
+    replicas: int = 1
+    ranks: int = 1
+    max_restarts: int = 0
+    ray_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (isinstance(self.name, str) and self.name):
+            raise GraphError(f"name must be a string that is not empty, not {self.name!r}")
+        for option in ("num_cpus", "num_gpus"):
+            amount = getattr(self, option)
+            if not (isinstance(amount, int | float) and 0 <= amount < float("inf")):
+                raise GraphError(f"{option} must be a number from 0, not {amount!r}")
+        if self.num_gpus > 1 and self.num_gpus % 1:
+            raise GraphError(f"num_gpus must be a fraction of one GPU or a whole number, not {self.num_gpus}")
+        if not (isinstance(self.threads, int) and self.threads >= 1):
+            raise GraphError(f"threads must be a whole number from 1, not {self.threads!r}")
+        if (self.replicas, self.ranks, self.max_restarts) != (1, 1, 0):
+            raise GraphError(
+                "in this version an actor is one process that is not restarted: "
+                "replicas and ranks must be 1, and max_restarts 0"
+            )
+
+    def updated(self, changes: Mapping[str, Any]) -> ActorOptions:
+        known = [field.name for field in dataclasses.fields(self)]
+        for option in changes:
+            if option not in known:
+                raise GraphError(f"{option!r} is not an actor option; these are: {', '.join(known)}")
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to build an actor's object."""
+
+    cls: type
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _NoSuchMethodError(GraphError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works on an actor."""
+
+
+class Actor:
+    """A declared actor. Its attributes are its class's methods, so its own are underscored."""
+
+    def __init__(self, blueprint: Blueprint, options: ActorOptions) -> None:
+        self._blueprint = blueprint
+        self._options = options
+        self._declared = next(_declarations)
+
+    def __getattr__(self, name: str) -> Method:
+        return Method(self, name)
+
+    def __repr__(self) -> str:
+        return self._options.name or self._blueprint.cls.__name__
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError(f"the actor {self} cannot be sent as a value: bind its methods into the graph")
+
+
+class Method:
+    """A method of a declared actor: bind it into a graph, or hand it to `dag.call`."""
+
+    def __init__(self, actor: Actor, name: str) -> None:
+        cls = actor._blueprint.cls
+        member = inspect.getattr_static(cls, name, None)
+        if isinstance(member, _ClassOnly):
+            member = member.hidden
+        if not inspect.isroutine(member) or isinstance(member, functools.cached_property):
+            raise _NoSuchMethodError(f"{cls.__name__} has no method {name!r}")
+        self.actor = actor
+        self.name = name
+        self.function: Callable[..., Any] = getattr(member, "__func__", member)
+        self.kind = kind_of(self.function)
+        takes_self = not isinstance(member, staticmethod)
+        self.signature = inspect.signature(functools.partial(self.function, None) if takes_self else self.function)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> CallNode:
+        """Add a call to the open graph. Nodes may stand anywhere in lists, tuples and dicts."""
+        return bind_call(self, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"{self.actor}.{self.name}"
+
+
+class ActorClass:
+    """A class with its actor options."""
+
+    def __init__(self, cls: type, options: ActorOptions) -> None:
+        self._cls = cls
+        self._options = options
+
+    def options(self, **changes: Any) -> ActorClass:
+        return ActorClass(self._cls, self._options.updated(changes))
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Actor:
+        """Declare an actor with these constructor arguments."""
+        name = self._cls.__name__
+        check_signature(name, inspect.signature(self._cls.__init__), (None, *args), kwargs)  # type: ignore[misc]
+        for _ in placeholders((args, kwargs)):
+            raise GraphError(f"{name}'s constructor runs before any request, so it cannot take a node")
+        return Actor(Blueprint(self._cls, args, kwargs), self._options)
+
+
+class _ClassOnly:
+    """Gives a class `bind` or `options`, while its objects keep their own attribute of that name."""
+
+    def __init__(self, name: str, options: ActorOptions, hidden: Any) -> None:
+        self.name = name
+        self.options = options
+        self.hidden: Any = hidden.hidden if isinstance(hidden, _ClassOnly) else hidden
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return getattr(ActorClass(owner, self.options), self.name)
+        if self.hidden is None:
+            raise AttributeError(self.name)
+        return self.hidden.__get__(instance, owner) if hasattr(self.hidden, "__get__") else self.hidden
+
+
+@overload
+def actor(cls: type, /, **options: Any) -> Any: ...
+@overload
+def actor(**options: Any) -> Callable[[type], Any]: ...
+def actor(cls: type | None = None, /, **options: Any) -> Any:
+    """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
+
+    The options are `name`, `num_cpus`, `num_gpus`, `threads` and `ray_options`. Calling the class still
+    makes an ordinary object.
+    """
+    checked = ActorOptions().updated(options)
+
+    def decorate(cls: type) -> type:
+        if not inspect.isclass(cls):
+            raise GraphError(f"@aiodag.actor goes on a class, not on {cls!r}")
+        for name in ("bind", "options"):
+            setattr(cls, name, _ClassOnly(name, checked, inspect.getattr_static(cls, name, None)))
+        return cls
+
+    return decorate if cls is None else decorate(cls)

@@ -1,0 +1,40 @@
+"""Flows: plain async Python around graphs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, overload
+
+from aiodag.errors import GraphError
+from aiodag.graph.functions import kind_of
+
+
+class Flow:
+    """An async function or generator, and the graphs that it is handed compiled."""
+
+    def __init__(self, function: Callable[..., Any], graphs: dict[str, Any]) -> None:
+        self.name: str = getattr(function, "__name__", "flow")
+        self.kind = kind_of(function)
+        if not self.kind.is_async:
+            raise GraphError(f"the flow {self.name} must be an `async def` function or generator")
+        self.function = function
+        self.graphs = graphs
+        self.signature = inspect.signature(function)
+        for name in graphs:
+            if name not in self.signature.parameters:
+                raise GraphError(f"the flow {self.name} has no parameter {name!r} to receive that graph")
+        for parameter in self.signature.parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise GraphError(f"the flow {self.name} must name each of its inputs, not take {parameter}")
+
+
+@overload
+def flow(function: Callable[..., Any], /, **graphs: Any) -> Flow: ...
+@overload
+def flow(**graphs: Any) -> Callable[[Callable[..., Any]], Flow]: ...
+def flow(function: Callable[..., Any] | None = None, /, **graphs: Any) -> Any:
+    """Make a flow. Each keyword is a graph or a flow, which arrives compiled in the parameter of its name."""
+    if function is None:
+        return lambda function: Flow(function, graphs)
+    return Flow(function, graphs)

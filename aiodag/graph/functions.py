@@ -1,0 +1,55 @@
+"""What can be learnt from a user's function without calling it."""
+
+import enum
+import inspect
+import typing
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+
+class Kind(enum.Enum):
+    DEF = "def"
+    ASYNC = "async def"
+    GENERATOR = "generator"
+    ASYNC_GENERATOR = "async generator"
+
+    @property
+    def yields(self) -> bool:
+        return self in (Kind.GENERATOR, Kind.ASYNC_GENERATOR)
+
+    @property
+    def is_async(self) -> bool:
+        return self in (Kind.ASYNC, Kind.ASYNC_GENERATOR)
+
+
+def kind_of(function: Callable[..., Any]) -> Kind:
+    """Looks through plain decorators, which hand on the coroutine or generator of what they wrap."""
+    if inspect.isasyncgenfunction(function):
+        return Kind.ASYNC_GENERATOR
+    if inspect.iscoroutinefunction(function):
+        return Kind.ASYNC
+    if inspect.isgeneratorfunction(function):
+        return Kind.GENERATOR
+    wrapped = getattr(function, "__wrapped__", None)
+    return Kind.DEF if wrapped is None else kind_of(wrapped)
+
+
+def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
+    """One annotation of `function` as a type. `Any` if it is absent or names what exists only for linters."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"value": annotation})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)["value"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
+
+
+def result_annotation(function: Callable[..., Any]) -> Any:
+    """The type that `function` returns or, for a generator, yields."""
+    annotation = resolve_annotation(function, inspect.signature(function).return_annotation)
+    if kind_of(function).yields:
+        return next(iter(typing.get_args(annotation)), Any)
+    return annotation

@@ -1,0 +1,213 @@
+"""Nodes stand for values that exist only once a request runs."""
+
+from __future__ import annotations
+
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from aiodag.errors import GraphError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from aiodag.graph.actors import Method
+
+
+@dataclass(eq=False)
+class Block:
+    """One `with InputNode()` block: its calls, in bind order."""
+
+    calls: list[BoundCall] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class BoundCall:
+    """One use of `method.bind(...)`. Calls are numbered from 1, in bind order."""
+
+    number: int
+    method: Method
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    after: list[BoundCall] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An argument of the request: a position, a keyword, or None for the one positional argument."""
+
+    key: int | str | None
+
+
+_open_block: ContextVar[Block | None] = ContextVar("aiodag_block", default=None)
+
+
+class Node:
+    """A value of a request, or the part of it that `_path` leads to.
+
+    Attributes are underscored so that none of them hides a keyword such as `inp.source`.
+    """
+
+    def __init__(self, block: Block, source: BoundCall | Argument, path: tuple[Any, ...] = ()) -> None:
+        self._block = block
+        self._source = source
+        self._path = path
+
+    def __getitem__(self, key: Any) -> Node:
+        if isinstance(key, Node):
+            raise GraphError("a key must be a constant, not a node: index inside a method instead")
+        return type(self)(self._block, self._source, (*self._path, key))
+
+    def __iter__(self) -> NoReturn:
+        raise GraphError("a node cannot be unpacked or looped over: pick parts with node[0], node['key']")
+
+    def __bool__(self) -> NoReturn:
+        raise GraphError("a node has no value until a request runs: branch inside a method or a flow")
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError("a node can stand only in an argument of bind, or in its lists, tuples and dicts")
+
+
+class CallNode(Node):
+    """The result of a call."""
+
+    _source: BoundCall
+
+    def after(self, *others: Node | Whole) -> Self:
+        """Make this call wait until `others`, bound earlier, have ended."""
+        for other in others:
+            node = other.node if isinstance(other, Whole) else other
+            if not isinstance(node, CallNode) or node._block is not self._block:
+                raise GraphError("after() takes calls that were bound in the same `with` block")
+            if node._source.number >= self._source.number:
+                raise GraphError(
+                    f"{self._source.method} cannot wait for {node._source.method}: "
+                    "after() takes calls that were bound earlier"
+                )
+            self._source.after.append(node._source)
+        return self
+
+
+class InputNode(Node):
+    """Opens a graph. `inp` is the one positional argument, `inp[0]` one of several, `inp.name` a keyword."""
+
+    def __init__(self) -> None:
+        super().__init__(Block(), Argument(None))
+
+    def __enter__(self) -> Self:
+        self._token = _open_block.set(self._block)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _open_block.reset(self._token)
+
+    def __getitem__(self, key: int | str) -> Node:
+        if not (isinstance(key, str) or (type(key) is int and key >= 0)):
+            raise GraphError(f"inp[...] takes a position from 0 or a keyword's name, not {key!r}")
+        return Node(self._block, Argument(key))
+
+    def __getattr__(self, name: str) -> Node:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """A stream taken as one value. See `whole`."""
+
+    node: CallNode
+
+
+def whole(node: Node) -> Whole:
+    """Hand a stream to an async method as an async iterator. As an output it is the list of items."""
+    if not isinstance(node, CallNode):
+        raise GraphError("whole() takes a stream: a generator method's node, or a node bound to one")
+    return Whole(node)
+
+
+class MultiOutputNode:
+    """Several outputs, which come back as a list or a dict."""
+
+    def __init__(self, outputs: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> None:
+        if not isinstance(outputs, list | tuple | dict):
+            raise GraphError(f"MultiOutputNode takes a list or a dict of nodes, not {type(outputs).__name__}")
+        self.outputs = _snapshot(dict(outputs) if isinstance(outputs, dict) else list(outputs))
+
+
+class State:
+    """Stands for an object that lives on an actor for one sequence, or outside one for one request."""
+
+    def __init__(self, factory: Callable[[], Any] = dict) -> None:
+        if not callable(factory):
+            raise GraphError(f"State takes a function that makes the object, not {type(factory).__name__}")
+        self.factory = factory
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError("a State can stand only in an argument of bind, or in its lists, tuples and dicts")
+
+
+def is_container(value: Any) -> bool:
+    """Whether nodes are looked for inside `value`."""
+    return type(value) in (list, tuple, dict) or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def rebuild(kind: Any, keys: tuple[Any, ...], items: list[Any]) -> Any:
+    """Make a container of the type `kind`. Only a dict has `keys`."""
+    if kind is dict:
+        return dict(zip(keys, items, strict=True))
+    return getattr(kind, "_make", kind)(items)
+
+
+def take_apart(container: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """The keys and items that `rebuild` needs."""
+    if isinstance(container, dict):
+        return tuple(container), list(container.values())
+    return (), list(container)
+
+
+def placeholders(value: Any) -> Iterator[Node | Whole | State]:
+    """Everything in `value` that is not a constant."""
+    if isinstance(value, Node | Whole | State):
+        yield value
+    elif isinstance(value, MultiOutputNode):
+        yield from placeholders(value.outputs)
+    elif is_container(value):
+        for item in take_apart(value)[1]:
+            yield from placeholders(item)
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    for found in placeholders(value):
+        if not isinstance(found, State):
+            yield found.node if isinstance(found, Whole) else found
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy the containers, so that a list that grows after `bind` does not rewire the graph."""
+    if isinstance(value, MultiOutputNode):
+        return value.outputs
+    if not is_container(value):
+        return value
+    keys, items = take_apart(value)
+    return rebuild(type(value), keys, [_snapshot(item) for item in items])
+
+
+def check_signature(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> None:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise GraphError(f"cannot bind {name}({', '.join(signature.parameters)}): {error}") from None
+
+
+def bind_call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallNode:
+    block = _open_block.get()
+    if block is None:
+        raise GraphError(f"{method} was bound outside a graph: bind it in `with aiodag.InputNode() as inp:`")
+    check_signature(str(method), method.signature, args, kwargs)
+    if any(node._block is not block for node in nodes_in((args, kwargs))):
+        raise GraphError(f"{method} was bound to a node from another `with` block; a flow joins graphs")
+    call = BoundCall(len(block.calls) + 1, method, _snapshot(args), _snapshot(kwargs))
+    block.calls.append(call)
+    return CallNode(block, call)

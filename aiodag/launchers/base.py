@@ -1,0 +1,49 @@
+"""What every launcher provides."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import socket
+from collections.abc import Mapping
+
+from aiodag.channels.polling import configured_window
+from aiodag.graph.actors import Actor
+
+
+class Process(abc.ABC):
+    """Where one actor runs."""
+
+    socket: socket.socket
+    """Leads to its worker."""
+
+    @abc.abstractmethod
+    def exit_reason(self) -> str | None:
+        """How it ended, or None while it runs."""
+
+    @abc.abstractmethod
+    async def kill(self) -> None:
+        """End it if it still runs, and free all that it held."""
+
+    async def wait(self, timeout: float) -> str | None:
+        """`exit_reason`, as soon as there is one."""
+        deadline = asyncio.get_running_loop().time() + timeout
+        while (reason := self.exit_reason()) is None and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.002)
+        return reason
+
+
+class Launcher(abc.ABC):
+    shares_memory = False
+    """Whether workers live in this process, so that a blueprint needs no pickling."""
+
+    def __init__(self) -> None:
+        self.poll_window = configured_window()
+
+    @abc.abstractmethod
+    async def prepare(self, actors: Mapping[Actor, str]) -> None:
+        """Get ready to start these actors, or raise a GraphError that says why they cannot all run."""
+
+    @abc.abstractmethod
+    async def start(self, actor: Actor, name: str) -> Process:
+        """If this fails or is cancelled, nothing is left running."""

@@ -1,0 +1,160 @@
+"""Actors as Ray actors. Ray places the process; after that, no request involves it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from aiodag.errors import GraphError
+from aiodag.graph.actors import Actor
+from aiodag.launchers.base import Launcher, Process
+from aiodag.worker.process import run_worker
+
+_PLACEMENT_SECONDS = 120
+_HANDSHAKE_SECONDS = 30
+
+
+class RayHost:
+    """The Ray actor. It lets the caller in through a socket that exists only until the caller has connected."""
+
+    def listen(self) -> tuple[str, bytes]:
+        self._directory = tempfile.TemporaryDirectory(prefix="aiodag-")
+        path = os.path.join(self._directory.name, "link")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(path)
+        self._listener.listen()
+        self._secret = secrets.token_bytes(32)
+        return path, self._secret
+
+    def serve(self, import_paths: list[str], **settings: Any) -> None:
+        sys.path += [path for path in import_paths if path not in sys.path]
+        run_worker(self._accept_caller(), **settings)
+
+    def _accept_caller(self) -> socket.socket:
+        with self._directory, self._listener:
+            self._listener.settimeout(_HANDSHAKE_SECONDS)
+            while True:
+                sock, _ = self._listener.accept()
+                sock.settimeout(_HANDSHAKE_SECONDS)
+                with contextlib.suppress(OSError):
+                    if hmac.compare_digest(sock.recv(len(self._secret)), self._secret):
+                        return sock
+                sock.close()
+
+
+class RayProcess(Process):
+    def __init__(self, host: Any, serving: Any, sock: socket.socket) -> None:
+        self.socket = sock
+        self._host = host
+        self._serving = serving.future()
+
+    def exit_reason(self) -> str | None:
+        if not self._serving.done():
+            return None
+        error = self._serving.exception()
+        return "its worker stopped" if error is None else f"Ray reports: {' '.join(str(error).split())}"
+
+    async def kill(self) -> None:
+        _kill(self._host)
+
+
+def _kill(host: Any) -> None:
+    import ray
+
+    # Ray's calls start a cluster when there is no connection.
+    if ray.is_initialized():
+        ray.kill(host)
+
+
+class RayLauncher(Launcher):
+    async def prepare(self, actors: Mapping[Actor, str]) -> None:
+        node = await asyncio.to_thread(_connect)
+        wanted: Counter[str] = Counter()
+        for actor in actors:
+            options = _ray_options(actor)
+            if "scheduling_strategy" not in options:
+                wanted.update({"CPU": options["num_cpus"], "GPU": options["num_gpus"]})
+                wanted.update(options.get("resources") or {})
+        for resource, amount in wanted.items():
+            if amount > (there := node["Resources"].get(resource, 0)) + 1e-6:
+                raise GraphError(
+                    f"the actors ({', '.join(actors.values())}) ask for {amount:g} {resource} in all, "
+                    f"but this machine's Ray node has {there:g}"
+                )
+        self._node_id = node["NodeID"]
+
+    async def start(self, actor: Actor, name: str) -> Process:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # Links are Unix sockets, so the actor must share this machine.
+        options = {"scheduling_strategy": NodeAffinitySchedulingStrategy(self._node_id, soft=False)}
+        options |= _ray_options(actor)
+        try:
+            host = ray.remote(RayHost).options(**options).remote()
+        except (TypeError, ValueError) as error:
+            raise GraphError(f"Ray refused the options of {name}: {error}") from error
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(_kill, host)
+            path, secret = await _placed(host, name)
+            serving = host.serve.remote(
+                [os.path.abspath(each) for each in sys.path],
+                threads=actor._options.threads,
+                poll_window=self.poll_window,
+                has_gpu=bool(options["num_gpus"]),
+            )
+            sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                sock.connect(path)
+                sock.sendall(secret)
+            except OSError as error:
+                raise GraphError(f"{name} cannot be reached: actors must run on the caller's machine") from error
+            on_failure.pop_all()
+        return RayProcess(host, serving, sock)
+
+
+def _ray_options(actor: Actor) -> dict[str, Any]:
+    options = actor._options
+    return {"num_cpus": options.num_cpus, "num_gpus": options.num_gpus, **(options.ray_options or {})}
+
+
+def _connect() -> dict[str, Any]:
+    """Connect to Ray if need be, and describe this machine's node.
+
+    On a thread, because it blocks, and because Ray replaces the SIGTERM handler from the main one.
+    """
+    import ray
+
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto", ignore_reinit_error=True)
+        except ConnectionError as error:
+            raise GraphError(
+                "no Ray cluster was found, and aiodag never starts one: run `ray start --head`, call "
+                'ray.init() first, or use launcher="local"'
+            ) from error
+    here = ray.get_runtime_context().get_node_id()
+    return next(dict(node) for node in ray.nodes() if node["NodeID"] == here)
+
+
+async def _placed(host: Any, name: str) -> Any:
+    import ray
+
+    try:
+        async with asyncio.timeout(_PLACEMENT_SECONDS):
+            return await host.listen.remote()
+    except TimeoutError:
+        raise GraphError(
+            f"Ray did not place {name} within {_PLACEMENT_SECONDS} s: other work holds the resources it needs"
+        ) from None
+    except ray.exceptions.RayError as error:
+        raise GraphError(f"Ray could not start {name}: {error}") from error

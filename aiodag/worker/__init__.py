@@ -1,0 +1,1 @@
+"""What runs in each actor: its object, and the scheduling of its calls."""

@@ -1,0 +1,22 @@
+"""Runs a worker as the whole business of this process."""
+
+import os
+import socket
+import sys
+
+import uvloop
+
+from aiodag.worker.worker import Worker
+
+
+def run_worker(sock: socket.socket, *, threads: int, poll_window: float, has_gpu: bool) -> None:
+    # Set before the actor's module is imported, so that an actor without torch need not load it.
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[variable] = str(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
+
+    async def serve() -> None:
+        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu).serve()
+
+    uvloop.run(serve())

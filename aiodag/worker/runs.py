@@ -1,0 +1,60 @@
+"""One request's progress on one actor."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from aiodag.channels.channel import Inbox, Reader, Writer
+from aiodag.channels.link import Link
+
+if TYPE_CHECKING:
+    from aiodag.worker.graphs import InstalledGraph
+    from aiodag.worker.steps import Step
+
+
+class Streams:
+    """A request's channels on one actor, by edge, and its readers, by call."""
+
+    def __init__(self) -> None:
+        self.writers: dict[int, Writer] = {}
+        self.inboxes: dict[int, Inbox] = {}
+        self.readers: dict[int, list[Reader]] = {}
+
+    def close(self) -> None:
+        """Free unread items now. A channel's ends refer to each other, so they would wait for the collector."""
+        for inbox in self.inboxes.values():
+            inbox.end()
+        for readers in self.readers.values():
+            for reader in readers:
+                reader.leave()
+
+
+class Run:
+    """One is made for every request, so what most never change is a default on the class."""
+
+    arrived = 0
+    """A bit for each source that has ended."""
+    cursor = 0
+    """The index of the call whose turn it is."""
+    queued = False
+    """Whether that call is on its way to starting."""
+    aborted = False
+    running = 0
+    """Tasks that were created and have not ended."""
+    tasks: tuple[asyncio.Task[None], ...] = ()
+    """Those of them that have begun."""
+    parked: tuple[Step, ...] = ()
+    """Calls over a stream whose turn has passed, and whose other arguments are still to come."""
+    debts: tuple[tuple[int, int], ...] = ()
+    """The edge and size of each large value for which TAKEN is owed."""
+    unheard: set[Link] | None = None
+    """Once it is cancelled: the links on which frames about it could still come."""
+    streams: Streams
+
+    def __init__(self, graph: InstalledGraph, request: int) -> None:
+        self.graph = graph
+        self.request = request
+        self.values: dict[int, Any] = graph.constants.copy()
+        self.unfinished = graph.endings
+        """Calls, and streams from other actors, that have not ended."""

@@ -1,0 +1,111 @@
+"""Starts an actor's calls, and keeps its links served while methods hold the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Coroutine
+from time import perf_counter
+from typing import Any
+
+from aiodag.channels.hub import Hub
+from aiodag.worker.runs import Run
+from aiodag.worker.steps import Step
+from aiodag.worker.tasks import CallTask
+
+_CHECK_SECONDS = 100e-6
+"""How stale the actor's view of its links may be when it starts a method."""
+_TURN_SECONDS = 1e-3
+"""How long calls may follow each other before tasks and timers get a turn of the loop."""
+
+
+class Scheduler:
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.ready: deque[Run] = deque()
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._context = contextvars.Context()
+
+    def adopt_context(self) -> None:
+        """Let methods see the context variables that are set now, by the constructor."""
+        self._context = contextvars.copy_context()
+
+    def enqueue(self, run: Run, first: bool) -> None:
+        if first:
+            self.ready.appendleft(run)
+        else:
+            self.ready.append(run)
+        self.hub.wake()
+
+    def run_ready(self) -> None:
+        self._context.run(self._run_ready)
+
+    def _run_ready(self) -> None:
+        ready, hub = self.ready, self.hub
+        now = perf_counter()
+        give_way_at = now + _TURN_SECONDS
+        while ready:
+            if now > give_way_at:
+                hub.wake()
+                return
+            if now - hub.checked_at > _CHECK_SECONDS:
+                hub.check()
+            run = ready.popleft()
+            if run.aborted:
+                continue
+            step = run.graph.steps[run.cursor]
+            if step.congested:
+                step.held.append(run)
+            elif step.plain:
+                self._call(run, step)
+            else:
+                self.launch(run, step, in_turn=True)
+            now = perf_counter()
+
+    def _call(self, run: Run, step: Step) -> None:
+        graph = run.graph
+        self.take_turn(run)
+        self.flush_before(step)
+        step.calls += 1
+        try:
+            if step.needs_preparing:
+                graph.prepare(run, step)
+            started = perf_counter()
+            result = step.invoke(run.values)
+            step.record(perf_counter() - started)
+            for slot in step.last_uses:
+                del run.values[slot]
+            graph.emit(run, step, result)
+        except BaseException as error:
+            step.errors += 1
+            step.quick = False
+            graph.fail(run, error, step.call.name)
+
+    def take_turn(self, run: Run) -> None:
+        """The call whose turn it was is starting."""
+        run.cursor += 1
+        run.queued = False
+        if run.debts:
+            run.graph.pay_debts(run)
+
+    def flush_before(self, step: Step) -> None:
+        """Results share a write with those of quick calls, but do not wait behind a slow one."""
+        if self.hub.unflushed:
+            if step.quick:
+                self.hub.guard()
+            else:
+                self.hub.flush()
+
+    def look_for_cancellations(self) -> None:
+        if perf_counter() - self.hub.checked_at > _CHECK_SECONDS:
+            self.hub.check()
+
+    def launch(self, run: Run, step: Step, *, in_turn: bool) -> None:
+        run.running += 1
+        self.spawn(CallTask(self, run, step, _TURN_SECONDS).run(in_turn))
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self.hub.loop.create_task(coroutine, context=self._context.copy())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)

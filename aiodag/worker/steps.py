@@ -1,0 +1,100 @@
+"""A program's calls and edges, with everything that can be worked out before the first request."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from aiodag.channels.link import Link
+from aiodag.channels.values import is_immutable
+from aiodag.compiler.plan import Call, Edge, fill
+from aiodag.graph.functions import Kind
+
+if TYPE_CHECKING:
+    from aiodag.worker.runs import Run
+
+_QUICK_SECONDS = 50e-6
+_BACKLOG_BYTES = 32 << 20
+
+
+class Outlet:
+    """An edge that leaves a call. `link` is None if it stays in this actor."""
+
+    def __init__(self, edge: Edge, link: Link | None) -> None:
+        self.number = edge.number
+        self.slots = edge.slots
+        self.pick = edge.picker()
+        self.link = link
+        self.backlog: int = 0
+        """Bytes of large values that the receiver is too busy to take."""
+        self.waiting = 0
+        """How many values that is."""
+
+
+class Step:
+    """One call, ready to run."""
+
+    def __init__(self, call: Call, method: Callable[..., Any]) -> None:
+        self.call = call
+        self.bit = 1 << call.number
+        self.needs = sum(1 << source for source in call.needs)
+        self.maps = bool(call.maps)
+        self.plain = call.kind is Kind.DEF and not call.maps
+        """Whether it runs without a task."""
+        self.invoke = _invoker(call, method)
+        self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
+        """Constants that a method could change, so that each request needs its own copy."""
+        self.needs_preparing = bool(self.fresh_constants or call.states)
+        self.outlets: list[Outlet] = []
+        self.stream_outlets: list[Outlet] = []
+        self.last_uses: tuple[int, ...] = ()
+        """Slots that no later call reads."""
+        self.congested = False
+        self.held: deque[Run] = deque()
+        """Requests that wait for the congestion to clear."""
+        self.quick = False
+        self.calls = 0
+        self.errors = 0
+        self.seconds = 0.0
+
+    def record(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.quick = seconds < _QUICK_SECONDS
+
+    def change_backlog(self, outlet: Outlet, size: int) -> None:
+        """Count a value that was sent or, with a negative size, one that was taken."""
+        outlet.backlog += size
+        outlet.waiting += 1 if size > 0 else -1
+        # One value may always wait, so that making huge ones overlaps with reading them.
+        self.congested = any(each.backlog > _BACKLOG_BYTES and each.waiting > 1 for each in self.outlets)
+
+
+def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:
+    """A function that calls `method` with a request's values."""
+    args, kwargs = call.args, call.kwargs
+    if not all(isinstance(template, int) for template in (*args, *kwargs.values())):
+        return lambda values: method(
+            *[fill(template, values) for template in args],
+            **{keyword: fill(template, values) for keyword, template in kwargs.items()},
+        )
+    slots: tuple[Any, ...] = (*args, *kwargs.values())
+    if len(args) == 1 and not kwargs:
+        (slot,) = slots
+        return lambda values: method(values[slot])
+    pick: Callable[[Any], Any] = itemgetter(*args) if len(args) > 1 else lambda values: [values[s] for s in args]
+    if not kwargs:
+        return lambda values: method(*pick(values))
+    keywords: tuple[tuple[str, Any], ...] = tuple(kwargs.items())
+    return lambda values: method(*pick(values), **{keyword: values[slot] for keyword, slot in keywords})
+
+
+def mark_last_uses(steps: list[Step]) -> None:
+    """Lets a long chain on one actor drop each value as soon as it has been read."""
+    # A call that maps a stream starts out of turn, so what it reads stays until the request ends.
+    needed = {slot for step in steps if step.maps for slot in step.call.slots}
+    for step in reversed(steps):
+        if step is not steps[-1]:
+            step.last_uses = tuple(step.call.slots - needed)
+        needed |= step.call.slots

@@ -1,0 +1,204 @@
+"""Runs the calls that need a task: coroutines, generators, and methods bound to a stream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self
+
+from aiodag.channels.channel import Reader, Writer
+from aiodag.channels.failures import unsendable
+from aiodag.graph.functions import Kind
+from aiodag.worker.runs import Run
+from aiodag.worker.steps import Step
+
+if TYPE_CHECKING:
+    from aiodag.worker.scheduler import Scheduler
+
+_EXHAUSTED = object()
+
+
+class WholeStream:
+    """What a method gets for `aiodag.whole(node)`."""
+
+    def __init__(self, reader: Reader, part: int) -> None:
+        self._reader = reader
+        self._part = part
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        return (await self._reader.read())[self._part]
+
+    async def aclose(self) -> None:
+        self._reader.leave()
+
+
+class CallTask:
+    def __init__(self, scheduler: Scheduler, run: Run, step: Step, turn_seconds: float) -> None:
+        self._scheduler = scheduler
+        self._run = run
+        self._step = step
+        self._turn_seconds = turn_seconds
+        self._give_way_at = 0.0
+        self._readers: list[Reader] = []
+        self._writers: list[Writer] = []
+        self._deserted = False
+        """Whether the call makes a stream whose readers have all left."""
+
+    async def run(self, in_turn: bool) -> None:
+        run, step, graph = self._run, self._step, self._run.graph
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        run.tasks += (task,)
+        try:
+            self._before_user_code()
+            if in_turn:
+                # Only now, or a `def` bound later could start before this task has.
+                self._scheduler.take_turn(run)
+                graph.advance(run, first=True)
+            result = await self._call()
+            if not run.aborted:
+                graph.emit(run, step, result)
+        except BaseException as error:
+            step.errors += not run.aborted
+            graph.fail(run, error, step.call.name)
+        finally:
+            run.running -= 1
+            run.tasks = tuple(each for each in run.tasks if each is not task)
+            if run.aborted:
+                graph.release_if_settled(run)
+            self._send_soon()
+
+    async def _call(self) -> Any:
+        run, step, call = self._run, self._step, self._step.call
+        if step.needs_preparing:
+            run.graph.prepare(run, step)
+        if call.maps or call.wholes:
+            self._readers = run.streams.readers[call.number]
+        for whole, reader in zip(call.wholes, self._readers, strict=False):
+            run.values[whole.slot] = WholeStream(reader, whole.part)
+        values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
+        for slot in step.last_uses:
+            del run.values[slot]
+        result = await (self._stream(values) if call.streams else self._invoke(values))
+        for reader in self._readers:
+            reader.leave()
+        return result
+
+    async def _invoke(self, values: dict[int, Any]) -> Any:
+        """Call a `def` or an `async def` once."""
+        step = self._step
+        step.calls += 1
+        started = perf_counter()
+        try:
+            result = step.invoke(values)
+        except StopIteration as error:
+            # Leaving a coroutine would turn it into a RuntimeError, so it fails the request from here.
+            step.errors += 1
+            self._run.graph.fail(self._run, error, step.call.name)
+            raise asyncio.CancelledError from None
+        if step.call.kind is Kind.ASYNC:
+            result = await result
+        step.record(perf_counter() - started)
+        return result
+
+    async def _stream(self, values: dict[int, Any]) -> None:
+        step = self._step
+        self._writers = [self._run.streams.writers[outlet.number] for outlet in step.stream_outlets]
+        self._deserted = bool(self._writers) and all(writer.deserted for writer in self._writers)
+        self._give_way_at = perf_counter() + self._turn_seconds
+        for writer in self._writers:
+            writer.on_deserted = self._on_deserted
+        try:
+            await (self._map(values) if step.maps else self._generate(values))
+        except asyncio.CancelledError:
+            if not self._deserted:
+                raise
+        finally:
+            for writer in self._writers:
+                writer.on_deserted = None
+        if not self._run.aborted:
+            for writer in self._writers:
+                writer.end()
+
+    def _on_deserted(self) -> None:
+        if not self._deserted and all(writer.deserted for writer in self._writers):
+            self._deserted = True
+            if self._task is not asyncio.current_task() and not self._run.aborted:
+                self._task.cancel()
+
+    async def _map(self, values: dict[int, Any]) -> None:
+        step, edges = self._step, self._run.graph.edges
+        inputs = [(reader, edges[edge].slots) for reader, edge in zip(self._readers, step.call.maps, strict=True)]
+        yields = step.call.kind.yields
+        while True:
+            for reader, slots in inputs:
+                try:
+                    values.update(zip(slots, await reader.read(), strict=True))
+                except StopAsyncIteration:
+                    return
+            self._before_next_item()
+            if yields:
+                await self._generate(values)
+            else:
+                await self._write(await self._invoke(values))
+            # All at once: the next item of one stream may be waiting for room on another.
+            for reader in self._readers:
+                reader.finish_item()
+
+    async def _generate(self, values: dict[int, Any]) -> None:
+        step = self._step
+        step.calls += 1
+        is_async = step.call.kind is Kind.ASYNC_GENERATOR
+        items = step.invoke(values)
+        async with contextlib.AsyncExitStack() as stack:
+            if is_async:
+                stack.push_async_callback(items.aclose)
+            elif hasattr(items := iter(items), "close"):
+                stack.callback(items.close)
+            while True:
+                started = perf_counter()
+                item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
+                step.record(perf_counter() - started)
+                if item is _EXHAUSTED:
+                    return
+                await self._write(item)
+                self._before_next_item()
+
+    async def _write(self, item: Any) -> None:
+        if self._run.aborted:
+            raise asyncio.CancelledError  # The method swallowed its cancellation.
+        # Every reader's copy is made before the first wait, during which other code could change the item.
+        for outlet, writer in zip(self._step.stream_outlets, self._writers, strict=True):
+            parts = outlet.pick(item)
+            try:
+                writer.put(parts)
+            except Exception as error:
+                raise unsendable(f"an item of {self._step.call.name}", parts, error) from error
+        self._send_soon()
+        for writer in self._writers:
+            if writer.full:
+                await writer.wait_for_room()
+        if perf_counter() > self._give_way_at:
+            await asyncio.sleep(0)
+            self._give_way_at = perf_counter() + self._turn_seconds
+
+    def _before_user_code(self) -> None:
+        self._scheduler.look_for_cancellations()
+        if self._run.aborted:
+            raise asyncio.CancelledError
+        self._scheduler.flush_before(self._step)
+
+    def _before_next_item(self) -> None:
+        self._before_user_code()
+        if self._deserted:
+            raise asyncio.CancelledError
+
+    def _send_soon(self) -> None:
+        """Any other task may block the loop before its next turn."""
+        if len(self._scheduler.tasks) > 1:
+            self._scheduler.hub.guard()
