@@ -14,6 +14,8 @@ class RemoteTraceback(Exception):
 
 def can_be_raised(error: BaseException) -> bool:
     """The others would end the caller's iteration, task or process instead of failing one request."""
+    if type(error) is RuntimeError and str(error).endswith((" raised StopIteration", " raised StopAsyncIteration")):
+        return False  # What Python makes of those when they leave a generator or a coroutine.
     return isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)
 
 

@@ -143,6 +143,10 @@ class Plan:
     actors: Mapping[Actor, str]
     """Each actor's name. The order gives the places."""
 
+    @property
+    def name(self) -> str:
+        return "graph"
+
     def mermaid(self) -> str:
         return drawing.mermaid(self)
 
@@ -171,3 +175,7 @@ class GraphPlan(Plan):
 class FlowPlan(Plan):
     flow: Flow
     graphs: Mapping[str, Plan]
+
+    @property
+    def name(self) -> str:
+        return self.flow.name

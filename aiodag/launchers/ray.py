@@ -139,8 +139,8 @@ def _connect() -> dict[str, Any]:
             ray.init(address="auto", ignore_reinit_error=True)
         except ConnectionError as error:
             raise GraphError(
-                "no Ray cluster was found, and aiodag never starts one: run `ray start --head`, call "
-                'ray.init() first, or use launcher="local"'
+                "cannot connect to a Ray cluster, and aiodag never starts one: run `ray start --head`, call "
+                f'ray.init() first, or use launcher="local". Ray says: {error}'
             ) from error
     here = ray.get_runtime_context().get_node_id()
     return next(dict(node) for node in ray.nodes() if node["NodeID"] == here)

@@ -94,13 +94,7 @@ class CallTask:
         step = self._step
         step.calls += 1
         started = perf_counter()
-        try:
-            result = step.invoke(values)
-        except StopIteration as error:
-            # Leaving a coroutine would turn it into a RuntimeError, so it fails the request from here.
-            step.errors += 1
-            self._run.graph.fail(self._run, error, step.call.name)
-            raise asyncio.CancelledError from None
+        result = step.invoke(values)
         if step.call.kind is Kind.ASYNC:
             result = await result
         step.record(perf_counter() - started)

@@ -1,0 +1,5 @@
+"""The async HTTP client. It imports neither Ray nor torch."""
+
+from aiodag.client.client import Client
+
+__all__ = ["Client"]

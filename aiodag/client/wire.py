@@ -1,0 +1,84 @@
+"""MessagePack as the client and the server speak it. Nothing here unpickles.
+
+An array is extension type 1 and a tensor type 2. Each holds `[dtype, shape, row-major bytes]`.
+"""
+
+import math
+import re
+import sys
+from typing import Any
+
+import msgspec
+
+MEDIA_TYPE = "application/msgpack"
+ARGUMENTS_HEADER = "aiodag-arguments"
+"""With the value `split`, says that a request's body is `[args, kwargs]`."""
+STREAM_HEADER = "aiodag-stream"
+"""Says that a reply is a run of `{"item": ...}` maps, and then `{"end": true}` or `{"error": problem}`."""
+
+_ARRAY = 1
+_TENSOR = 2
+_ARRAY_DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,9}\])?")
+_decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray]).decode
+
+
+def simplify(value: Any) -> Any:
+    """A value that msgspec cannot encode, in terms that it can."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+        return plain
+    for builtin in (str, int, float, bytes):
+        if isinstance(value, builtin):
+            return builtin(value)  # type: ignore[arg-type]
+    if hasattr(value, "keys"):
+        return dict(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be sent over HTTP")
+
+
+def _encode_other(value: Any) -> Any:
+    # A value of either library's types can exist only once that library has been imported.
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy and isinstance(value, numpy.ndarray) and _ARRAY_DTYPE.fullmatch(value.dtype.str):
+        return msgspec.msgpack.Ext(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
+    if torch and isinstance(value, torch.Tensor):
+        flat = value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+        data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data if flat.numel() else b""
+        return msgspec.msgpack.Ext(_TENSOR, encode([str(value.dtype).removeprefix("torch."), tuple(value.shape), data]))
+    return simplify(value)
+
+
+def decode_extension(code: int, data: Any) -> Any:
+    if code not in (_ARRAY, _TENSOR):
+        raise ValueError(f"extension type {code} is neither an array (1) nor a tensor (2)")
+    name, shape, raw = _decode_array(data)
+    dtype = _array_dtype(name) if code == _ARRAY else _tensor_dtype(name)
+    if len(shape) > 64 or not all(0 <= size < 2**40 for size in shape):
+        raise ValueError("a shape has at most 64 sizes, none of them negative or above 2**40")
+    if math.prod(shape) * dtype.itemsize != len(raw):
+        raise ValueError(f"{len(raw)} bytes do not fill the shape {shape} of {name}")
+    if code == _ARRAY:
+        return sys.modules["numpy"].frombuffer(raw, dtype).reshape(shape)
+    torch = sys.modules["torch"]
+    return torch.frombuffer(raw, dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)
+
+
+def _array_dtype(name: str) -> Any:
+    import numpy
+
+    if not _ARRAY_DTYPE.fullmatch(name):
+        raise ValueError(f"{name[:40]!r} is not an array's dtype, such as '<f4'")
+    return numpy.dtype(name)
+
+
+def _tensor_dtype(name: str) -> Any:
+    import torch
+
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or name.startswith("q"):
+        raise ValueError(f"{name[:40]!r} is not a tensor's dtype, such as 'float32'")
+    return dtype
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
+decode = msgspec.msgpack.Decoder(ext_hook=decode_extension).decode

@@ -1,0 +1,1 @@
+"""Benchmarks of aiodag beside its peers. `make bench` runs them."""

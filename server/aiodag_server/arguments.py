@@ -1,0 +1,130 @@
+"""From a request's body and query to the arguments of a graph, converted to their annotated types."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import parse_qs
+
+import msgspec
+import pydantic
+
+import aiodag
+from aiodag.client import wire
+from aiodag_server import formats, schemas
+from aiodag_server.exchange import Exchange
+from aiodag_server.problems import Problem
+
+_ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
+_MOST_ERRORS = 10
+
+
+class Arguments:
+    def __init__(self, plan: aiodag.Plan) -> None:
+        self._inputs = inputs = plan.inputs
+        self._positional = [each for each in inputs if each.position is not None]
+        self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
+        self._schemas = {each.name: _input_schema(each) for each in inputs}
+        self._validators = {each.name: check for each in inputs if (check := schemas.validator(each.annotation))}
+        required = [each for each in inputs if each.required]
+        takes_bytes = len(required) == 1 and _admits(self._schemas[required[0].name], "contentEncoding", "base64")
+        self.raw_input = required[0] if takes_bytes else None
+
+    def body_schema(self) -> dict[str, Any]:
+        if self._inputs.bare:
+            return self._schemas[self._positional[0].name]
+        if not self.query_schemas() and len(self._keywords) == len(self._inputs):
+            required = [name for name, each in self._keywords.items() if each.required]
+            return {"type": "object", "properties": self._schemas, "required": required, "additionalProperties": False}
+        items = [self._schemas[each.name] for each in self._positional]
+        least = sum(each.required for each in self._positional)
+        return {"type": "array", "prefixItems": items, "minItems": least, "maxItems": len(items)}
+
+    def query_schemas(self) -> dict[str, Any]:
+        """The keywords that have no place in the body."""
+        if len(self._keywords) == len(self._inputs):
+            return {}
+        return {name: self._schemas[name] for name, each in self._keywords.items() if each.position is None}
+
+    def parse(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self._from_body(exchange, body)
+        if self._keywords and (query := exchange.scope["query_string"]):
+            for keyword, value in self._from_query(query):
+                if keyword in kwargs:
+                    raise Problem(422, f"{keyword!r} is given in both the body and the query")
+                kwargs[keyword] = value
+        try:
+            self._inputs.match(args, kwargs)
+        except TypeError as error:
+            raise Problem(422, str(error)[:1000]) from None
+        if self._validators:
+            self._convert(args, kwargs)
+        return args, kwargs
+
+    def _from_body(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+        media_type = formats.body_format(exchange.content_type)
+        if media_type == formats.RAW:
+            if self.raw_input is None:
+                raise Problem(415, "a raw body needs a graph whose only required input is annotated as bytes")
+            keyword = self.raw_input.keyword
+            return ([body], {}) if keyword is None else ([], {keyword: body})
+        if not body:
+            if self._inputs.bare:
+                raise Problem(400, "the body is empty, but it is this graph's argument")
+            return [], {}
+        value = formats.decode(body, media_type)
+        if _ARGUMENTS_HEADER in exchange.headers:
+            if type(value) is list and [type(each) for each in value] == [list, dict]:
+                return value[0], value[1]
+            raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the body must be [args, kwargs]")
+        if self._inputs.bare:
+            return [value], {}
+        if type(value) is dict:
+            return [], value
+        if type(value) is list:
+            return value, {}
+        raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self._inputs})")
+
+    def _from_query(self, query: bytes) -> Iterator[tuple[str, Any]]:
+        for keyword, texts in parse_qs(query.decode("latin-1"), keep_blank_values=True).items():
+            schema = self._schemas.get(keyword, {})
+            if len(texts) > 1 or (_admits(schema, "type", "array") and not _admits(schema, "type", "string")):
+                yield keyword, texts
+            else:
+                yield keyword, texts[0] if _admits(schema, "type", "string") else json_or_text(texts[0])
+
+    def _convert(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        errors = []
+        given: list[tuple[Any, Any, str]] = [(args, at, self._positional[at].name) for at in range(len(args))]
+        given += [(kwargs, keyword, keyword) for keyword in kwargs]
+        for values, key, name in given:
+            if validate := self._validators.get(name):
+                try:
+                    values[key] = validate(values[key])
+                except pydantic.ValidationError as error:
+                    field = "body" if self._inputs.bare and values is args else name
+                    for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
+                        path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
+                        errors.append({"field": path, "detail": each["msg"]})
+        if errors:
+            raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text
+
+
+def _input_schema(graph_input: Any) -> dict[str, Any]:
+    schema = schemas.json_schema(graph_input.annotation)
+    if not graph_input.required:
+        with contextlib.suppress(TypeError):  # JSON cannot show it.
+            schema["default"] = msgspec.json.decode(formats.encode_json(graph_input.default))
+    return schema
+
+
+def _admits(schema: dict[str, Any], key: str, value: str) -> bool:
+    return any(each.get(key) == value for each in schema.get("anyOf", [schema]))

@@ -1,0 +1,122 @@
+"""The `aiodag` command. Each subcommand imports what it needs when it runs, so that the others start quickly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+
+import aiodag
+from aiodag_server.cli.targets import UsageError, load_target
+from aiodag_server.settings import Settings
+
+app = typer.Typer(
+    help="Serve, draw and call graphs of actors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _flag(name: str, description: str, **more: Any) -> Any:
+    variable = "AIODAG_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=description, **more)
+
+
+Target = Annotated[
+    str | None,
+    typer.Argument(envvar="AIODAG_TARGET", help="module:name or file.py:name: a graph, a flow, or a dict of them."),
+]
+Model = Annotated[str | None, _flag("model", "A Hugging Face causal language model: its name or its folder.")]
+Stages = Annotated[int, _flag("stages", "How many actors share the model's layers.", min=1)]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    _flag("dtype", "The model's number type. auto is float32 on a CPU and the model's own on a GPU."),
+]
+
+
+@contextlib.contextmanager
+def _errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
+    kinds += (UsageError, aiodag.AiodagError)
+    try:
+        yield
+    except kinds as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _graphs(target: str | None, model: str | None, stages: int, dtype: str) -> dict[str, Any]:
+    if target is None and model is None:
+        raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
+    graphs = {} if target is None else load_target(target)
+    if model is not None:
+        try:
+            from aiodag_server.models.generation import generation_flow
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
+        if "generate" in graphs:
+            raise UsageError("--model serves `generate`, and the TARGET has a graph of that name")
+        typer.echo(f"Fetching {model}", err=True)
+        graphs["generate"] = generation_flow(model, stages, dtype)
+    return graphs
+
+
+@app.command()
+def serve(
+    target: Target = None,
+    model: Model = None,
+    stages: Stages = 1,
+    dtype: Dtype = "auto",
+    host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
+    launcher: Annotated[Literal["auto", "ray", "local", "inline"], _flag("launcher", "Where actors run.")] = "auto",
+    timeout: Annotated[float | None, _flag("timeout", "Seconds that a request may take.")] = Settings.timeout,
+    max_inflight: Annotated[
+        int, _flag("max-inflight", "Requests that run at once, per graph.", min=1)
+    ] = Settings.max_inflight,
+    max_queued: Annotated[
+        int, _flag("max-queued", "Requests that may wait, per graph; more get a 429.", min=0)
+    ] = Settings.max_queued,
+    max_body_bytes: Annotated[
+        int, _flag("max-body-bytes", "The largest body; a larger one gets a 413.", min=0)
+    ] = Settings.max_body_bytes,
+    drain_timeout: Annotated[
+        float, _flag("drain-timeout", "Seconds that admitted requests get after SIGTERM or Ctrl-C.", min=0)
+    ] = Settings.drain_timeout,
+) -> None:
+    """Serve graphs, or a language model, over HTTP."""
+    from aiodag_server.cli import serving
+    from aiodag_server.service import Service
+
+    with _errors_as_messages(ValueError):
+        settings = Settings(launcher, max_inflight, max_queued, max_body_bytes, timeout, drain_timeout)
+    with _errors_as_messages(), serving.reserve_port(host, port) as listener:
+        serving.run(Service(_graphs(target, model, stages, dtype), settings), listener)
+
+
+@app.command()
+def plan(
+    target: Target = None,
+    model: Model = None,
+    stages: Stages = 1,
+    dtype: Dtype = "auto",
+    mermaid: Annotated[bool, _flag("mermaid", "Draw a Mermaid flowchart.")] = False,
+) -> None:
+    """Show what would run, without starting it."""
+    with _errors_as_messages():
+        plans = {name: aiodag.plan(each) for name, each in _graphs(target, model, stages, dtype).items()}
+    drawings = [each.mermaid() if mermaid else f"{name}: {each}" for name, each in plans.items()]
+    typer.echo("\n\n".join(drawings))
+
+
+@app.command()
+def call(
+    name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
+    inputs: Annotated[list[str] | None, typer.Argument(help="One JSON body, or keyword=value pairs.")] = None,
+    url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
+) -> None:
+    """Call a served graph, and print its result or its items as they come."""
+    from aiodag_server.cli import calling
+
+    with _errors_as_messages(ConnectionError, TimeoutError):
+        calling.run(url, name, inputs or [])

@@ -1,0 +1,3 @@
+from aiodag_server.cli import app
+
+app(prog_name="aiodag")

@@ -1,0 +1,69 @@
+"""`aiodag call`: from words on a command line to a request, and from its result to the terminal."""
+
+import asyncio
+import sys
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from aiodag.client import Client
+from aiodag_server.arguments import json_or_text
+from aiodag_server.cli.targets import UsageError
+from aiodag_server.formats import encode_json
+
+
+def run(url: str, name: str, words: list[str]) -> None:
+    if "/graphs/" in name:
+        url, _, name = name.rpartition("/graphs/")
+    asyncio.run(_call(url.rstrip("/") if "://" in url else f"http://{url}", name, words))
+
+
+async def _call(url: str, name: str, words: list[str]) -> None:
+    graph = await _describe(url, name)
+    args, kwargs = _arguments(graph, words)
+    line_is_open = False
+    try:
+        async with Client(url) as client:
+            async for item in client.stream(name, *args, **kwargs):
+                line_is_open = graph["streams"] and isinstance(item, str)
+                sys.stdout.buffer.write(item.encode() if line_is_open else encode_json(item) + b"\n")
+                sys.stdout.flush()
+    finally:
+        if line_is_open:
+            print()
+
+
+async def _describe(url: str, name: str) -> Any:
+    try:
+        async with aiohttp.request("GET", f"{url}/graphs/{quote(name, safe='')}") as response:
+            answer = await response.json()
+    except aiohttp.ClientError as error:
+        raise UsageError(f"no aiodag server answers at {url}: {error}") from None
+    if response.status != 200:
+        raise UsageError(answer.get("detail", f"{url} answered with status {response.status}"))
+    return answer
+
+
+def _arguments(graph: Any, words: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    schema = graph["input_schema"]
+    args, kwargs = [], {}
+    for word in words:
+        keyword, equals, text = word.partition("=")
+        if equals and keyword.isidentifier():
+            kwargs[keyword] = _value(text, schema.get("properties", {}).get(keyword, {}))
+        elif word.lstrip().startswith(("{", "[", '"')):
+            try:
+                args.append(msgspec.json.decode(word))
+            except msgspec.DecodeError as error:
+                raise UsageError(f"cannot read {word!r}: {error}") from None
+        else:
+            args.append(_value(word, schema))
+    if len(words) == 1 and args and not graph["bare"] and isinstance(args[0], dict | list):
+        return ([], args[0]) if isinstance(args[0], dict) else (args[0], {})
+    return args, kwargs
+
+
+def _value(text: str, schema: dict[str, Any]) -> Any:
+    return text if schema.get("type") == "string" else json_or_text(text)

@@ -1,0 +1,90 @@
+"""A service's routes, and their OpenAPI descriptions."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from aiodag_server import formats, problems
+from aiodag_server.problems import Problem
+from aiodag_server.replies import Reply, problem_reply
+from aiodag_server.service import ServedGraph, Service
+
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_PROBLEM = {
+    "description": "An RFC 9457 problem",
+    "content": {problems.MEDIA_TYPE: {"schema": {"type": "object", "required": ["title", "status", "detail"]}}},
+}
+
+
+def make_router(service: Service) -> APIRouter:
+    router = APIRouter(lifespan=lambda _: service.running())
+    for name, served in service.graphs.items():
+        router.add_api_route(
+            f"/graphs/{name}",
+            _endpoint(served),
+            methods=["POST"],
+            name=name,
+            summary=f"Run {name}",
+            response_class=Response,
+            openapi_extra=_operation(served),
+        )
+
+    @router.get("/graphs", summary="List the graphs")
+    async def list_graphs() -> Response:
+        return _json({"graphs": [served.describe() for served in service.graphs.values()]})
+
+    @router.post("/graphs/{name}", include_in_schema=False)
+    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures")
+    async def describe_graph(name: str) -> Response:
+        """A POST gets here only with a name that is not served."""
+        try:
+            return _json(service.find(name).describe())
+        except Problem as problem:
+            return problem_reply(problem)
+
+    @router.get("/healthz", summary="Whether the server answers")
+    async def healthz() -> Response:
+        return _json({"status": "ok"})
+
+    @router.get("/readyz", summary="Whether every graph can take requests")
+    async def readyz() -> Response:
+        if unready := service.unready():
+            return problem_reply(Problem(503, f"not ready: {', '.join(unready)}"))
+        return _json({"status": "ok"})
+
+    return router
+
+
+def _json(value: Any) -> Response:
+    return Reply(200, formats.JSON, formats.encode_json(value))
+
+
+def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:
+    async def run(request: Request) -> Response:
+        # A dependency, such as a signature check, may have read the body already.
+        return await served.answer(request.scope, request.receive, getattr(request, "_body", None))
+
+    return run
+
+
+def _operation(served: ServedGraph) -> dict[str, Any]:
+    arguments = served.arguments
+    bodies = {formats.JSON: {"schema": arguments.body_schema()}, formats.MSGPACK: _BINARY}
+    if arguments.raw_input is not None:
+        bodies[formats.RAW] = _BINARY
+    result = served.result_schema()
+    if served.dag.plan.streams:
+        replies = {formats.EVENTS: {"schema": {"type": "string"}}, formats.LINES: {"schema": result}}
+    else:
+        replies = {formats.JSON: {"schema": result}}
+    return {
+        "parameters": [
+            {"name": name, "in": "query", "schema": each} for name, each in arguments.query_schemas().items()
+        ],
+        "requestBody": {"content": bodies},
+        "responses": {
+            "200": {"description": "The result", "content": {**replies, formats.MSGPACK: _BINARY}},
+            "default": _PROBLEM,
+        },
+    }

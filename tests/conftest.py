@@ -1,0 +1,103 @@
+import asyncio
+import contextlib
+import gc
+import os
+import sys
+import threading
+
+import psutil
+import pytest
+
+import aiodag
+from benchmarks.private_ray import private_ray
+from tests.kit import Kit
+from tests.support import Journal, until
+
+os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    pytest.importorskip("ray")
+    with private_ray() as environment:
+        yield environment
+
+
+@pytest.fixture(scope="session", params=["inline", "local", "ray"])
+def launcher(request):
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
+    return request.param
+
+
+@pytest.fixture
+def compiled(launcher):
+    return lambda graph, **options: aiodag.compile(graph, launcher=launcher, **options)
+
+
+@pytest.fixture(scope="session")
+async def kits(launcher):
+    """Three actors that an open graph keeps running, and linked to each other, from test to test."""
+    a, b, c = (Kit.options(name=name).bind() for name in "abc")
+    with aiodag.InputNode() as inp:
+        ring = a.echo.bind(c.echo.bind(b.echo.bind(a.echo.bind(inp))))
+    async with aiodag.compile(ring, launcher=launcher):
+        yield a, b, c
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path / "journal")
+
+
+def _resources(with_segments):
+    me = psutil.Process()
+    found = {task for task in asyncio.all_tasks() if task is not asyncio.current_task()}
+    found |= {each for each in threading.enumerate() if each.name.startswith("aiodag ")}
+    for child in me.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(child.cmdline())
+            if "RayHost" in command or (child.ppid() == me.pid and "/ray/" not in command):
+                found.add((child.pid, command))
+    # Ray opens and closes TCP connections and pipes of its own at any time.
+    with_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    unix = {each.fd for each in me.net_connections("unix")}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(FileNotFoundError):
+            target = os.readlink(f"/proc/self/fd/{descriptor}")
+            is_socket = descriptor in unix or (target.startswith("socket:") and not with_ray)
+            if is_socket or (with_segments and "memfd:aiodag" in target):
+                found.add((descriptor, target))
+    return found
+
+
+@pytest.fixture(autouse=True)
+async def no_leaks(request):
+    """Fails a test that leaves a task, thread, process or descriptor, or an error that nobody handled."""
+    # Actors that outlive the test keep their shared memory.
+    with_segments = not any(task.get_name().startswith("aiodag actor") for task in asyncio.all_tasks())
+    loop = asyncio.get_running_loop()
+    unhandled = []
+    loop.set_exception_handler(lambda _, context: unhandled.append(context))
+    before = _resources(with_segments)
+    yield unhandled
+
+    def nothing_left():
+        if _resources(with_segments) <= before:
+            return True
+        gc.collect()
+        return False
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(15):
+            await until(nothing_left)
+    assert not _resources(with_segments) - before
+    assert not unhandled

@@ -1,0 +1,146 @@
+"""The conformance suite: every kind of channel behaves in the same way."""
+
+import asyncio
+import socket
+from types import SimpleNamespace
+
+import numpy
+import pytest
+
+from aiodag.channels import arena, frames
+from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter
+from aiodag.channels.hub import Hub
+from tests.support import until
+
+ADDRESS = (1, 2, 3)
+
+
+class BothEnds:
+    """Owns a link channel's two ends, as two actors would."""
+
+    def __init__(self, sockets):
+        self.hub = Hub(self, 0)
+        self.links = [self.hub.connect(each) for each in sockets]
+        self.writer = LinkWriter(self.links[0], ADDRESS, self.hub.packer)
+        self.inbox = LinkInbox(self.links[1], ADDRESS)
+
+    def on_frame(self, link, kind, graph, request, edge, payload):
+        assert (graph, request, edge) == ADDRESS
+        {
+            frames.ITEM: lambda: self.inbox.receive(payload),
+            frames.END: self.inbox.end,
+            frames.CREDIT: lambda: self.writer.refund(payload),
+            frames.LEFT: self.writer.desert,
+        }[kind]()
+
+    def on_lost(self, link, error):
+        self.inbox.end(error or ConnectionError())
+
+    def work(self):
+        pass
+
+    def sever(self):
+        self.links[0].finish(10)
+        self.hub.disconnect(self.links[0])
+
+
+@pytest.fixture(params=["in process", "socket", "shared memory"])
+async def channel(request, monkeypatch):
+    if request.param == "in process":
+        writer = LocalWriter(CAPACITY)
+        yield SimpleNamespace(writer=writer, inbox=writer.inbox, sever=lambda: writer.inbox.end(ConnectionError()))
+        return
+    monkeypatch.setattr(arena, "AVAILABLE", request.param == "shared memory")
+    ends = BothEnds(socket.socketpair())
+    yield ends
+    ends.hub.close()
+
+
+@pytest.fixture(params=[8, 100_000], ids=["small", "large"])
+def item(request):
+    return lambda number: numpy.full(request.param, number, "i4")
+
+
+async def write_all(writer, items):
+    for each in items:
+        await writer.write(each)
+    writer.end()
+
+
+async def numbers(reader):
+    return [int(each.max()) async for each in reader if each.min() == each.max()]
+
+
+async def test_every_reader_gets_every_item_in_order(channel, item):
+    readers = [numbers(channel.inbox.reader()) for _ in range(3)]
+    *results, _ = await asyncio.gather(*readers, write_all(channel.writer, map(item, range(200))))
+    assert results == [list(range(200))] * 3
+
+
+async def test_values_of_any_size_arrive_intact(channel):
+    sizes = [0, 1, 65_500, 65_536, 300_000, 40 << 20, 3]
+    values = [numpy.random.default_rng(size).bytes(size) for size in sizes]
+    reader = channel.inbox.reader()
+    writing = asyncio.create_task(write_all(channel.writer, values))
+    assert [each async for each in reader] == values
+    await writing
+
+
+async def test_the_slowest_reader_bounds_the_writer(channel, item):
+    quick, slow = channel.inbox.reader(), channel.inbox.reader()
+    written = []
+    writing = asyncio.create_task(write_all(channel.writer, (written.append(n) or item(n) for n in range(200))))
+    reading = asyncio.create_task(numbers(quick))
+    await until(lambda: channel.writer.full and len(slow._entries) == len(written))
+    assert len(written) <= CAPACITY
+    assert await numbers(slow) == await reading == list(range(200))
+    await writing
+
+
+async def test_a_cancelled_read_loses_nothing(channel, item):
+    reader = channel.inbox.reader()
+    for number in range(50):
+        reading = asyncio.create_task(reader.read())
+        await asyncio.sleep(0)
+        channel.writer.put(item(number))
+        reading.cancel()
+        await asyncio.wait([reading])
+        assert (await reader.read())[0] == number
+
+
+async def test_a_cancelled_write_has_sent_its_item_once(channel, item):
+    reader = channel.inbox.reader()
+    written = []
+    writing = asyncio.create_task(write_all(channel.writer, (written.append(n) or item(n) for n in range(200))))
+    await until(lambda: channel.writer.full)
+    writing.cancel()
+    channel.writer.end()
+    assert await numbers(reader) == written
+
+
+async def test_a_reader_that_leaves_holds_nobody_back(channel, item):
+    staying, leaving = channel.inbox.reader(), channel.inbox.reader()
+    writing = asyncio.create_task(write_all(channel.writer, map(item, range(200))))
+    await leaving.read()
+    leaving.leave()
+    assert await numbers(staying) == list(range(200))
+    assert await numbers(leaving) == []
+    await writing
+
+
+async def test_the_writer_learns_that_all_readers_have_left(channel, item):
+    reader = channel.inbox.reader()
+    writing = asyncio.create_task(write_all(channel.writer, map(item, range(200))))
+    await reader.read()
+    reader.leave()
+    await writing
+    assert channel.writer.deserted
+
+
+async def test_a_broken_channel_gives_what_was_sent_and_then_raises(channel):
+    reader = channel.inbox.reader()
+    await channel.writer.write("sent")
+    channel.sever()
+    assert await reader.read() == "sent"
+    with pytest.raises(ConnectionError):
+        await reader.read()

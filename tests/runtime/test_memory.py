@@ -1,0 +1,90 @@
+"""Large values, and the memory that they take."""
+
+import asyncio
+import os
+
+import numpy
+import pytest
+
+import aiodag
+from tests.support import until
+
+MB = 1 << 20
+
+
+def shared_bytes(dag):
+    """The memory that the segments of the caller and the actors really hold."""
+    segments = {}
+    for pid in {os.getpid(), *(actor.pid for actor in dag.stats().actors.values())}:
+        for entry in os.scandir(f"/proc/{pid}/fd"):
+            try:
+                if "memfd:aiodag" in os.readlink(entry):
+                    segments[entry.stat().st_ino] = entry.stat().st_blocks * 512
+            except FileNotFoundError:
+                continue
+    return sum(segments.values())
+
+
+@pytest.fixture
+def echo(kits):
+    with aiodag.InputNode() as inp:
+        return kits[1].echo.bind(kits[0].echo.bind(inp))
+
+
+async def test_a_hundred_large_results_can_be_kept_even_after_closing(echo, compiled):
+    async with compiled(echo) as dag:
+        results = [await dag.execute(numpy.full(MB, number, "u1")) for number in range(100)]
+        assert shared_bytes(dag) >= 100 * MB
+    assert all((result == number).all() for number, result in enumerate(results))
+
+
+async def test_a_view_keeps_its_result_alive(echo, compiled):
+    async with compiled(echo) as dag:
+        view = (await dag.execute(numpy.ones(MB, "u1")))[10:20]
+        for _ in range(10):
+            await dag.execute(numpy.zeros(MB, "u1"))
+    assert view.tolist() == [1] * 10
+
+
+async def test_tiny_and_huge_values_alternate_to_two_readers_and_the_memory_returns(kits, compiled, journal):
+    a, b, c = kits
+
+    def describe(array):
+        return len(array), int(array.min()), int(array.max())
+
+    with aiodag.InputNode() as inp:
+        made = a.apply.bind(numpy.full, inp[0], inp[1], "u1")
+        graph = aiodag.MultiOutputNode(
+            [b.note.bind(journal, b.apply.bind(describe, made)), c.apply.bind(describe, made)]
+        )
+    expected = [(size, number, number) for number, size in enumerate([10, 200 * MB] * 2)]
+    async with compiled(graph) as dag:
+        results = await asyncio.gather(*(dag.execute(size, number) for size, number, _ in expected))
+        assert results == [[each, each] for each in expected]
+        assert journal.entries == [str(each) for each in expected]
+        await until(lambda: shared_bytes(dag) < 8 * MB)
+
+
+async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kits, compiled, journal):
+    a, b, _ = kits
+
+    def inflate(number):
+        journal.write("made")
+        return numpy.full(10 * MB, number % 256, "u1")
+
+    def consume(array):
+        journal.block_until("go")
+        journal.write("used")
+        return int(array[-1])
+
+    with aiodag.InputNode() as inp:
+        graph = b.apply.bind(consume, a.apply.bind(inflate, inp))
+    async with compiled(graph) as dag:
+        futures = [dag.execute(number) for number in range(500)]
+        await until(lambda: len(journal.entries) >= 4)
+        for _ in range(20):
+            await dag.call(a.pid)
+        journal.write("go")
+        assert await asyncio.gather(*futures) == [number % 256 for number in range(500)]
+    waiting = numpy.cumsum([{"made": 1, "used": -1, "go": 0}[entry] for entry in journal.entries])
+    assert waiting.max() <= 8

@@ -1,0 +1,212 @@
+import asyncio
+import itertools
+
+import pytest
+
+import aiodag
+from aiodag.channels.channel import CAPACITY
+from tests.support import idle, until
+
+
+async def collect(stream):
+    return [item async for item in stream]
+
+
+async def test_a_stream_runs_through_every_stage(kits, compiled):
+    a, b, c = kits
+
+    async def twice(item):
+        yield item
+        yield -item
+
+    with aiodag.InputNode() as inp:
+        graph = a.add.bind(c.generate_async.bind(twice, b.add.bind(a.count.bind(inp.stop), inp.amount)), 0)
+    expected = [sign * (number + 10) for number in range(200) for sign in (1, -1)]
+    async with compiled(graph) as dag:
+        assert await collect(dag.stream(stop=200, amount=10)) == expected
+        assert await dag.execute(stop=200, amount=10) == expected
+        assert await collect(dag.stream(stop=0)) == []
+
+
+async def test_items_arrive_before_the_generator_ends(kits, compiled, journal):
+    a, b, _ = kits
+
+    def pause_between():
+        yield 1
+        journal.block_until("go")
+        yield 2
+
+    with aiodag.InputNode():
+        graph = b.echo.bind(a.generate.bind(pause_between))
+    async with compiled(graph) as dag:
+        stream = dag.stream()
+        assert await anext(stream) == 1
+        journal.write("go")
+        assert await collect(stream) == [2]
+
+
+async def test_stream_on_a_plain_graph_gives_one_item(kits, compiled):
+    with aiodag.InputNode() as inp:
+        graph = kits[0].echo.bind(inp)
+    async with compiled(graph) as dag:
+        assert await collect(dag.stream([1, 2])) == [[1, 2]]
+
+
+async def test_streams_of_one_source_pair_up(kits, compiled):
+    a, b, c = kits
+    with aiodag.InputNode() as inp:
+        numbers = a.count.bind(inp)
+        graph = a.add.bind(c.add.bind(b.add.bind(numbers, 1000), numbers), numbers)
+    async with compiled(graph) as dag:
+        assert await dag.execute(300) == [1000 + 3 * number for number in range(300)]
+
+
+async def test_whole_gives_an_iterator_to_a_method_and_a_list_to_the_caller(kits, compiled):
+    a, b, _ = kits
+    with aiodag.InputNode() as inp:
+        numbers = aiodag.whole(a.count.bind(inp))
+        graph = aiodag.MultiOutputNode([numbers, a.total.bind(numbers), b.total.bind(numbers)])
+    async with compiled(graph) as dag:
+        assert await dag.execute(100) == [list(range(100)), 4950, 4950]
+
+
+@pytest.mark.parametrize("reader", [0, 1], ids=["same actor", "other actor"])
+async def test_a_whole_reader_that_returns_early_stops_the_generator(kits, compiled, journal, reader):
+    with aiodag.InputNode():
+        graph = kits[reader].apply_async.bind(anext, aiodag.whole(kits[0].endless.bind(journal)))
+    async with compiled(graph) as dag:
+        assert await dag.execute() == 0
+        assert journal.entries[-1] == "closed"
+
+
+async def test_a_reader_that_stops_pauses_its_own_generator_only(kits, compiled, journal):
+    a, b, _ = kits
+
+    def numbers(log):
+        for number in itertools.count() if log else range(2000):
+            if log:
+                log.write(number)
+            yield number
+
+    with aiodag.InputNode() as inp:
+        graph = b.echo.bind(a.generate.bind(numbers, inp))
+    async with compiled(graph) as dag:
+        stalled = dag.stream(journal)
+        assert await anext(stalled) == 0
+        assert len(await collect(dag.stream(None))) == 2000
+        assert len(journal.entries) <= 2 * CAPACITY + 2
+        assert [await anext(stalled) for _ in range(500)] == list(range(1, 501))
+        await stalled.aclose()
+
+
+@pytest.mark.parametrize("how", ["aclose", "break", "timeout"])
+async def test_leaving_a_stream_closes_its_generator(kits, compiled, journal, how):
+    a, b, _ = kits
+
+    async def one_then_wait(number):
+        await asyncio.sleep(3600 * number)
+
+    with aiodag.InputNode():
+        graph = b.apply_async.bind(one_then_wait, a.endless.bind(journal))
+    async with compiled(graph) as dag:
+        if how == "break":
+            async for _ in dag.stream():
+                break
+        else:
+            stream = dag.stream()
+            await anext(stream)
+        if how == "aclose":
+            await stream.aclose()
+            assert await collect(stream) == []
+        elif how == "timeout":
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(stream), 0.01)
+            with pytest.raises(aiodag.ClosedError):
+                await anext(stream)
+        await journal.sees("closed")
+        await idle(dag)
+
+
+async def test_an_error_follows_the_items_before_it(kits, compiled):
+    def three_then_fail():
+        yield from range(3)
+        raise ValueError("the fourth")
+
+    with aiodag.InputNode():
+        graph = kits[0].generate.bind(three_then_fail)
+    async with compiled(graph) as dag:
+        stream = dag.stream()
+        await idle(dag)
+        assert [await anext(stream) for _ in range(3)] == [0, 1, 2]
+        with pytest.raises(ValueError, match="the fourth"):
+            await anext(stream)
+
+
+async def test_a_stream_does_not_look_finished_while_another_call_can_fail(kits, compiled, journal):
+    a, b, _ = kits
+    with aiodag.InputNode():
+        graph = a.count.bind(1)
+        b.fail.bind(KeyError("late"), b.hang.bind(journal, 0))
+    async with compiled(graph) as dag:
+        stream = dag.stream()
+        assert await anext(stream) == 0
+        journal.write("go")
+        with pytest.raises(KeyError):
+            await anext(stream)
+
+
+async def test_a_mapped_call_holds_back_no_later_call(kits, compiled, journal):
+    a, b, _ = kits
+
+    def after_go():
+        journal.block_until("go")
+        yield 1
+
+    with aiodag.InputNode():
+        graph = b.add.bind(a.generate.bind(after_go))
+        b.note.bind(journal, "go")
+    async with compiled(graph) as dag:
+        assert await dag.execute() == [2]
+
+
+async def test_a_generator_may_reuse_the_object_that_it_yields(kits, compiled):
+    a, b, _ = kits
+
+    def growing():
+        items = []
+        for number in range(50):
+            items.append(number)
+            yield items
+
+    with aiodag.InputNode():
+        lists = a.generate.bind(growing)
+        graph = aiodag.MultiOutputNode([aiodag.whole(each.apply.bind(len, lists)) for each in (a, b)])
+    async with compiled(graph) as dag:
+        assert await dag.execute() == [list(range(1, 51))] * 2
+
+
+async def test_close_does_not_wait_for_a_stream_that_only_the_closer_could_read(kits, compiled, journal):
+    with aiodag.InputNode():
+        graph = kits[0].endless.bind(journal)
+    async with compiled(graph) as dag:
+        stream = dag.stream()
+        await anext(stream)
+    with pytest.raises(aiodag.ClosedError):
+        await collect(stream)
+    await journal.sees("closed")
+
+
+async def test_close_waits_for_a_stream_that_another_task_reads(kits, compiled, journal):
+    async def read_slowly(stream):
+        first = await anext(stream)
+        journal.write("reading")
+        await until(lambda: not dag.is_open)
+        await asyncio.sleep(0.2)
+        return [first, *await collect(stream)]
+
+    with aiodag.InputNode():
+        graph = kits[0].count.bind(500)
+    async with compiled(graph) as dag:
+        reading = asyncio.create_task(read_slowly(dag.stream()))
+        await journal.sees("reading")
+    assert await reading == list(range(500))
