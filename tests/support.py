@@ -18,8 +18,8 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
-def blocking_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def blocking_until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
-from aiodag.channels.frames import CREDIT, END, ITEM, LEFT
+from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
 from aiodag.channels.link import Link
 from aiodag.channels.values import Packer, Payload, size_of, unpack
 
@@ -56,6 +56,9 @@ class Writer:
         self._room = _Signal()
         self.deserted = False
         self.on_deserted: Callable[[], None] | None = None
+
+    def begin(self) -> None:
+        """Say that the producer has started."""
 
     def put(self, item: Any) -> None:
         """Send `item` now, whether or not there is room."""
@@ -215,12 +218,15 @@ class LinkWriter(Writer):
     def _send(self, item: Any) -> int:
         return _cost(self._link.send_value(ITEM, *self._address, self._packer.pack(item)))
 
+    def begin(self) -> None:
+        self._link.send(BEGIN, *self._address)
+
     def end(self) -> None:
         self._link.send(END, *self._address)
 
 
 class LinkInbox(Inbox):
-    """The receiving end, over a link. Its owner calls `receive` for ITEM frames and `end` for END."""
+    """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` for BEGIN, ITEM and END."""
 
     def __init__(self, link: Link, address: Address) -> None:
         super().__init__(self._save_up, lambda: link.send(LEFT, *address))
@@ -233,6 +239,11 @@ class LinkInbox(Inbox):
     def full(self) -> bool:
         """Whether the writer has to wait for a reader."""
         return self._unread >= CAPACITY
+
+    def on_begin(self) -> None:
+        # The first LEFT may have reached the writer's actor before anything else about this request.
+        if not self._readers:
+            self._desert()
 
     def receive(self, payload: Payload) -> None:
         if self._readers:

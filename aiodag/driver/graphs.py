@@ -90,7 +90,7 @@ class OpenGraph:
             request.on_item(self.plan.edges[edge], payload)
         elif kind == frames.FAILED:
             request.fail(unpack_failure(payload))
-        else:
+        elif kind != frames.BEGIN:
             request.count_ending()
 
     def _on_death(self, member: Member) -> None:

@@ -65,8 +65,8 @@ class InstalledGraph:
         run = self.runs.get(request)
         if kind == frames.VALUE:
             self._on_value(run or self._begin(request), edge, payload)
-        elif kind == frames.ITEM or kind == frames.END:
-            self._on_item(run or self._begin(request), edge, payload)
+        elif kind <= frames.END:
+            self._on_stream(run or self._begin(request), kind, edge, payload)
         elif kind == frames.CANCEL:
             self._on_cancel(run or self._begin(request), link)
         elif kind == frames.TAKEN:
@@ -121,12 +121,14 @@ class InstalledGraph:
         if run.debts:
             self.pay_debts(run)
 
-    def _on_item(self, run: Run, number: int, payload: Payload | None) -> None:
+    def _on_stream(self, run: Run, kind: int, number: int, payload: Payload) -> None:
         if run.aborted:
             return
         inbox = run.streams.inboxes[number]
         assert isinstance(inbox, LinkInbox)
-        if payload is None:
+        if kind == frames.BEGIN:
+            inbox.on_begin()
+        elif kind == frames.END:
             inbox.end()
             self.count_ending(run)
         else:

@@ -107,6 +107,7 @@ class CallTask:
         self._give_way_at = perf_counter() + self._turn_seconds
         for writer in self._writers:
             writer.on_deserted = self._on_deserted
+            writer.begin()
         try:
             await (self._map(values) if step.maps else self._generate(values))
         except asyncio.CancelledError:

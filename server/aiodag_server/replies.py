@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
@@ -87,6 +88,10 @@ class StreamReply(Response):
             ending = framing.error(problem.body)
             if framing.aborts:
                 await send({"type": "http.response.body", "body": ending, "more_body": True})
+                # Starlette's BaseHTTPMiddleware would end the response cleanly before it passed the exception on.
+                # A message that ASGI does not have makes it fail first, and servers refuse it with an error.
+                with contextlib.suppress(Exception):
+                    await send({"type": "http.response.abort"})
                 raise StreamAborted(problem) from None
         await send({"type": "http.response.body", "body": ending})
         if self.background is not None:

@@ -79,6 +79,19 @@ async def test_a_whole_reader_that_returns_early_stops_the_generator(kits, compi
         assert journal.entries[-1] == "closed"
 
 
+async def test_a_reader_may_leave_before_the_generators_actor_has_heard_of_the_request(kits, compiled, journal):
+    a, b, c = kits
+
+    async def read_nothing(_):
+        journal.write("go")
+
+    with aiodag.InputNode() as inp:
+        numbers = a.generate.bind(lambda _: itertools.count(), c.hang.bind(journal, inp))
+        graph = b.apply_async.bind(read_nothing, aiodag.whole(numbers))
+    async with compiled(graph) as dag:
+        assert await dag.execute(1) is None
+
+
 async def test_a_reader_that_stops_pauses_its_own_generator_only(kits, compiled, journal):
     a, b, _ = kits
 

@@ -1,0 +1,103 @@
+"""aiodag inside an app of the user's own, and a service's life."""
+
+import asyncio
+from typing import Annotated
+
+import pytest
+import torch
+from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
+
+import aiodag
+import aiodag_server
+from aiodag.client import Client
+from tests.service.graphs import Worker, graph
+from tests.service.serving import serving
+from tests.support import idle
+
+
+async def status(response):
+    async with response as reply:
+        return reply.status
+
+
+async def test_middleware_guards_the_graphs():
+    app = aiodag_server.create_app({"echo": graph(Worker.bind().echo)}, launcher="inline")
+
+    @app.middleware("http")
+    async def guard(request, call_next):
+        return await call_next(request) if "key" in request.headers else Response(status_code=401)
+
+    async with serving(app) as (http, _):
+        assert await status(http.post("/graphs/echo", json=1)) == 401
+        assert await status(http.post("/graphs/echo", json=1, headers={"key": "1"})) == 200
+
+
+async def test_a_routers_dependencies_guard_the_graphs_and_may_read_the_body():
+    async def check(request: Request, authorization: Annotated[str, Header()] = ""):
+        if not await request.body() or authorization != "Bearer right":
+            raise HTTPException(401, "wrong key")
+
+    app = FastAPI()
+    routes = aiodag_server.router({"echo": graph(Worker.bind().echo)}, launcher="inline")
+    app.include_router(routes, prefix="/api", dependencies=[Depends(check)])
+    async with serving(app) as (_, url), Client(f"{url}/api", "right") as right, Client(f"{url}/api") as wrong:
+        assert await right.execute("echo", 1) == 1
+        with pytest.raises(aiodag.AiodagError, match="wrong key"):
+            await wrong.execute("echo", 1)
+
+
+async def test_respond_answers_in_a_route_of_ones_own(journal):
+    worker = Worker.bind()
+    waits = aiodag.compile(graph(worker.wait), launcher="inline")
+    cuts = aiodag.compile(graph(worker.cut), launcher="inline")
+    app = FastAPI()
+    app.middleware("http")(lambda request, call_next: call_next(request))
+
+    @app.get("/wait")
+    async def wait(request: Request):
+        return await aiodag_server.respond(request, waits.execute(str(journal.path)))
+
+    @app.get("/cut/{text}")
+    async def cut(request: Request, text: str):
+        return await aiodag_server.respond(request, cuts.stream(text))
+
+    async with waits, cuts, serving(app) as (http, _):
+        waiting = asyncio.create_task(status(http.get("/wait")))
+        await journal.sees("started")
+        waiting.cancel()
+        await idle(waits)
+        journal.write("go")
+        async with http.get("/wait") as plain, http.get("/cut/abc") as streamed:
+            assert await plain.json() == "went"
+            assert await streamed.text() == 'data: "ab"\n\ndata: "c"\n\nevent: end\ndata: null\n\n'
+        await waits.close()
+        assert await status(http.get("/wait")) == 503
+
+
+async def test_a_compiled_graph_keeps_its_options_and_gets_a_finite_queue():
+    dag = aiodag.compile(graph(Worker.bind().echo), launcher="inline", max_inflight=3)
+    async with serving(aiodag_server.create_app({"echo": dag}, launcher="local")):
+        assert (dag.options.launcher, dag.options.max_inflight, dag.options.max_queued) == ("inline", 3, 1024)
+        assert await dag.execute(1) == 1
+    assert not dag.is_open
+
+
+async def test_a_flows_inputs_are_converted_and_the_servers_deadline_holds():
+    @aiodag.flow
+    async def describe(values: torch.Tensor, seconds: float = 0):
+        await asyncio.sleep(seconds)
+        return str(values.dtype), values + 1
+
+    async with serving(aiodag_server.create_app(describe, timeout=1)) as (http, _):
+        async with http.post("/graphs/describe", json=[[[0.5], [1]]]) as response:
+            assert await response.json() == ["torch.float32", [[1.5], [2]]]
+        late = http.post("/graphs/describe", json=[[1], 3600], headers={"request-timeout": "3600"})
+        assert await status(late) == 504
+
+
+async def test_a_lost_actor_is_a_502_and_fails_readiness():
+    app = aiodag_server.create_app({"fail": graph(Worker.bind().fail)}, launcher="local")
+    async with serving(app) as (http, url), Client(url) as client:
+        with pytest.raises(aiodag.ActorDiedError):
+            await client.execute("fail", "die")
+        assert [await status(http.get(path)) for path in ("/healthz", "/readyz")] == [200, 503]

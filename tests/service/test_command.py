@@ -1,0 +1,78 @@
+"""The `aiodag` command."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+
+import aiohttp
+import pytest
+
+from aiodag.client import Client
+from tests.service.serving import run_command, serve_command
+from tests.support import PATIENCE, ROOT, until
+
+TARGET = "tests.service.graphs:served"
+
+
+def test_serve_prints_a_curl_line_that_works_and_call_reaches_its_graphs(tmp_path):
+    log = tmp_path / "log"
+    with serve_command(TARGET, log=log, cwd=ROOT, env=os.environ | {"AIODAG_MAX_BODY_BYTES": "100"}) as (_, url):
+        line = next(each for each in log.read_text().splitlines() if "/graphs/repeat" in each)
+        assert subprocess.run(line, shell=True, capture_output=True).stdout == b'"Once upon a timeOnce upon a time"'
+        assert run_command("call", "repeat", "text=12", "times=2", "--url", url).stdout == '"1212"\n'
+        assert run_command("call", f"{url}/graphs/items", '{"items": ["a", "b"]}').stdout == "ab\n"
+        refused = run_command("call", f"{url}/graphs/echo", "x" * 200)
+        assert (refused.returncode, refused.stderr) == (1, "error: the body is larger than the limit of 100 bytes\n")
+        assert run_command("call", f"{url}/graphs/fail", "\nFORGED \x1b[2J").returncode == 1
+    assert "\n    FORGED \\x1b[2J" in log.read_text()
+
+
+async def test_sigterm_fails_readiness_and_finishes_admitted_requests(tmp_path, journal, launcher, request):
+    environment = os.environ | (request.getfixturevalue("ray_cluster") if launcher == "ray" else {})
+    with serve_command(TARGET, f"--launcher={launcher}", log=tmp_path / "log", cwd=ROOT, env=environment) as served:
+        child, url = served
+
+        async def is_unready():
+            async with aiohttp.request("GET", f"{url}/readyz") as response:
+                return response.status == 503
+
+        async with Client(url) as client:
+            waiting = asyncio.create_task(client.execute("wait", str(journal.path)))
+            await journal.sees("started")
+            child.send_signal(signal.SIGTERM)
+            await until(is_unready)
+            journal.write("go")
+            assert await waiting == "went"
+        assert child.wait(PATIENCE) == 0
+
+
+def test_plan_draws_a_file_target():
+    target = f"{ROOT}/tests/service/graphs.py:repeat"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert "%1 = Worker.repeat(inp.text, inp.times)" in run_command("plan", target, env=environment).stdout
+    assert run_command("plan", target, "--mermaid", env=environment).stdout.startswith("flowchart LR")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve --port=0", "give a TARGET"),
+        ("plan app.py", "module:name or file.py:name"),
+        ("plan absent.py:graph", "there is no file absent.py"),
+        ("plan absent.inner:graph", "there is no module 'absent.inner'"),
+        ("plan json:absent", "json has nothing named 'absent'"),
+        ("plan json:loads", "expected a graph or a flow, not function"),
+        (f"serve {TARGET} --timeout=0", "timeout must be"),
+        (f"serve {TARGET} --port=TAKEN", "cannot listen on 127.0.0.1"),
+        ("call echo --url=127.0.0.1:TAKEN", "no aiodag server answers"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(arguments, message):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        done = run_command(*arguments.replace("TAKEN", str(taken.getsockname()[1])).split(), cwd=ROOT)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
