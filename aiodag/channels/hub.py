@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import select
 import socket
 import threading
@@ -27,8 +26,8 @@ class Endpoint(Protocol):
     def on_lost(self, link: Link, error: Exception | None) -> None:
         """The link has closed: its peer is gone or, with an `error`, a frame could not be handled."""
 
-    def work(self) -> None:
-        """Do what the frames made ready."""
+    def work(self) -> bool:
+        """Do what the frames made ready. True if some is left for the loop's next turn."""
 
 
 class Hub:
@@ -43,7 +42,8 @@ class Hub:
         self._scratch = memoryview(bytearray(256 * 1024))
         self._poller = Poller(poll_window)
         self._turning = False
-        self._traffic = False
+        self.awake = False
+        """Whether the endpoint will work, and the links be flushed, before the loop sleeps."""
         self._guard_thread: threading.Thread | None = None
         self._guarded = threading.Event()
         self._closed = False
@@ -67,14 +67,12 @@ class Hub:
         for link in list(self._links.values()):
             self.disconnect(link)
 
-    def note_unsent(self, link: Link) -> None:
-        self.unflushed.add(link)
-        self._traffic = True
-        if not self._turning:
-            self.wake()
-
     def wake(self) -> None:
-        """Have the endpoint work, and the links flushed, on the loop's next turn."""
+        """Have the endpoint work, and the links flushed, before the loop sleeps."""
+        self.awake = True
+        self._turn_soon()
+
+    def _turn_soon(self) -> None:
         if not self._turning:
             self._turning = True
             self.loop.call_soon(self._turn)
@@ -86,7 +84,10 @@ class Hub:
     def check(self) -> None:
         """Flush and read now, for an endpoint that has kept the loop from turning."""
         self.flush()
-        for descriptor, _ in self._readable.poll(0):
+        self._read_all(self._readable.poll(0))
+
+    def _read_all(self, events: list[tuple[int, int]]) -> None:
+        for descriptor, _ in events:
             if link := self._links.get(descriptor):
                 self._read(link)
         self.checked_at = perf_counter()
@@ -108,12 +109,21 @@ class Hub:
                 link.flush()
 
     def _on_readable(self, link: Link) -> None:
-        self._read(link)
-        self.endpoint.work()
+        self.awake = True
+        try:
+            self._poller.on_arrival()
+            self._read(link)
+            self._work()
+        finally:
+            self._turn_soon()
+
+    def _work(self) -> None:
+        unfinished = self.endpoint.work()
         self.flush()
+        self.awake = unfinished
+        self._poller.open_window()
 
     def _read(self, link: Link) -> None:
-        self._traffic = True
         error = None
         try:
             if link.closed or link.read(self._scratch):
@@ -126,11 +136,16 @@ class Hub:
 
     def _turn(self) -> None:
         self._turning = False
-        self.endpoint.work()
-        self.flush()
-        traffic, self._traffic = self._traffic, False
-        # A pending callback keeps the loop from sleeping, and yielding lets a busy process have this core.
-        if self._poller.keep_turning(perf_counter(), traffic) and not self._turning and not self._closed:
-            if not traffic:
-                os.sched_yield()
-            self.wake()
+        if not (self.awake or self._poller.pause()) or self._closed:
+            return
+        try:
+            # Asking here spares a frame the way through the loop, whose code is cold after a pause.
+            if not self.awake and (events := self._readable.poll(0)):
+                self.awake = True
+                self._poller.on_arrival()
+                self._read_all(events)
+            if self.awake:
+                self._work()
+        finally:
+            # A pending callback keeps the loop from sleeping.
+            self._turn_soon()

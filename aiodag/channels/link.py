@@ -53,7 +53,10 @@ class Link:
         """Queue a frame for the hub's next flush. A closed link drops it."""
         if not self.closed:
             self._unsent.append((kind, graph, request, edge, payload))
-            self._hub.note_unsent(self)
+            hub = self._hub
+            hub.unflushed.add(self)
+            if not hub.awake:
+                hub.wake()
 
     def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int:
         """Like `send`, and copies a large value before it returns. Gives the value's size."""

@@ -1,10 +1,14 @@
 """Decides how long a loop keeps turning after traffic. Waking a sleeping process is most of a hop's cost."""
 
 import os
+from time import perf_counter
 
 from aiodag.errors import GraphError
 
-_LONGEST_REST = 64
+_DOUBT_LIMIT = 16
+"""A window that closes empty adds one doubt, and a frame that comes within one takes two away."""
+_TRIAL_EVERY = 0.02
+_TRIAL_SECONDS = 0.002
 
 
 def configured_window() -> float:
@@ -16,30 +20,35 @@ def configured_window() -> float:
 
 
 class Poller:
-    """Polls for a window after each burst of traffic, and sits bursts out while that has not been paying."""
+    """Polls for a window after each burst of traffic, while that pays more often than not.
+
+    Otherwise it polls only during short trials. They are timed by the machine's clock, because a chain of
+    processes gets quick enough for the window only if all of them try at once.
+    """
 
     def __init__(self, window: float) -> None:
         self._window = window
         self._until = 0.0
-        self._misses = 0
-        self._resting = 0
+        self._doubt = 0
 
-    def keep_turning(self, now: float, traffic: bool) -> bool:
-        """`traffic` says whether a frame came or went since the last turn."""
-        if now < self._until:
-            if traffic:
-                self._misses = 0
-                self._until = now + self._window
+    def on_arrival(self) -> None:
+        if self._until and self._doubt and perf_counter() < self._until:
+            self._doubt = max(self._doubt - 2, 0)
+
+    def open_window(self) -> None:
+        now = perf_counter()
+        if self._doubt < _DOUBT_LIMIT or now % _TRIAL_EVERY < _TRIAL_SECONDS:
+            self._until = now + self._window
+
+    def pause(self) -> bool:
+        """Let any other process have the core. False if the loop should now sleep."""
+        if not (self._until and self._window):
+            return False
+        os.sched_yield()
+        late = perf_counter() - self._until
+        if late < 0:
             return True
-        if self._until:
-            # Traffic that is found only after the window also counts as a miss: another process had the core.
-            self._until = 0.0
-            self._misses += 1
-            self._resting = min(self._misses * self._misses - 1, _LONGEST_REST)
-        if not (traffic and self._window):
-            return False
-        if self._resting:
-            self._resting -= 1
-            return False
-        self._until = now + self._window
-        return True
+        # Far too late means that a busy process took the core, where a sleeper would have been woken ahead of it.
+        self._doubt = min(self._doubt + (4 if late > 5 * self._window else 1), _DOUBT_LIMIT)
+        self._until = 0.0
+        return False

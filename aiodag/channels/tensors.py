@@ -1,6 +1,9 @@
 """Pickles a tensor as its raw bytes. torch's own way writes an archive, and copies a view's whole storage."""
 
+import ctypes
+import functools
 import pickle
+import sys
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,22 +11,37 @@ has_gpu: ContextVar[bool] = ContextVar("aiodag_has_gpu", default=False)
 """Whether CUDA tensors that arrive here go to the GPU. Only actors that were given one set it."""
 
 
+class _Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
+    """Exports the bytes from an address on, and keeps their owner alive.
+
+    `Tensor.numpy()` is slower, lacks bfloat16, and forbids the tensor to be resized ever after.
+    """
+
+    __slots__ = ("owner",)
+
+
 def reduce_tensor(tensor: Any, torch: Any) -> Any:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         return (tensor.detach() if tensor.requires_grad else tensor).__reduce_ex__(5)
-    dense = tensor.detach().cpu()
-    if dense.is_conj() or dense.is_neg():
-        dense = dense.resolve_conj().resolve_neg()
-    count = dense.numel()
+    dense = tensor
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     data = None
-    if count:
-        # `as_strided`, because one element counts as contiguous whatever its stride.
-        data = pickle.PickleBuffer(dense.contiguous().as_strided((count,), (1,)).view(torch.uint8).numpy())
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _rebuild_tensor, (data, dtype, tuple(tensor.shape), tensor.is_cuda)
+    if size := dense.nbytes:
+        if not (address := dense.data_ptr()):
+            raise ValueError("the tensor's storage has been freed")
+        memory = _Memory.from_address(address)
+        memory.owner = dense
+        data = pickle.PickleBuffer(memoryview(memory)[:size])
+    return rebuild_tensor, (data, _dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
 
 
-def _rebuild_tensor(data: Any, dtype_name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def rebuild_tensor(data: Any, dtype_name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:
     import torch
 
     dtype = getattr(torch, dtype_name)

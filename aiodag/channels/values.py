@@ -72,15 +72,17 @@ class Packer:
     def _reset(self) -> None:
         chunks: list[Any] = []
         buffers: list[memoryview] = []
+        in_band: list[int] = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             view = buffer.raw()
             if len(view) < LARGE:
+                in_band.append(len(view))
                 return True
             buffers.append(view)
             return False
 
-        self._chunks, self._buffers = chunks, buffers
+        self._chunks, self._buffers, self._in_band = chunks, buffers, in_band
         self._pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
 
     def pack(self, value: Any) -> Packed:
@@ -88,10 +90,17 @@ class Packer:
         reusable = False
         try:
             pickle.Pickler.dump(pickler, value)
-            if buffers or len(chunks) > 1 or len(chunks[0]) >= LARGE:
-                return Large(chunks, buffers)
+            objects_size = len(chunks[0])
+            if self._in_band:
+                objects_size -= sum(self._in_band)
+                self._in_band.clear()
             # Clearing the memo costs its largest size ever, so one that may have grown is not kept.
-            reusable = len(chunks[0]) < 4096 and not pickler.globals_ref
+            reusable = objects_size < 4096 and len(chunks) == 1 and not pickler.globals_ref
+            if buffers or len(chunks) > 1 or len(chunks[0]) >= LARGE:
+                large = Large(chunks[:], buffers[:])
+                chunks.clear()
+                buffers.clear()
+                return large
             return chunks.pop()  # type: ignore[no-any-return]
         finally:
             pickler.clear_memo()
@@ -109,6 +118,8 @@ class Packer:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         # Neither library is imported here: a value of its types can exist only once it has been.
+        if obj is tensors.rebuild_tensor:
+            return NotImplemented
         kind = type(obj)
         if (torch := sys.modules.get("torch")) and kind is getattr(torch, "Tensor", None):
             return tensors.reduce_tensor(obj, torch)

@@ -38,8 +38,9 @@ class Fleet:
     def on_lost(self, link: Link, error: Exception | None) -> None:
         self._by_link[link].on_lost(error)
 
-    def work(self) -> None:
+    def work(self) -> bool:
         """Results wake their own tasks."""
+        return False
 
     async def enlist(self, actors: Mapping[Actor, str], into: dict[Actor, Member]) -> None:
         """Count one more user of each actor, and start those that are not running."""

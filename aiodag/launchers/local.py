@@ -41,8 +41,9 @@ class LocalProcess(Process):
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=list(descriptors.values()),
-                # Ctrl-C then reaches only the caller, which decides how its actors stop.
-                start_new_session=True,
+                # Ctrl-C then reaches only the caller, which decides how its actors stop. Not a new session:
+                # Linux schedules each as a group, and a process that polls yields only within its own.
+                process_group=0,
             )
             on_failure.pop_all()
         _gpus_in_use[self] = shares

@@ -36,7 +36,8 @@ class Scheduler:
             self.ready.appendleft(run)
         else:
             self.ready.append(run)
-        self.hub.wake()
+        if not self.hub.awake:
+            self.hub.wake()
 
     def run_ready(self) -> None:
         self._context.run(self._run_ready)
@@ -45,10 +46,7 @@ class Scheduler:
         ready, hub = self.ready, self.hub
         now = perf_counter()
         give_way_at = now + _TURN_SECONDS
-        while ready:
-            if now > give_way_at:
-                hub.wake()
-                return
+        while ready and now < give_way_at:
             if now - hub.checked_at > _CHECK_SECONDS:
                 hub.check()
             run = ready.popleft()

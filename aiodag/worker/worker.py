@@ -139,9 +139,11 @@ class Worker:
         if self._entering is not None:
             self._entering.cancel()
 
-    def work(self) -> None:
-        if self._scheduler.ready:
-            self._scheduler.run_ready()
+    def work(self) -> bool:
+        scheduler = self._scheduler
+        if scheduler.ready:
+            scheduler.run_ready()
+        return bool(scheduler.ready)
 
     def _send_figures_later(self) -> None:
         self._figures_timer = self._hub.loop.call_later(_FIGURES_SECONDS, self._send_figures)

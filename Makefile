@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+STAGES ?= 2
+
+.PHONY: setup serve test test-gpu lint bench
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[hf,dev]'
+	touch $@
+
+serve: setup
+	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+# With the Python that has this machine's CUDA build of torch. Ray is not needed.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench:
+	$(MAKE) -C loadtest bench

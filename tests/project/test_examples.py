@@ -1,0 +1,57 @@
+"""The examples, and the Python in the README and the docs, run as a user would run them."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=170, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def programs(page):
+    """The blocks that print, and what their comments say that they print."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(block, printed) for block in blocks if (printed := re.findall(r"print\(.*\)  # (.*)", block))]
+
+
+@pytest.mark.parametrize(
+    ("example", "printed"),
+    [
+        ("first_graph.py", ["['requests', 'between']"]),
+        ("fan_out.py", ["{'sentiment': 'positive', 'topic': 'food'}", "{'sentiment': 'negative', 'topic': 'billing'}"]),
+    ],
+)
+def test_an_example_prints_the_right_answer(example, printed):
+    assert run_python(ROOT / "examples" / example) == printed
+
+
+@pytest.mark.parametrize(
+    ("code", "printed"),
+    [pytest.param(*each, id=page.name) for page in PAGES for each in programs(page) if "Client(" not in each[0]],
+)
+def test_code_in_the_docs_prints_what_it_says(code, printed, tmp_path):
+    (tmp_path / "app.py").write_text(code)
+    assert run_python(tmp_path / "app.py") == printed
+
+
+def test_the_readmes_graph_runs_on_ray(ray_cluster, tmp_path):
+    code, printed = programs(ROOT / "README.md")[0]
+    (tmp_path / "app.py").write_text(code.replace("aiodag.compile(graph)", 'aiodag.compile(graph, launcher="ray")'))
+    assert 'launcher="ray"' in (tmp_path / "app.py").read_text()
+    assert run_python(tmp_path / "app.py", env=os.environ | ray_cluster)[-len(printed) :] == printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,60 @@
+"""`aiodag serve` from an installed copy, away from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import urllib.request
+import venv
+
+import pytest
+
+from tests.service.serving import serve_command
+from tests.support import ROOT
+
+APP = """
+import aiodag
+
+@aiodag.actor
+class Where:
+    def module(self) -> str:
+        return aiodag.__file__
+
+with aiodag.InputNode():
+    graph = Where.bind().module.bind()
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def built_wheel(folder):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [built_wheel, git_url])
+def test_an_installed_copy_serves(tmp_path, source):
+    environment = tmp_path / "environment"
+    venv.create(environment, symlinks=True)
+    # The dependencies are borrowed. Their folder's own .pth files, one of which leads to the checkout, are not read.
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    install = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+    run(environment / "bin/python", *install, source(tmp_path / "source"))
+    (tmp_path / "app.py").write_text(APP)
+    with (
+        serve_command("app:graph", log=tmp_path / "log", command=[environment / "bin/aiodag"], cwd=tmp_path) as served,
+        urllib.request.urlopen(f"{served[1]}/graphs/graph", b"{}") as response,
+    ):
+        assert json.load(response).startswith(str(environment))
