@@ -14,6 +14,9 @@ from benchmarks.private_ray import private_ray
 
 Figures = dict[str, float]
 
+# Compiled Graphs' asyncio path waits this limit out on every teardown.
+_QUICK_TEARDOWN = {"RAY_CGRAPH_teardown_timeout": "1"}
+
 # The key, the work, the unit, and how many times better than Ray aiodag has to be.
 _COMPARED = [
     ("small_1", "p50, small dict, 1 stage", "µs", 4),
@@ -49,7 +52,7 @@ def _compare(rounds: int, with_http: bool, own: Mapping[str, str]) -> bool:
     results: dict[str, list[Figures]] = {"aiodag": [], "ray": []}
     with private_ray() as cluster:
         for number in range(rounds):
-            for contender, environment in (("aiodag", own), ("ray", {**own, **cluster})):
+            for contender, environment in (("aiodag", own), ("ray", {**own, **cluster, **_QUICK_TEARDOWN})):
                 print(f"round {number + 1} of {rounds}: {contender}", file=sys.stderr)
                 figures = _figures(environment, "in_process", contender)
                 results[contender].append(figures | (over_http.run(contender, environment) if with_http else {}))
