@@ -1,5 +1,6 @@
 """Bind methods of actors into a graph, compile it once, and await its results."""
 
+from aiodag import collective
 from aiodag.compiler.plan import Plan
 from aiodag.driver.dag import Dag, compile, plan
 from aiodag.driver.streams import Stream
@@ -15,7 +16,10 @@ from aiodag.errors import (
 )
 from aiodag.graph.actors import actor
 from aiodag.graph.flows import flow
+from aiodag.graph.hints import TorchTensorType
 from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
+from aiodag.graph.rounds import ReduceOp
+from aiodag.worker.barriers import barrier
 
 __all__ = [
     "ActorDiedError",
@@ -30,9 +34,13 @@ __all__ = [
     "NodeError",
     "OverloadedError",
     "Plan",
+    "ReduceOp",
     "State",
     "Stream",
+    "TorchTensorType",
     "actor",
+    "barrier",
+    "collective",
     "compile",
     "flow",
     "plan",

@@ -13,11 +13,11 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
 from aiodag.channels.link import Link
-from aiodag.channels.values import Packer, Payload, size_of, unpack
+from aiodag.channels.values import Packed, Packer, Payload, size_of, unpack
 
 CAPACITY = 32
 """How far a writer may get ahead, in credits. An item costs one, and one more for each 256 KB."""
@@ -26,8 +26,20 @@ Address = tuple[int, int, int]
 """A graph, a request and an edge."""
 
 
+class Way(Protocol):
+    """The sending side of a link, or what stands in for it on an edge with a transport of its own."""
+
+    def send(self, kind: int, graph: int = 0, request: int = 0, edge: int = 0, payload: Any = None) -> None: ...
+
+    def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int: ...
+
+
 def _cost(size: int) -> int:
     return 1 + (size >> 18)
+
+
+class BrokenOff(Exception):
+    """The stream's producer, or one before it, has failed. The caller has been told why."""
 
 
 class _Signal:
@@ -92,7 +104,7 @@ class Writer:
         """Gives the item's cost."""
         raise NotImplementedError
 
-    def end(self) -> None:
+    def end(self, *, broken: bool = False) -> None:
         raise NotImplementedError
 
 
@@ -202,14 +214,14 @@ class LocalWriter(Writer):
         self.inbox.put(item)
         return 1
 
-    def end(self) -> None:
-        self.inbox.end()
+    def end(self, *, broken: bool = False) -> None:
+        self.inbox.end(BrokenOff() if broken else None)
 
 
 class LinkWriter(Writer):
     """The sending end, over a link. Its owner calls `refund` for CREDIT frames and `desert` for LEFT."""
 
-    def __init__(self, link: Link, address: Address, packer: Packer) -> None:
+    def __init__(self, link: Way, address: Address, packer: Packer) -> None:
         super().__init__(CAPACITY)
         self._link = link
         self._address = address
@@ -221,19 +233,28 @@ class LinkWriter(Writer):
     def begin(self) -> None:
         self._link.send(BEGIN, *self._address)
 
-    def end(self) -> None:
-        self._link.send(END, *self._address)
+    def end(self, *, broken: bool = False) -> None:
+        self._link.send(END, *self._address, broken)
 
 
 class LinkInbox(Inbox):
     """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` for BEGIN, ITEM and END."""
 
-    def __init__(self, link: Link, address: Address) -> None:
-        super().__init__(self._save_up, lambda: link.send(LEFT, *address))
-        self._link = link
-        self._address = address
+    def __init__(self) -> None:
+        super().__init__(self._save_up, self._say_left)
+        self._link: Link | None = None
         self._saved = 0
         self._unread = 0
+
+    def attach(self, link: Link, address: Address) -> Self:
+        """Before the first frame. Readers may come and go earlier, while it is not known where the writer runs."""
+        self._link = link
+        self._address = address
+        return self
+
+    def _say_left(self) -> None:
+        if self._link is not None:
+            self._link.send(LEFT, *self._address)
 
     @property
     def full(self) -> bool:
@@ -261,7 +282,7 @@ class LinkInbox(Inbox):
     def _save_up(self, credits: int) -> None:
         # Less than half is ever held back, so a writer that waits always has an unread item out.
         self._saved += credits
-        if self._saved >= CAPACITY // 2:
+        if self._saved >= CAPACITY // 2 and self._link is not None:
             self._link.send(CREDIT, *self._address, self._saved)
             self._unread -= self._saved
             self._saved = 0

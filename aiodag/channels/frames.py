@@ -11,31 +11,49 @@ Frame: TypeAlias = tuple[int, int, int, int, Any]
 VALUE: Final = 0  # the parts that the receiver needs from a source that has ended
 BEGIN: Final = 1  # a stream's producer has started, so a LEFT will find it from now on
 ITEM: Final = 2  # the parts of one item of a stream
-END: Final = 3  # the stream has no more items
+END: Final = 3  # the stream has no more items; true if that is because a call failed
+TENSORS: Final = 4  # which buffers of the VALUE or ITEM before it come by the edge's own transport
 
 # Back along an edge.
-TAKEN: Final = 4  # a large VALUE, of this many bytes, no longer waits for a busy actor
-CREDIT: Final = 5  # items of this total cost have been read
-LEFT: Final = 6  # every reader of the stream has left
+TAKEN: Final = 5  # a large VALUE, of this many bytes, no longer waits for a busy actor
+CREDIT: Final = 6  # items of this total cost have been read
+LEFT: Final = 7  # every reader of the stream has left
+COPIED: Final = 8  # the receiver is done with this slab of GPU memory
 
 # About a request.
-DONE: Final = 7  # to the caller: all of this actor's calls have ended
-FAILED: Final = 8  # to the caller: the packed exception
-CANCEL: Final = 9  # the sender will send nothing more about this request
-RELEASED: Final = 10  # to the caller: this actor has forgotten the cancelled request
+DONE: Final = 10  # to the caller: all of this actor's calls have ended
+FAILED: Final = 11  # to the caller: the packed exception. `edge` is 1 if earlier items may still be on their way
+CANCEL: Final = 12  # the sender will send nothing more about this request
+RELEASED: Final = 13  # to the caller: this actor has forgotten the cancelled request
+
+# From the caller to one graph on an actor.
+DROP: Final = 20  # the sequence whose number is in `edge` has ended
+PASS: Final = 21  # answers the ARRIVE whose ticket is in `edge`: None, or why the barrier failed
 
 # From the caller to an actor. One with a number as its `request` gets a REPLY with that number.
-BUILD: Final = 11  # construct the object
-CONNECT: Final = 12  # the descriptor is a link to the actor whose number is in `edge`
-INSTALL: Final = 13  # a graph's program
-UNINSTALL: Final = 14
-DROP: Final = 15  # the sequence whose number is in `edge` has ended
-STOP: Final = 16
+BUILD: Final = 30  # construct the object
+CONNECT: Final = 31  # the descriptor is a link to the actor whose number is in `edge`
+SOCKET: Final = 32  # the descriptor is for the next BUILD or INSTALL
+COURIER: Final = 33  # the descriptor is a link from the caller to the actor's courier
+INSTALL: Final = 34  # a graph's program
+UNINSTALL: Final = 35
+DISBAND: Final = 36  # abort a graph's process groups
+STOP: Final = 37
 
-# From an actor to the caller.
-REPLY: Final = 17  # None, or a packed exception
-FIGURES: Final = 18  # a graph's running totals, for `stats()`
+# From an actor to the caller. `edge` holds a ticket where an answer is due.
+READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
+ARRIVE: Final = 41  # a call waits at a barrier
+WITHDRAW: Final = 42  # it no longer does
+BROKEN: Final = 43  # a process group failed, and why
+FIGURES: Final = 44  # what a graph's calls have done since the last, for `stats()`
+REPLY: Final = 45  # a value, or a packed exception
+DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
+
+# From the caller to a courier.
+GO: Final = 50
+SIT_OUT: Final = 51
+RECEIVE: Final = 52  # tensors are being sent along this edge
 
 # Between the two ends of a link.
-SEGMENT: Final = 19  # the descriptor is more shared memory
-FREE: Final = 20  # the receiver is done with these slabs
+SEGMENT: Final = 60  # the descriptor is more shared memory
+FREE: Final = 61  # the receiver is done with these slabs

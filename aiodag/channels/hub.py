@@ -86,6 +86,11 @@ class Hub:
         self.flush()
         self._read_all(self._readable.poll(0))
 
+    def wait(self, timeout: float | None) -> None:
+        """Like `check`, but blocks until a link stirs."""
+        self.flush()
+        self._read_all(self._readable.poll(None if timeout is None else max(timeout, 0) * 1000))
+
     def _read_all(self, events: list[tuple[int, int]]) -> None:
         for descriptor, _ in events:
             if link := self._links.get(descriptor):

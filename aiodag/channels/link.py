@@ -12,6 +12,7 @@ import os
 import socket
 import struct
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -167,3 +168,12 @@ class Link:
 def _packet(frames: list[Frame]) -> bytes:
     body = _encode(frames)
     return _LENGTH.pack(len(body)) + body
+
+
+def read_frames(sock: socket.socket) -> Iterator[Frame]:
+    """The far end of a link, for a thread that may block. It takes no descriptors or large values."""
+    with contextlib.suppress(OSError), sock.makefile("rb") as file:
+        while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
+            (length,) = _LENGTH.unpack(header)
+            if len(body := file.read(length)) == length:
+                yield from _decode(body)

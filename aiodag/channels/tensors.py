@@ -4,6 +4,7 @@ import ctypes
 import functools
 import pickle
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,9 +21,23 @@ class _Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
     __slots__ = ("owner",)
 
 
-def reduce_tensor(tensor: Any, torch: Any) -> Any:
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+class Carried(bytearray):
+    """An empty buffer that holds a tensor's place in a pickle, while the tensor takes another transport."""
+
+    tensor: Any
+
+
+def is_dense(tensor: Any, torch: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | None) -> Any:
+    if not is_dense(tensor, torch):
         return (tensor.detach() if tensor.requires_grad else tensor).__reduce_ex__(5)
+    if is_carried is not None and is_carried(tensor) and tensor.numel():
+        carried = Carried()
+        carried.tensor = tensor
+        return rebuild_carried, (pickle.PickleBuffer(carried), dtype_name(tensor.dtype), tuple(tensor.shape))
     dense = tensor
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -33,18 +48,22 @@ def reduce_tensor(tensor: Any, torch: Any) -> Any:
         memory = _Memory.from_address(address)
         memory.owner = dense
         data = pickle.PickleBuffer(memoryview(memory)[:size])
-    return rebuild_tensor, (data, _dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
+    return rebuild_tensor, (data, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
 
 
 @functools.cache
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def rebuild_tensor(data: Any, dtype_name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:
+def rebuild_carried(tensor_bytes: Any, name: str, shape: tuple[int, ...]) -> Any:
+    return tensor_bytes.view(getattr(sys.modules["torch"], name)).view(shape)
+
+
+def rebuild_tensor(data: Any, name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:
     import torch
 
-    dtype = getattr(torch, dtype_name)
+    dtype = getattr(torch, name)
     if data is None:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
     else:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import pickle
 import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -17,6 +20,7 @@ from aiodag.channels import tensors
 LARGE = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
 
+_CachedFunction: Any = type(functools.cache(len))
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
 
@@ -34,6 +38,10 @@ class Large:
     def parts(self) -> list[Any]:
         """A private copy, in the form that `unpack` takes."""
         return [b"".join(self.chunks), *map(bytearray, self.buffers)]
+
+    def shrunk(self) -> Packed:
+        """Just the pickle, if that is small and all there is."""
+        return self if self.buffers or self.sizes()[0] >= LARGE else b"".join(self.chunks)
 
 
 Packed: TypeAlias = bytes | Large
@@ -66,16 +74,21 @@ def is_immutable(value: Any) -> bool:
 class Packer:
     """Packs values for one thread. Making a pickler costs more than using it, so one is kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_carried: Callable[[Any], bool] | None = None) -> None:
+        """Tensors for which `is_carried` holds stand among a value's buffers as they are."""
+        self._is_carried = is_carried
         self._reset()
 
     def _reset(self) -> None:
         chunks: list[Any] = []
-        buffers: list[memoryview] = []
+        buffers: list[Any] = []
         in_band: list[int] = []
 
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             view = buffer.raw()
+            if type(view.obj) is tensors.Carried:
+                buffers.append(view.obj.tensor)
+                return False
             if len(view) < LARGE:
                 in_band.append(len(view))
                 return True
@@ -84,6 +97,7 @@ class Packer:
 
         self._chunks, self._buffers, self._in_band = chunks, buffers, in_band
         self._pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
+        self._pickler.is_carried = self._is_carried
 
     def pack(self, value: Any) -> Packed:
         chunks, buffers, pickler = self._chunks, self._buffers, self._pickler
@@ -115,14 +129,38 @@ class Packer:
         return unpack(packed if isinstance(packed, bytes) else packed.parts())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
-        # Neither library is imported here: a value of its types can exist only once it has been.
-        if obj is tensors.rebuild_tensor:
+        # cloudpickle sends a cached function by name, even from a script, where no other process can find it.
+        if type(obj) is _CachedFunction and obj.__module__ == "__main__":
+            return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def pickle_with_code(value: Any) -> bytes:
+    """Pickle a value as it is, along with any classes and functions that only this process can import."""
+    with io.BytesIO() as file:
+        _CodePickler(file).dump(value)
+        return file.getvalue()
+
+
+class _Pickler(_CodePickler):
+    is_carried: Callable[[Any], bool] | None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is tensors.rebuild_tensor or obj is tensors.rebuild_carried:
             return NotImplemented
+        # Neither library is imported here: a value of its types can exist only once it has been.
         kind = type(obj)
-        if (torch := sys.modules.get("torch")) and kind is getattr(torch, "Tensor", None):
-            return tensors.reduce_tensor(obj, torch)
+        if (torch := sys.modules.get("torch")) and isinstance(obj, getattr(torch, "Tensor", ())):
+            if kind is torch.Tensor or kind is torch.nn.Parameter:
+                return tensors.reduce_tensor(obj, torch, self.is_carried)
+            subclassed: Any = obj
+            return subclassed.detach().__reduce_ex__(5) if subclassed.requires_grad else NotImplemented
         if (numpy := sys.modules.get("numpy")) and kind is getattr(numpy, "ndarray", None):
             return NotImplemented if obj.flags.writeable else obj.copy().__reduce_ex__(5)
         if not isinstance(obj, type):
@@ -130,7 +168,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if obj not in _class_pickles:
             if super().reducer_override(obj) is NotImplemented:
                 return NotImplemented
-            _class_pickles[obj] = (_get_or_create_tracker_id(obj), cloudpickle.dumps(obj))
+            _class_pickles[obj] = (_get_or_create_tracker_id(obj), pickle_with_code(obj))
         return _load_class, _class_pickles[obj]
 
 

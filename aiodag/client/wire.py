@@ -4,6 +4,7 @@ An array is extension type 1 and a tensor type 2. Each holds `[dtype, shape, row
 """
 
 import math
+import os
 import re
 import sys
 from typing import Any
@@ -33,6 +34,8 @@ def simplify(value: Any) -> Any:
             return builtin(value)  # type: ignore[arg-type]
     if hasattr(value, "keys"):
         return dict(value)
+    if isinstance(value, os.PathLike) or type(value).__module__.partition(".")[0] in ("pydantic", "ipaddress"):
+        return str(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent over HTTP")
 
 

@@ -14,6 +14,8 @@ def text(plan: plans.Plan) -> str:
     for actor, name in plan.actors.items():
         options = actor._options
         resources = f"num_gpus={options.num_gpus:g}, num_cpus={options.num_cpus:g}, threads={options.threads}"
+        for option in ("replicas", "ranks"):
+            resources += f", {option}={count}" if (count := getattr(options, option)) > 1 else ""
         actors.append(f"  {name}: {actor._blueprint.cls.__name__}, {resources}")
     return "\n".join([_outline(plan), "actors", *actors])
 
@@ -28,11 +30,29 @@ def _outline(plan: plans.Plan) -> str:
     for call in plan.calls:
         arguments = [_label(plan, each) for each in call.args]
         arguments += [f"{keyword}={_label(plan, each)}" for keyword, each in call.kwargs.items()]
-        notes = [call.kind.value, *(["per item"] if call.maps else [])]
+        notes = [_kind(call), *(["per item"] if call.maps else [])]
         notes += [f"after %{source}" for source in _waited_for(plan, call)]
         lines.append(f"  %{call.number} = {call.name}({', '.join(arguments)})  [{', '.join(notes)}]")
     lines.append(f"  return {_label(plan, plan.output.template)}")
+    names = {plans.CALLER: "caller", **dict(enumerate(plan.actors.values()))}
+    lines.append("  edges")
+    for edge in plan.edges:
+        source = "inp" if edge.source == plans.INPUT else f"%{edge.source}"
+        lines.append(f"    {source} {'=>' if edge.stream else '->'} {names[edge.receiver]}: {_transport(edge)}")
     return "\n".join(lines)
+
+
+def _kind(call: plans.Call) -> str:
+    if (round := call.round) is None:
+        return call.kind.value
+    details = [*([round.op.value] if round.op else []), *([] if round.root is None else [f"root {round.root}"])]
+    return ", ".join([f"rank {round.calls.index(call.number)} of {len(round.calls)}", *details])
+
+
+def _transport(edge: plans.Edge) -> str:
+    if edge.sender == edge.receiver:
+        return "in process"
+    return "cuda_ipc on one GPU, else nccl" if edge.transport == "auto" else edge.transport
 
 
 def _label(plan: plans.GraphPlan, template: plans.Template) -> str:
@@ -73,7 +93,8 @@ def _flowchart(plan: plans.Plan, prefix: str) -> Iterator[str]:
     for call in plan.calls:
         yield f"{prefix}{call.number}[{_quoted(call.name)}]"
         for edge in _read_by(plan, call):
-            yield f"{prefix}{edge.source} {'==>' if edge.stream else '-->'} {prefix}{call.number}"
+            label = "" if edge.transport == "shm" else f"|{_quoted(_transport(edge))}|"
+            yield f"{prefix}{edge.source} {'==>' if edge.stream else '-->'}{label} {prefix}{call.number}"
         for source in _waited_for(plan, call):
             yield f"{prefix}{source} -.-> {prefix}{call.number}"
     yield f'{prefix}out(["output"])'

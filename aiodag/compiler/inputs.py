@@ -104,9 +104,10 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     for key, annotation, default in _uses(calls):
         annotations[key].append(annotation)
         defaults[key].append(default)
-    for node in nodes_in(output):
-        if isinstance(node._source, Argument):
-            annotations.setdefault(node._source.key, [])
+    nodes = list(nodes_in(output))
+    for source in [*(node._source for node in nodes), *(source for source, _ in nodes[0]._block.hints)]:
+        if isinstance(source, Argument):
+            annotations.setdefault(source.key, [])
 
     bare = None in annotations
     if bare:

@@ -16,7 +16,9 @@ from aiodag.compiler.inputs import Inputs
 from aiodag.graph.actors import Actor
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import Kind
+from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import rebuild
+from aiodag.graph.rounds import Round
 
 CALLER = -1
 INPUT = 0
@@ -54,6 +56,8 @@ class Edge:
     stream: bool
     paths: tuple[tuple[Any, ...], ...]
     slots: tuple[int, ...]
+    transport: str = "shm"
+    """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
 
     def picker(self) -> Callable[[Any], Any]:
         """A function from the source's value to the sequence of parts that travels."""
@@ -102,6 +106,10 @@ class Call:
     constants: Mapping[int, Any]
     slots: frozenset[int]
     """Every slot that its arguments read."""
+    hints: tuple[Hint, ...]
+    round: Round | None
+    """The collective that it is one rank's part of. Such a call has no method."""
+    round_places: tuple[int, ...]
 
     @property
     def streams(self) -> bool:
@@ -130,6 +138,8 @@ class Program:
     reports: bool
     """Whether it must tell the caller that its calls have ended, because no result implies that."""
     ordered: bool
+    feeders: frozenset[int]
+    """The calls whose items become those of the output stream."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,8 @@ class GraphPlan(Plan):
     programs: tuple[Program, ...]
     labels: Mapping[int, str]
     """What each slot holds, for drawing."""
+    input_hints: tuple[tuple[int, Hint], ...]
+    """Each with the index of its input."""
 
     def source_name(self, source: int) -> str:
         return "the input" if source == INPUT else self.calls[source - 1].name

@@ -8,12 +8,15 @@ from typing import Any
 from aiodag.compiler.inputs import flow_inputs, graph_inputs
 from aiodag.compiler.plan import CALLER, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
 from aiodag.compiler.streams import check_streams
+from aiodag.compiler.transports import choose_transports
 from aiodag.compiler.wiring import Reads, Wiring, numbered
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import result_annotation
-from aiodag.graph.nodes import BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
+from aiodag.graph.hints import Hint
+from aiodag.graph.nodes import Argument, BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
+from aiodag.graph.rounds import RoundMethod
 
 
 def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
@@ -77,10 +80,13 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     methods = [f"{actors[call.method.actor]}.{call.method.name}" for call in bound]
     names = ["the input", *numbered(methods, {}, "#")]
     wiring = Wiring(inputs, places, names)
-    calls = tuple(_wire_call(each, places[each.number], names[each.number], wiring, ordered) for each in bound)
+    hints = next(nodes_in(graph))._block.hints
+    hints_of = {each: [hint for source, hint in hints if source is each] for each in bound}
+    calls = tuple(_wire_call(each, places, names[each.number], hints_of[each], wiring, ordered) for each in bound)
     output = _wire_output(graph, wiring, names)
-    edges = wiring.edges()
+    edges = choose_transports(wiring.edges(), calls, actors)
     check_streams(calls, edges)
+    feeders = _feeders(calls, edges, output)
     plain_result = isinstance(graph, CallNode) and not graph._path
     return GraphPlan(
         inputs=inputs,
@@ -91,14 +97,21 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
         edges=edges,
         output=output,
         programs=tuple(
-            _program(place, calls, edges, names, wiring.sequence_slots.get(place), ordered)
+            _program(place, calls, edges, names, wiring.sequence_slots.get(place), ordered, feeders)
             for place in place_of.values()
         ),
         labels=wiring.labels,
+        input_hints=tuple(
+            (inputs.index(source), hint) for source, hint in hints if isinstance(source, Argument) and hint.checks
+        ),
     )
 
 
-def _wire_call(bound: BoundCall, place: int, name: str, wiring: Wiring, ordered: bool) -> Call:
+def _wire_call(
+    bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], wiring: Wiring, ordered: bool
+) -> Call:
+    place = places[bound.number]
+    round = bound.method.round if isinstance(bound.method, RoundMethod) else None
     reads = Reads(place)
     args = tuple(wiring.template(value, reads) for value in bound.args)
     kwargs = {keyword: wiring.template(value, reads) for keyword, value in bound.kwargs.items()}
@@ -121,6 +134,9 @@ def _wire_call(bound: BoundCall, place: int, name: str, wiring: Wiring, ordered:
         states=reads.states,
         constants=reads.constants,
         slots=frozenset(reads.slots),
+        hints=tuple(hints),
+        round=round,
+        round_places=tuple(places[number] for number in round.calls) if round else (),
     )
     if call.streams:
         wiring.stream_sources.add(call.number)
@@ -146,6 +162,7 @@ def _program(
     names: Sequence[str],
     sequence_slot: int | None,
     ordered: bool,
+    feeders: frozenset[int],
 ) -> Program:
     own_calls = tuple(call for call in calls if call.place == place)
     own_edges = tuple(edge for edge in edges if place in (edge.sender, edge.receiver))
@@ -159,4 +176,13 @@ def _program(
         sequence_slot=sequence_slot,
         reports=any(call.streams or call.wholes or call.number not in awaited for call in own_calls),
         ordered=ordered,
+        feeders=feeders,
     )
+
+
+def _feeders(calls: Sequence[Call], edges: Sequence[Edge], output: Output) -> frozenset[int]:
+    feeders = set() if output.stream is None else {edges[output.stream].source}
+    for call in reversed(calls):
+        if call.number in feeders:
+            feeders |= {edges[edge].source for edge in call.maps}
+    return frozenset(feeders)

@@ -37,6 +37,11 @@ class _Groups:
 def check_streams(calls: Sequence[Call], edges: Sequence[Edge]) -> None:
     for call in calls:
         _check_whole_reader(call)
+        if call.round and call.maps:
+            raise GraphError(
+                f"{call.name} cannot take a stream: ranks whose streams differ in length would wait for ever. "
+                "Loop in a flow, with one request for each round"
+            )
     _check_pairs(calls, edges)
     _check_waits(calls, _pipelines(calls, edges))
 
@@ -92,6 +97,8 @@ def _waits(calls: Sequence[Call], pipelines: _Groups) -> Iterator[tuple[Event, E
         yield ("end", number), flowing
         for source in call.needs - {INPUT}:
             yield ("start", number), ("end", source)
+        for rank in call.round.calls if call.round else ():
+            yield ("end", number), ("start", rank)
         if earlier := previous.get(call.place):
             yield ("turn", number), ("turn" if earlier.maps else "start", earlier.number)
         previous[call.place] = call
@@ -121,6 +128,8 @@ def _explain(cycle: list[Event], calls: Sequence[Call]) -> str:
             reasons.append(f"{name} waits its turn behind {awaited} in the bind order")
         elif next_stage == "end":
             reasons.append(f"{name} waits for {awaited} to end")
+        elif (stage, next_stage) == ("end", "start"):
+            reasons.append(f"{name} waits for {awaited} to take part")
         elif stage == "end":
             reader = calls[cycle[(index + 2) % len(cycle)][1] - 1]
             if reader.number != number:

@@ -114,7 +114,7 @@ class Wiring:
 
     def _part(self, edge: _OpenEdge, path: tuple[Any, ...], label: str) -> int:
         for part, known in enumerate(edge.paths):
-            if len(known) == len(path) and all(map(_same_key, known, path)):
+            if len(known) == len(path) and all(map(same_key, known, path)):
                 return part
         edge.paths.append(path)
         edge.slots.append(self._new_slot(label))
@@ -126,7 +126,7 @@ class Wiring:
         return slot
 
 
-def _same_key(first: Any, second: Any) -> bool:
+def same_key(first: Any, second: Any) -> bool:
     # Keys can be arrays, which do not compare to a truth value.
     return first is second or (type(first) is type(second) and type(first) in (int, str) and first == second)
 

@@ -29,6 +29,9 @@ class Admission:
         self._filling = False
         self._empty = asyncio.Event()
         self.closing = False
+        self.on_enter: Callable[[Request], None] | None = None
+        self.paused = False
+        """Whether requests wait for an actor to come back."""
 
     @property
     def queued(self) -> int:
@@ -37,7 +40,9 @@ class Admission:
     def enter(self, request: Request, values: Sequence[Any], *, hold: bool = False) -> None:
         """Start, queue or fail `request`. One that is held goes no further until `resume`."""
         request.admission = self
-        starts_now = self._room > 0 and not hold
+        if self.on_enter is not None:
+            self.on_enter(request)
+        starts_now = self._room > 0 and not (hold or self.paused)
         try:
             if self.closing:
                 raise ClosedError("the graph is closed")
@@ -62,6 +67,13 @@ class Admission:
         self._queue[request] = None
         self._fill()
 
+    def pause(self) -> None:
+        self.paused = True
+
+    def unpause(self) -> None:
+        self.paused = False
+        self._fill()
+
     def _start(self, request: Request) -> None:
         self._room -= 1
         self.inflight.add(request)
@@ -82,7 +94,7 @@ class Admission:
 
     def _fill(self) -> None:
         # A request can end as it starts, which would come back here once for each one in the queue.
-        if self._filling:
+        if self._filling or self.paused:
             return
         self._filling = True
         while self._room > 0 and self._queue:
@@ -96,7 +108,7 @@ class Admission:
 
     async def wait_for_room(self) -> None:
         """On return there is room for one request, until the next await."""
-        if self._room > 0 or self.closing:
+        if (self._room > 0 and not self.paused) or self.closing:
             return
         turn = asyncio.get_running_loop().create_future()
         self._producers[turn] = None
@@ -130,15 +142,23 @@ class Admission:
             else:
                 request.fail(error())
 
+    def cancel_left_streams(self) -> None:
+        """A stream that this task has begun to read, and has left behind on its way out of `async with`."""
+        for request in [each for each in self.inflight if each.reader is asyncio.current_task()]:
+            request.cancel()
+
     async def drain(self, closer: asyncio.Task[Any] | None) -> None:
         """Wait until the requests have ended. `closer` is the task that waits."""
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + _LET_GO_SECONDS
+        orphans_end_at = loop.time() + _LET_GO_SECONDS
         while self.inflight or self.queued:
             for request in list(self.inflight):
                 holder = request.reader if request.reader and not request.reader.done() else request.creator
                 if holder is closer and request.is_stalled():
                     request.fail(ClosedError("the graph was closed by the task that had to read this stream"))
+                elif holder and holder.done() and loop.time() > orphans_end_at and request.is_stalled():
+                    request.fail(ClosedError("the graph was closed while nobody read this stream"))
             if self.queued or not all(request.settled for request in self.inflight):
                 give_up_at = loop.time() + _LET_GO_SECONDS
             elif loop.time() > give_up_at:

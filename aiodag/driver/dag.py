@@ -10,13 +10,15 @@ from typing import Any, Self
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.compiler.planner import make_plan, plan_one_call
 from aiodag.driver.admission import Admission
-from aiodag.driver.fleet import Lease, all_or_none
+from aiodag.driver.fleet import Lease
 from aiodag.driver.flows import OpenFlow
 from aiodag.driver.graphs import OpenGraph
+from aiodag.driver.meetings import Directory
 from aiodag.driver.options import Options
 from aiodag.driver.sequences import Sequence
 from aiodag.driver.stats import NodeStats, Stats, actor_stats, node_stats
 from aiodag.driver.streams import Stream
+from aiodag.driver.together import all_or_none
 from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Method
 
@@ -50,7 +52,9 @@ class Dag:
     _lease: Lease
     _target: OpenGraph | OpenFlow
 
-    def __init__(self, plan: Plan, options: Options) -> None:
+    def __init__(self, plan: Plan, options: Options, call: tuple[Directory, int] | None = None) -> None:
+        """For a graph behind `call`: the actors that its barriers may name, and the replica that it calls."""
+        self._call = call
         self.plan = plan
         self.options = options
         """Read when it opens."""
@@ -82,6 +86,8 @@ class Dag:
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
+            if self.is_open:
+                self._admission.cancel_left_streams()
             await self.close()
         else:
             await self._stop(cancel=True)
@@ -100,21 +106,25 @@ class Dag:
             stack.push_async_callback(lease.release)
             await lease.take(plan.actors)
             self._lease, self._graphs, self._calls = lease, {}, {}
+            self._directory = {actor: (name, lease.crews[actor].replicas) for actor, name in plan.actors.items()}
             stack.push_async_callback(self._stop_inner)
             if isinstance(plan, FlowPlan):
                 self._graphs = {name: self._inner(each) for name, each in plan.graphs.items()}
                 await all_or_none(each.__aenter__() for each in self._graphs.values())
                 self._target = OpenFlow(plan, self._graphs)
+                for each in self._graphs.values():
+                    each._admission.on_enter = self._target.adopt
             else:
                 assert isinstance(plan, GraphPlan)
-                self._target = OpenGraph(plan, lease, admission)
-                stack.callback(self._target.uninstall)
-                await self._target.install()
+                directory, replica = self._call or (self._directory, None)
+                self._target = OpenGraph(plan, lease.fleet, directory, admission, replica)
+                stack.push_async_callback(self._target.close)
+                await self._target.open()
             self._resources = stack.pop_all()
         self._admission, self._loop, self._stopping = admission, asyncio.get_running_loop(), None
 
-    def _inner(self, plan: Plan) -> Dag:
-        return Dag(plan, Options(self._lease.fleet.launcher_name))
+    def _inner(self, plan: Plan, call: tuple[Directory, int] | None = None) -> Dag:
+        return Dag(plan, Options(self._lease.fleet.launcher_name), call)
 
     def _own_loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.get_running_loop()
@@ -166,20 +176,35 @@ class Dag:
         method.signature.bind(*args, **kwargs)
         if not self.is_open:
             raise ClosedError("the graph is closed")
-        key = (method.actor, method.name, len(args), *kwargs)
-        if key not in self._calls:
-            self._calls[key] = self._inner(plan_one_call(method, len(args), list(kwargs), self.plan.actors))
-        dag = await self._calls[key]
-        return [await dag.execute(*args, **kwargs)]
+        calls = [
+            asyncio.ensure_future(self._call_replica(method, index, args, kwargs))
+            for index in range(method.actor._options.replicas)
+        ]
+        await all_or_none(calls)
+        return [each.result() for each in calls]
+
+    async def _call_replica(self, method: Method, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = (method.actor, index, method.name, len(args), *kwargs)
+        if not (key in self._calls and self._calls[key].is_open):
+            await self._directory[method.actor][1][index].started()
+            if not self.is_open:
+                raise ClosedError("the graph is closed")
+            plan = plan_one_call(method, len(args), list(kwargs), self.plan.actors)
+            await self._calls.setdefault(key, self._inner(plan, (self._directory, index)))
+        return await self._calls[key].execute(*args, **kwargs)
 
     def stats(self) -> Stats:
         if self._loop is None:
             return Stats(0, 0, False, {}, {})
         nodes = self._node_stats()
-        members = self._lease.members
-        actors = {name: actor_stats(name, members[actor], nodes) for actor, name in self.plan.actors.items()}
-        ready = self.is_open and all(actor.alive for actor in actors.values())
+        actors = {name: actor_stats(name, replicas, nodes) for name, replicas in self._directory.values()}
+        ready = self._is_ready() and all(actor.alive for actor in actors.values())
         return Stats(len(self._admission.inflight), self._admission.queued, ready, nodes, actors)
+
+    def _is_ready(self) -> bool:
+        if isinstance(self._target, OpenGraph):
+            return self.is_open and not self._admission.paused and self._target.loss is None
+        return self.is_open and all(graph._is_ready() for graph in self._graphs.values())
 
     def _node_stats(self) -> dict[str, NodeStats]:
         if isinstance(self._target, OpenGraph):

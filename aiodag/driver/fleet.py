@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from aiodag import launchers
 from aiodag.channels import frames
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
+from aiodag.driver.barriers import Barriers
 from aiodag.driver.members import Member
+from aiodag.driver.replicas import Replica, seats_for
+from aiodag.driver.together import all_or_none
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 
 _fleets: dict[tuple[asyncio.AbstractEventLoop, str], Fleet] = {}
+
+
+@dataclass
+class Crew:
+    """An actor's replicas, and how many leases use them."""
+
+    replicas: list[Replica]
+    users: int = 1
+
+    @property
+    def lives(self) -> list[asyncio.Task[None]]:
+        return [replica.life for replica in self.replicas]
 
 
 class Fleet:
@@ -24,47 +40,53 @@ class Fleet:
         self.hub = Hub(self, self.launcher.poll_window)
         self.graphs: dict[int, Callable[[Link, int, int, int, Any], None]] = {}
         """Who handles each open graph's frames."""
-        self.members: dict[Actor, Member] = {}
+        self.crews: dict[Actor, Crew] = {}
+        self.barriers = Barriers()
         self.leases = 0
-        self._by_link: dict[Link, Member] = {}
+        self.by_link: dict[Link, Member] = {}
         self._starting = asyncio.Lock()
 
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
         if handle := self.graphs.get(graph):
             handle(link, kind, request, edge, payload)
         elif kind == frames.REPLY:
-            self._by_link[link].on_reply(request, payload)
+            self.by_link[link].on_reply(request, payload)
+        elif kind == frames.DIVERGED:
+            member = self.by_link[link]
+            member.kill(f"the actor {member.name.rpartition(' rank ')[0]} was stopped: {payload}")
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
-        self._by_link[link].on_lost(error)
+        # A courier's link closes with its actor's own, which tells more.
+        if member := self.by_link.get(link):
+            member.on_lost(error)
 
     def work(self) -> bool:
         """Results wake their own tasks."""
         return False
 
-    async def enlist(self, actors: Mapping[Actor, str], into: dict[Actor, Member]) -> None:
+    async def enlist(self, actors: Mapping[Actor, str], into: dict[Actor, Crew]) -> None:
         """Count one more user of each actor, and start those that are not running."""
         async with self._starting:
             for actor, name in actors.items():
                 self._check_not_elsewhere(actor, name)
-                if (member := self.members.get(actor)) and member.users:
-                    member.users += 1
-                    into[actor] = member
-                elif member:
+                if (crew := self.crews.get(actor)) and crew.users:
+                    crew.users += 1
+                    into[actor] = crew
+                elif crew:
                     # It may hold a GPU or a port that its successor needs.
-                    await asyncio.wait([member.life])
-            new = {actor: name for actor, name in actors.items() if actor not in into}
+                    await asyncio.wait(crew.lives)
+            new = {actor: seats_for(actor, name) for actor, name in actors.items() if actor not in into}
             if new:
-                await self.launcher.prepare(new)
-            for actor, name in new.items():
-                member = Member(actor, name, self.launcher, self.hub, self._by_link)
-                member.users = 1
-                into[actor] = self.members[actor] = member
+                await self.launcher.prepare([seat for replicas in new.values() for seats in replicas for seat in seats])
+            for actor, replicas in new.items():
+                crew = into[actor] = self.crews[actor] = Crew([Replica(seats, self) for seats in replicas])
+                for replica in crew.replicas:
+                    replica.watchers.add(self.barriers.on_change)
 
     def _check_not_elsewhere(self, actor: Actor, name: str) -> None:
         for (loop, launcher), fleet in list(_fleets.items()):
-            member = fleet.members.get(actor)
-            if fleet is not self and member and member.users and not member.life.done():
+            crew = fleet.crews.get(actor)
+            if fleet is not self and crew and crew.users and not all(life.done() for life in crew.lives):
                 where = f"with the {launcher} launcher" if loop is self.hub.loop else "on another event loop"
                 raise GraphError(
                     f"{name} is running {where}: open graphs that share an actor must use the same "
@@ -81,38 +103,34 @@ class Lease:
             _fleets[self._key] = Fleet(self._key[1])
         self.fleet = _fleets[self._key]
         self.fleet.leases += 1
-        self.members: dict[Actor, Member] = {}
+        self.crews: dict[Actor, Crew] = {}
 
     async def take(self, actors: Mapping[Actor, str]) -> None:
-        await self.fleet.enlist(actors, self.members)
-        await all_or_none(member.started() for member in self.members.values())
+        await self.fleet.enlist(actors, self.crews)
+        await all_or_none(_started(crew) for crew in self.crews.values())
 
     async def release(self) -> None:
         fleet = self.fleet
-        for member in self.members.values():
-            member.users -= 1
-        unused = [member for member in self.members.values() if not member.users]
-        for member in unused:
-            member.stop()
+        for crew in self.crews.values():
+            crew.users -= 1
+        unused = {actor: crew for actor, crew in self.crews.items() if not crew.users}
+        for crew in unused.values():
+            for replica in crew.replicas:
+                replica.stop()
         try:
             if unused:
-                await asyncio.wait([member.life for member in unused])
+                await asyncio.wait([life for crew in unused.values() for life in crew.lives])
         finally:
-            for member in unused:
-                if fleet.members.get(member.actor) is member:
-                    del fleet.members[member.actor]
+            for actor, crew in unused.items():
+                if fleet.crews.get(actor) is crew:
+                    del fleet.crews[actor]
             fleet.leases -= 1
             if not fleet.leases:
                 del _fleets[self._key]
                 fleet.hub.close()
 
 
-async def all_or_none(coroutines: Iterable[Coroutine[Any, Any, Any]]) -> None:
-    """Run these side by side. The first error cancels the rest, and is raised as it is."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+async def _started(crew: Crew) -> None:
+    """An actor that is already serving is joined as it is, unless none of its replicas is up."""
+    if not (crew.users > 1 and all(each.pid for each in crew.replicas) and any(each.leader for each in crew.replicas)):
+        await all_or_none(replica.started() for replica in crew.replicas)

@@ -20,6 +20,8 @@ from aiodag.errors import NodeError
 _TURN_SECONDS = 1e-3
 """How long a generator that never awaits may keep the loop."""
 
+_running: contextvars.ContextVar[FlowRequest | None] = contextvars.ContextVar("aiodag_flow", default=None)
+
 
 class OpenFlow:
     def __init__(self, plan: FlowPlan, graphs: Mapping[str, Any]) -> None:
@@ -33,6 +35,12 @@ class OpenFlow:
 
     def drop_states(self, sequence: int) -> None:
         """States belong to the sequences that the flow's body opens."""
+
+    def adopt(self, inner: Request) -> None:
+        """A request to one of the flow's graphs belongs to the call of the flow that made it."""
+        if (owner := _running.get()) and owner.flow is self and not owner.settled:
+            owner.inner[inner] = None
+            inner.on_release += (owner.on_inner_release,)
 
     def copy(self, value: Any, what: str) -> Any:
         try:
@@ -51,7 +59,10 @@ class FlowRequest(Request):
     _writer: LocalWriter | None = None
 
     def __init__(self, flow: OpenFlow) -> None:
-        self._flow = flow
+        self.flow = flow
+        self.inner: dict[Request, None] = {}
+        """Its requests to the flow's graphs that have not been released, oldest first."""
+        self._has_failed = False
         # Now, because a queued request is started by whichever one ends before it.
         self._context = contextvars.copy_context()
 
@@ -64,21 +75,22 @@ class FlowRequest(Request):
 
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:
         self._values = [
-            value if value is each.default else self._flow.copy(value, f"the input {each.name}")
-            for each, value in zip(self._flow.plan.inputs, values, strict=True)
+            value if value is each.default else self.flow.copy(value, f"the input {each.name}")
+            for each, value in zip(self.flow.plan.inputs, values, strict=True)
         ]
 
     def start(self) -> None:
-        self._task = asyncio.create_task(self._run(), name=self._flow.plan.flow.name, context=self._context)
+        self._task = asyncio.create_task(self._run(), name=self.flow.plan.flow.name, context=self._context)
         self._task.add_done_callback(self._on_done)
 
     def halt(self) -> None:
         self._task.cancel()
 
     async def _run(self) -> Any:
-        call = self._flow.invoke(self._values)
+        _running.set(self)
+        call = self.flow.invoke(self._values)
         del self._values
-        if not self._flow.plan.streams:
+        if not self.flow.plan.streams:
             result = await call
             if self._writer is not None:
                 self._writer.put((result,))
@@ -89,7 +101,7 @@ class FlowRequest(Request):
             async for item in call:
                 if self.settled:
                     break  # The body swallowed its cancellation.
-                item = self._flow.copy(item, "an item")
+                item = self.flow.copy(item, "an item")
                 if self._writer is None:
                     items.append(item)
                 else:
@@ -102,11 +114,25 @@ class FlowRequest(Request):
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if error is None and not self.settled:
+            # Its futures may finish, but nobody is left to read its streams.
+            for inner in [each for each in self.inner if each.inbox is not None]:
+                inner.cancel()
             self.succeed(task.result())
         else:
             if isinstance(error, Exception) and can_be_raised(error):
                 self.fail(error)
             elif error is not None:
-                self.fail(NodeError(f"the flow {self._flow.plan.flow.name} raised {summarize(error)}"))
-            self.release()
+                self.fail(NodeError(f"the flow {self.flow.plan.flow.name} raised {summarize(error)}"))
+            for inner in [*reversed(self.inner)]:
+                inner.cancel()
+            self._has_failed = True
+            self._release_if_alone()
         del self._task
+
+    def on_inner_release(self, inner: Request) -> None:
+        del self.inner[inner]
+        self._release_if_alone()
+
+    def _release_if_alone(self) -> None:
+        if self._has_failed and not self.inner:
+            self.release()

@@ -1,236 +1,178 @@
-"""Runs a graph's requests: inputs out to the actors, results and errors back."""
+"""An open graph: keeps it installed on the replicas that are up, and gives each request its route."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiodag.channels import frames
-from aiodag.channels.channel import Inbox, LinkInbox, LocalWriter
-from aiodag.channels.failures import summarize, unpack_failure, unreadable, unsendable
-from aiodag.channels.link import Link
-from aiodag.channels.values import Packed, Payload, detach, unpack
-from aiodag.compiler.plan import CALLER, INPUT, Edge, GraphPlan, Program, fill
+from aiodag.channels.failures import summarize
+from aiodag.compiler.plan import CALLER, INPUT, GraphPlan
 from aiodag.driver.admission import Admission
-from aiodag.driver.fleet import Lease, all_or_none
-from aiodag.driver.members import Member
-from aiodag.driver.requests import Request
-from aiodag.errors import ActorDiedError, GraphError, InvalidInputError
+from aiodag.driver.fleet import Fleet
+from aiodag.driver.graph_requests import GraphRequest
+from aiodag.driver.installations import Installation, Route
+from aiodag.driver.meetings import Directory
+from aiodag.errors import ActorDiedError, CollectiveError
 
-numbers = itertools.count(1)
-"""For graphs, requests and sequences. A state's owner is one of the last two, so they must not collide."""
+logger = logging.getLogger("aiodag")
+
+_DEATH_SECONDS = 0.25
+"""A process group notices a death before the caller does. So long is left for the real cause to be reported."""
 
 
 class OpenGraph:
-    def __init__(self, plan: GraphPlan, lease: Lease, admission: Admission) -> None:
+    def __init__(
+        self, plan: GraphPlan, fleet: Fleet, directory: Directory, admission: Admission, only_replica: int | None
+    ) -> None:
+        """`only_replica` is for the graphs behind `dag.call`."""
         self.plan = plan
-        self.number = next(numbers)
-        self.hub = lease.fleet.hub
-        self.members = [lease.members[actor] for actor in plan.actors]
-        self.requests: dict[int, GraphRequest] = {}
-        self.figures: dict[int, Sequence[Any]] = {}
-        self.death: str | None = None
-        self._fleet = lease.fleet
+        self.fleet = fleet
+        self.hub = fleet.hub
+        self.directory = directory
+        self.is_call = only_replica is not None
+        self.installations: set[Installation] = set()
+        self.current: Installation
+        self.loss: str | None = None
+        """Why no request can run any more."""
+        self.figures: dict[int, list[Any]] = defaultdict(lambda: [0, 0, 0.0])
         self._admission = admission
-        self.inputs: list[tuple[Edge, Callable[[Any], Any], Link | None]] = [
-            (edge, edge.picker(), None if edge.receiver == CALLER else self.members[edge.receiver].link)
-            for edge in plan.edges
-            if edge.source == INPUT
-        ]
+        chosen = slice(None) if only_replica is None else slice(only_replica, only_replica + 1)
+        self._replicas = [directory[actor][1][chosen] for actor in plan.actors]
+        self._pins: dict[int, Route] = {}
+        """The route of each sequence."""
+        self._renewal: asyncio.Task[None] | None = None
+        self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
         results = [edge for edge in plan.edges if edge.receiver == CALLER and edge.source != INPUT]
         self.stream_edges = [edge for edge in results if edge.stream]
         self.endings = len(results) + sum(program.reports for program in plan.programs)
-        self.stateful = [self.members[each.place] for each in plan.programs if each.sequence_slot is not None]
+        self.stateful = [program.place for program in plan.programs if program.sequence_slot is not None]
 
     def new_request(self) -> GraphRequest:
         return GraphRequest(self)
 
-    async def install(self) -> None:
-        self._fleet.graphs[self.number] = self._on_frame
-        for member in self.members:
-            member.watchers.add(self._on_death)
-        await all_or_none(self._install(program) for program in self.plan.programs)
+    async def open(self) -> None:
+        self.current = await self._install()
+        for replicas in self._replicas:
+            for replica in replicas:
+                replica.watchers.add(self._on_change)
+        self._on_change()
 
-    async def _install(self, program: Program) -> None:
-        member = self.members[program.place]
-        places = {place for edge in program.edges for place in (edge.sender, edge.receiver)}
-        peers = {place: self.members[place] for place in places - {CALLER, program.place}}
-        for peer in peers.values():
-            member.join(peer)
-        try:
-            packed = self.hub.packer.pack((program, {place: peer.number for place, peer in peers.items()}))
-        except Exception as error:
-            raise GraphError(f"a constant bound on {member.name} cannot be pickled: {summarize(error)}") from error
-        await member.ask(frames.INSTALL, self.number, packed)
+    async def close(self) -> None:
+        for replicas in self._replicas:
+            for replica in replicas:
+                replica.watchers.discard(self._on_change)
+        for sequence in list(self._pins):
+            self.drop_states(sequence)
+        for installation in list(self.installations):
+            installation.uninstall()
+        if self._renewal is not None:
+            self._renewal.cancel()
+            await asyncio.wait([self._renewal])
 
-    def uninstall(self) -> None:
-        del self._fleet.graphs[self.number]
-        for member in self.members:
-            member.watchers.discard(self._on_death)
-            member.link.send(frames.UNINSTALL, self.number)
-        for request in list(self.requests.values()):
-            request.forget()
+    def route_for(self, sequence: int | None) -> Route:
+        """Raises if the sequence has lost its states."""
+        if sequence in self._pins:
+            route = self._pins[sequence]
+            if death := route.death():
+                raise ActorDiedError(f"the sequence's states are lost, because {death}")
+            return route
+        route = self.current.only_route or self.current.least_busy_route()
+        if sequence is not None:
+            self._pins[sequence] = route
+            route.installation.sequences += 1
+            route.add_load(1)
+        return route
 
     def drop_states(self, sequence: int) -> None:
-        for member in self.stateful:
-            member.link.send(frames.DROP, self.number, 0, sequence)
+        if route := self._pins.pop(sequence, None):
+            for place in self.stateful:
+                route.links[place].send(frames.DROP, route.installation.number, 0, sequence)
+            route.add_load(-1)
+            route.installation.sequences -= 1
+            route.installation.uninstall_if_unused()
 
-    def _on_frame(self, link: Link, kind: int, number: int, edge: int, payload: Any) -> None:
-        request = self.requests.get(number)
-        if request is None:
-            if kind == frames.FIGURES:
-                self.figures.update(payload)
-        elif request.settled:
-            if kind == frames.RELEASED:
-                request.on_let_go(link)
-        elif kind == frames.VALUE:
-            request.on_value(self.plan.edges[edge], payload)
-        elif kind == frames.ITEM:
-            request.on_item(self.plan.edges[edge], payload)
-        elif kind == frames.FAILED:
-            request.fail(unpack_failure(payload))
-        elif kind != frames.BEGIN:
-            request.count_ending()
+    def add_figures(self, figures: Mapping[int, Sequence[Any]]) -> None:
+        for call, added in figures.items():
+            self.figures[call] = [old + new for old, new in zip(self.figures[call], added, strict=True)]
 
-    def _on_death(self, member: Member) -> None:
-        self.death = self.death or member.death
-        for request in list(self.requests.values()):
-            if request.settled:
-                request.on_let_go(member.link)
-        self._admission.end_all(lambda: ActorDiedError(member.death))
-
-
-class GraphRequest(Request):
-    _holders: set[Link]
-    """Once it has been halted: the actors that have not let go of it."""
-    _inboxes: dict[int, LinkInbox]
-    _items: dict[int, list[Any]]
-
-    def __init__(self, graph: OpenGraph) -> None:
-        self._graph = graph
-        self._number = next(numbers)
-        self._unfinished = graph.endings
-        self._values: dict[int, Any] = {}
-        self._unsent: list[tuple[Link, int, Packed]] = []
-        if graph.stream_edges:
-            self._items = {edge.number: [] for edge in graph.stream_edges}
-            self._inboxes = {
-                edge.number: LinkInbox(graph.members[edge.sender].link, (graph.number, self._number, edge.number))
-                for edge in graph.stream_edges
-            }
-
-    def open_inbox(self) -> Inbox:
-        edge = self._graph.plan.output.stream
-        return LocalWriter().inbox if edge is None else self._inboxes[edge]
-
-    def is_stalled(self) -> bool:
-        return isinstance(self.inbox, LinkInbox) and self.inbox.full
-
-    def capture(self, values: Sequence[Any], starts_now: bool) -> None:
-        graph = self._graph
-        if graph.death is not None:
-            raise ActorDiedError(graph.death)
-        if graph.stateful:
-            values = (*values, self.sequence)
-        packer = graph.hub.packer
-        for edge, pick, link in graph.inputs:
-            try:
-                parts = pick(values)
-            except Exception as error:
-                raise InvalidInputError(
-                    f"the input lacks a part that {graph.plan.readers(edge)} reads: {summarize(error)}"
-                ) from error
-            try:
-                if link is None:
-                    self._values.update(zip(edge.slots, packer.copy(parts), strict=True))
-                else:
-                    packed = packer.pack(parts)
-                    self._unsent.append((link, edge.number, packed if starts_now else detach(packed)))
-            except Exception as error:
-                raise unsendable(f"the input of {graph.plan.readers(edge)}", parts, error) from error
-
-    def start(self) -> None:
-        graph, number = self._graph, self._number
-        graph.requests[number] = self
-        unsent, self._unsent = self._unsent, []
+    async def _install(self) -> Installation:
+        up = [[replica for replica in replicas if replica.leader] for replicas in self._replicas]
+        for replicas, live in zip(self._replicas, up, strict=True):
+            if not live:
+                raise ActorDiedError(replicas[0].loss or f"the actor {replicas[0].name} died")
+        installation = Installation(self, up)
+        self.installations.add(installation)
         try:
-            for link, edge, packed in unsent:
-                link.send_value(frames.VALUE, graph.number, number, edge, packed)
-        except OSError as error:  # No memory or descriptor for a large value.
-            self.fail(error)
-        if not self._unfinished:
-            self._finish()
-        elif len(graph.requests) == 1:
-            # A lone request leaves at once. Under load, all that this turn of the loop makes share a write.
-            graph.hub.flush()
+            await installation.install()
+        except BaseException:
+            installation.uninstall()
+            raise
+        return installation
 
-    def on_value(self, edge: Edge, payload: Payload) -> None:
+    def on_broken(self, installation: Installation, cause: str) -> None:
+        def give_up() -> None:
+            for request in list(installation.requests.values()):
+                request.fail(CollectiveError(cause))
+
+        if installation.breakage is None:
+            installation.disband(cause)
+            self.hub.loop.call_later(_DEATH_SECONDS, give_up)
+            self._on_change()
+
+    def _on_change(self) -> None:
+        for installation in self.installations:
+            for place in installation.placement.couriers:
+                if death := installation.members[place][0].death:
+                    installation.disband(death)
+        # First, so that nothing starts in the room that the failures below leave.
+        if not self.current.usable:
+            self._admission.pause()
+        for replicas in self._replicas:
+            if all(replica.loss for replica in replicas):
+                self._lose(replicas[0].loss)
+        for installation in list(self.installations):
+            for request in list(installation.requests.values()):
+                request.on_deaths()
+        if self._renewal is None and self._is_outdated():
+            self._renewal = asyncio.create_task(self._renew())
+
+    def _lose(self, cause: str | None) -> None:
+        self.loss = self.loss or cause
+        self._admission.end_all(lambda: ActorDiedError(self.loss))
+        self._admission.unpause()
+
+    def _is_outdated(self) -> bool:
+        """Whether a new installation is possible, and would have more to offer."""
+        up = [{replica.leader for replica in replicas} - {None} for replicas in self._replicas]
+        has_all = all(live.issubset(members) for live, members in zip(up, self.current.members, strict=True))
+        return self.loss is None and all(up) and not (has_all and self.current.usable)
+
+    async def _renew(self) -> None:
         try:
-            self._values.update(zip(edge.slots, unpack(payload)))  # noqa: B905 (the check costs a keyword call)
+            while self._is_outdated():
+                await self._replace_current()
+        finally:
+            self._renewal = None
+
+    async def _replace_current(self) -> None:
+        restarts = self._liveness()
+        try:
+            newer = await self._install()
         except Exception as error:
-            self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
-        else:
-            self.count_ending()
+            await asyncio.sleep(_DEATH_SECONDS)
+            if self._liveness() == restarts:
+                logger.exception("a graph could not be installed again")
+                self._lose(f"the graph could not be installed again: {summarize(error)}")
+            return
+        older, self.current = self.current, newer
+        older.retired = True
+        older.uninstall_if_unused()
+        if newer.usable:
+            self._admission.unpause()
 
-    def on_item(self, edge: Edge, payload: Payload) -> None:
-        inbox = self._inboxes[edge.number]
-        try:
-            if inbox is self.inbox:
-                inbox.receive(payload)
-            else:
-                self._items[edge.number].append(inbox.pass_through(payload))
-        except Exception as error:
-            self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
-
-    def count_ending(self) -> None:
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._finish()
-
-    def _finish(self) -> None:
-        graph, values = self._graph, self._values
-        output = graph.plan.output
-        if output.stream is not None:
-            result = [parts[0] for parts in self._items.pop(output.stream)]
-        else:
-            if output.wholes or output.constants:
-                try:
-                    self._add_wholes_and_constants()
-                except Exception as error:
-                    self.fail(unsendable("a constant output", output.constants.values(), error))
-                    return
-            result = fill(output.template, values)
-            values.clear()
-            if self.inbox is not None:
-                self.inbox.put((result,))
-        del graph.requests[self._number]
-        self.succeed(result)
-
-    def _add_wholes_and_constants(self) -> None:
-        output = self._graph.plan.output
-        for slot, constant in output.constants.items():
-            self._values[slot] = self._graph.hub.packer.copy(constant)
-        for whole in output.wholes:
-            self._values[whole.slot] = [parts[whole.part] for parts in self._items[whole.edge]]
-        self._items = {}
-
-    def halt(self) -> None:
-        self._values.clear()
-        self._items = {}
-        self._holders = {member.link for member in self._graph.members if not member.link.closed}
-        for link in self._holders:
-            link.send(frames.CANCEL, self._graph.number, self._number)
-        if self._holders:
-            self._graph.hub.flush()
-        else:
-            self.forget()
-
-    def on_let_go(self, link: Link) -> None:
-        self._holders.discard(link)
-        if not self._holders:
-            self.forget()
-
-    def forget(self) -> None:
-        del self._graph.requests[self._number]
-        self.release()
+    def _liveness(self) -> list[Any]:
+        return [replica.leader for replicas in self._replicas for replica in replicas]

@@ -1,4 +1,4 @@
-"""One running actor, as the caller sees it."""
+"""One process of an actor, as the caller sees it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import asyncio
 import contextlib
 import itertools
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import cloudpickle
 
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
-from aiodag.channels.values import Packed
+from aiodag.channels.values import Packed, pickle_with_code
 from aiodag.errors import ActorDiedError, GraphError
-from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Process
-from aiodag.worker.worker import Setup
+from aiodag.launchers.base import Launcher, Process, Seat
+from aiodag.worker.worker import RankSetup, Setup
 
 _REASON_SECONDS = 0.05
 """How long the news of a death may wait for its cause."""
@@ -35,16 +32,28 @@ class Member:
 
     link: Link
 
-    def __init__(self, actor: Actor, name: str, launcher: Launcher, hub: Hub, by_link: dict[Link, Member]):
-        self.actor = actor
-        self.name = name
+    def __init__(
+        self,
+        seat: Seat,
+        launcher: Launcher,
+        hub: Hub,
+        by_link: dict[Link, Member],
+        ranks: RankSetup | None,
+        sockets: Sequence[socket.socket],
+        on_death: Callable[[Member], None],
+    ) -> None:
+        """`sockets` are for the other ranks, and are given away."""
+        self.name = name = seat.name
         self.hub = hub
         self.number = next(_numbers)
         self.pid: int | None = None
-        self.users = 0
+        self.gpu: str | None = None
         self.death: str | None = None
-        self.watchers: set[Callable[[Member], None]] = set()
-        """Told once it has died."""
+        self._seat = seat
+        self._ranks = ranks
+        self._sockets = sockets
+        self._on_death = on_death
+        self._courier: Link | None = None
         self._by_link = by_link
         self._peers: set[int] = set()
         self._questions: dict[int, asyncio.Future[Any]] = {}
@@ -54,7 +63,12 @@ class Member:
         self._ending = asyncio.Event()
         self._lost = asyncio.Event()
         self.life = asyncio.create_task(self._live(launcher), name=f"aiodag actor {name}")
-        self.life.add_done_callback(lambda _: self._declare_dead("it was stopped"))
+        self.life.add_done_callback(self._after_life)
+
+    def _after_life(self, _: object) -> None:
+        for sock in self._sockets:
+            sock.close()
+        self._declare_dead(f"the actor {self.name} died: it was stopped")
 
     async def started(self) -> None:
         await self._started.wait()
@@ -70,8 +84,18 @@ class Member:
                 one._peers.add(peer.number)
                 one.link.send_descriptor((frames.CONNECT, 0, 0, peer.number, None), end.detach())
 
-    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"") -> Any:
+    def courier(self) -> Link:
+        """The link for orders to launch transfers and collectives. The actor starts its courier on first need."""
+        if self._courier is None:
+            ours, theirs = socket.socketpair()
+            self._courier = self.hub.connect(ours)
+            self.link.send_descriptor((frames.COURIER, 0, 0, 0, None), theirs.detach())
+        return self._courier
+
+    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"", sockets: Sequence[socket.socket] = ()) -> Any:
         """Send a frame and return its REPLY, or raise the exception that it carries."""
+        for sock in sockets:
+            self.link.send_descriptor((frames.SOCKET, 0, 0, 0, None), sock.detach())
         if self.death is not None:
             raise ActorDiedError(self.death)
         number = next(_numbers)
@@ -102,10 +126,14 @@ class Member:
         if not self._started.is_set():
             self.life.cancel()
 
+    def kill(self, death: str) -> None:
+        self._ending.set()
+        self._declare_dead(death)
+
     async def _live(self, launcher: Launcher) -> None:
         try:
-            setup = Setup(self.name, None if launcher.shares_memory else self._pickle_blueprint())
-            process = await launcher.start(self.actor, self.name)
+            setup = Setup(self.name, None if launcher.shares_memory else self._pickle_blueprint(), self._ranks)
+            process = await launcher.start(self._seat)
         except Exception as error:
             self._start_error = error
             return
@@ -115,18 +143,20 @@ class Member:
         try:
             await self._ending.wait()
             if self._lost.is_set():
-                self._declare_dead(await self._cause_of_death(process))
-            else:
+                self._declare_dead(f"the actor {self.name} died: {await self._cause_of_death(process)}")
+            elif self.death is None:
                 await self._stop_in_order(process)
         finally:
             building.cancel()
             self.hub.disconnect(self.link)
+            if self._courier is not None:
+                self.hub.disconnect(self._courier)
             del self._by_link[self.link]
             await process.kill()
 
     def _pickle_blueprint(self) -> bytes:
         try:
-            return cloudpickle.dumps(self.actor._blueprint)  # type: ignore[no-any-return]
+            return pickle_with_code(self._seat.actor._blueprint)
         except Exception as error:
             raise GraphError(
                 f"the class or the constructor's arguments of {self.name} cannot be pickled: {summarize(error)}"
@@ -134,7 +164,8 @@ class Member:
 
     async def _build(self, setup: Setup) -> None:
         try:
-            self.pid = await self.ask(frames.BUILD, 0, self.hub.packer.pack(setup))
+            facts = await self.ask(frames.BUILD, 0, self.hub.packer.pack(setup), self._sockets)
+            self.pid, self.gpu = facts["pid"], facts["gpu"]
         except Exception as error:
             self._start_error = error
         self._started.set()
@@ -152,11 +183,10 @@ class Member:
                 await self._lost.wait()
             await process.wait(_ANSWER_SECONDS)
 
-    def _declare_dead(self, cause: str) -> None:
+    def _declare_dead(self, death: str) -> None:
         if self.death is None:
-            self.death = f"the actor {self.name} died: {cause}"
+            self.death = death
             for number in self._questions:
                 self.on_reply(number, ActorDiedError(self.death))
             self._started.set()
-            for watcher in list(self.watchers):
-                watcher(self)
+            self._on_death(self)

@@ -20,4 +20,4 @@ class Options:
             if limit is not None and not (type(limit) is int and limit >= least):
                 raise GraphError(f"{name} must be a whole number from {least}, or None; not {limit!r}")
         if self.retries != 0:
-            raise GraphError("in this version an actor is not restarted, so retries must be 0")
+            raise GraphError("in this version a lost request is not run again, so retries must be 0")

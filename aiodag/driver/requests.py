@@ -46,7 +46,7 @@ class Request(abc.ABC):
     """The tasks that made its stream, and that last read it."""
     sequence: int | None = None
     on_failure: Callable[[], None] | None = None
-    on_release: Callable[[Request], None] | None = None
+    on_release: tuple[Callable[[Request], None], ...] = ()
 
     @abc.abstractmethod
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:
@@ -108,5 +108,5 @@ class Request(abc.ABC):
 
     def release(self) -> None:
         self.admission.leave(self)
-        if self.on_release is not None:
-            self.on_release(self)
+        for callback in self.on_release:
+            callback(self)

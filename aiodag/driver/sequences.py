@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Sequence as Values
 from typing import Any, Self
@@ -10,22 +11,25 @@ from typing import Any, Self
 from aiodag.compiler.inputs import Inputs
 from aiodag.driver.admission import Admission
 from aiodag.driver.flows import OpenFlow
-from aiodag.driver.graphs import OpenGraph, numbers
+from aiodag.driver.graphs import OpenGraph
 from aiodag.driver.requests import Request
 from aiodag.driver.streams import Stream
 from aiodag.errors import ClosedError
 
 _BROKEN = "an earlier request of this sequence failed or was cancelled, so its states may disagree"
 
+_numbers = itertools.count(-1, -1)
+"""A state's owner is a sequence's number or a request's, so they must not collide."""
+
 
 class Sequence:
-    """Use it with `async with`. Leaving lets its requests end, or cancels them if an exception is raised."""
+    """Use it with `async with`. Leaving lets its requests end, unless it is by an exception or out of a stream."""
 
     def __init__(self, inputs: Inputs, target: OpenGraph | OpenFlow, admission: Admission) -> None:
         self._inputs = inputs
         self._target = target
         self._admission = admission
-        self._number = next(numbers)
+        self._number = next(_numbers)
         self._current: Request | None = None
         self._line: deque[Request] = deque()
         self._broken = False
@@ -38,7 +42,7 @@ class Sequence:
         self._ended = True
         if self._current is None:
             self._target.drop_states(self._number)
-        elif error_type is not None:
+        elif error_type is not None or self._current.reader is asyncio.current_task():
             for request in [*reversed(self._line), self._current]:
                 request.cancel()
 
@@ -63,7 +67,7 @@ class Sequence:
             return
         request.sequence = self._number
         request.on_failure = self._break
-        request.on_release = self._on_release
+        request.on_release = (self._on_release,)
         if self._current is None:
             self._current = request
         else:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aiodag.driver.graphs import OpenGraph
-from aiodag.driver.members import Member
+from aiodag.driver.replicas import Replica
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,14 @@ class NodeStats:
 @dataclass(frozen=True)
 class ActorStats:
     pid: int | None
+    """That of its first replica, or of that one's rank 0."""
     alive: bool
+    """Whether any replica is up."""
     calls: int
     seconds: float
+    pids: list[int | None]
+    """One for each replica."""
+    restarts: int
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,13 @@ def node_stats(graph: OpenGraph) -> dict[str, NodeStats]:
     }
 
 
-def actor_stats(name: str, member: Member, nodes: Mapping[str, NodeStats]) -> ActorStats:
+def actor_stats(name: str, replicas: Sequence[Replica], nodes: Mapping[str, NodeStats]) -> ActorStats:
     own = [node for node in nodes.values() if node.actor == name]
     return ActorStats(
-        member.pid, member.death is None, sum(node.calls for node in own), sum(node.seconds for node in own)
+        pid=replicas[0].pid,
+        alive=any(replica.leader for replica in replicas),
+        calls=sum(node.calls for node in own),
+        seconds=sum(node.seconds for node in own),
+        pids=[replica.pid for replica in replicas],
+        restarts=sum(replica.restarts for replica in replicas),
     )

@@ -6,15 +6,22 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, overload
 
 from aiodag.errors import GraphError
-from aiodag.graph.functions import kind_of
+from aiodag.graph.functions import Kind, kind_of
 from aiodag.graph.nodes import CallNode, bind_call, check_signature, placeholders
 
+Origin = tuple[str, int, int]
+"""The module and line that declared an actor, and how many it had declared by then. A process that imports the
+module again gets the same."""
+
 _declarations = itertools.count()
+_declarations_at: Counter[tuple[str, int]] = Counter()
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class ActorOptions:
     threads: int = 1
     replicas: int = 1
     ranks: int = 1
-    max_restarts: int = 0
+    max_restarts: int | None = None
     ray_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -37,12 +44,12 @@ class ActorOptions:
                 raise GraphError(f"{option} must be a number from 0, not {amount!r}")
         if self.num_gpus > 1 and self.num_gpus % 1:
             raise GraphError(f"num_gpus must be a fraction of one GPU or a whole number, not {self.num_gpus}")
-        if not (isinstance(self.threads, int) and self.threads >= 1):
-            raise GraphError(f"threads must be a whole number from 1, not {self.threads!r}")
-        if (self.replicas, self.ranks, self.max_restarts) != (1, 1, 0):
+        for option in ("threads", "replicas", "ranks"):
+            if not (type(count := getattr(self, option)) is int and count >= 1):
+                raise GraphError(f"{option} must be a whole number from 1, not {count!r}")
+        if not (self.max_restarts is None or (type(self.max_restarts) is int and self.max_restarts >= -1)):
             raise GraphError(
-                "in this version an actor is one process that is not restarted: "
-                "replicas and ranks must be 1, and max_restarts 0"
+                f"max_restarts must be a whole number, or None or -1 for no limit; not {self.max_restarts!r}"
             )
 
     def updated(self, changes: Mapping[str, Any]) -> ActorOptions:
@@ -66,13 +73,29 @@ class _NoSuchMethodError(GraphError, AttributeError):
     """Also an AttributeError, so that `hasattr` works on an actor."""
 
 
+@dataclass(frozen=True)
+class ActorReference:
+    """What a declared actor becomes in another process. It is good for naming that actor to `aiodag.barrier`."""
+
+    _origin: Origin
+    _label: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchMethodError(f"the actor {self} cannot be called from a method: bind its methods into the graph")
+
+    def __repr__(self) -> str:
+        return str(vars(self).get("_label"))
+
+
 class Actor:
     """A declared actor. Its attributes are its class's methods, so its own are underscored."""
 
-    def __init__(self, blueprint: Blueprint, options: ActorOptions) -> None:
+    def __init__(self, blueprint: Blueprint, options: ActorOptions, site: tuple[str, int]) -> None:
         self._blueprint = blueprint
         self._options = options
         self._declared = next(_declarations)
+        _declarations_at[site] += 1
+        self._origin: Origin = (*site, _declarations_at[site])
 
     def __getattr__(self, name: str) -> Method:
         return Method(self, name)
@@ -80,8 +103,8 @@ class Actor:
     def __repr__(self) -> str:
         return self._options.name or self._blueprint.cls.__name__
 
-    def __reduce__(self) -> NoReturn:
-        raise GraphError(f"the actor {self} cannot be sent as a value: bind its methods into the graph")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorReference, (self._origin, repr(self))
 
 
 class Method:
@@ -98,6 +121,11 @@ class Method:
         self.name = name
         self.function: Callable[..., Any] = getattr(member, "__func__", member)
         self.kind = kind_of(self.function)
+        if actor._options.ranks > 1 and self.kind is not Kind.DEF:
+            raise GraphError(
+                f"{actor} has ranks, which run each call in step, so {name} must be a plain `def`, "
+                f"not {self.kind.value}"
+            )
         takes_self = not isinstance(member, staticmethod)
         self.signature = inspect.signature(functools.partial(self.function, None) if takes_self else self.function)
 
@@ -125,7 +153,9 @@ class ActorClass:
         check_signature(name, inspect.signature(self._cls.__init__), (None, *args), kwargs)  # type: ignore[misc]
         for _ in placeholders((args, kwargs)):
             raise GraphError(f"{name}'s constructor runs before any request, so it cannot take a node")
-        return Actor(Blueprint(self._cls, args, kwargs), self._options)
+        caller = sys._getframe(1)
+        site = (caller.f_globals.get("__name__", ""), caller.f_lineno)
+        return Actor(Blueprint(self._cls, args, kwargs), self._options, site)
 
 
 class _ClassOnly:
@@ -151,8 +181,8 @@ def actor(**options: Any) -> Callable[[type], Any]: ...
 def actor(cls: type | None = None, /, **options: Any) -> Any:
     """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
 
-    The options are `name`, `num_cpus`, `num_gpus`, `threads` and `ray_options`. Calling the class still
-    makes an ordinary object.
+    The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts` and
+    `ray_options`. Calling the class still makes an ordinary object.
     """
     checked = ActorOptions().updated(options)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiodag.errors import GraphError
+from aiodag.graph.hints import Hint, TorchTensorType
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ class Block:
     """One `with InputNode()` block: its calls, in bind order."""
 
     calls: list[BoundCall] = field(default_factory=list)
+    hints: list[tuple[BoundCall | Argument, Hint]] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -58,6 +60,13 @@ class Node:
         if isinstance(key, Node):
             raise GraphError("a key must be a constant, not a node: index inside a method instead")
         return type(self)(self._block, self._source, (*self._path, key))
+
+    def with_type_hint(self, hint: TorchTensorType) -> Self:
+        """Say how this value's tensors travel between actors, and what shape and dtype they must have."""
+        if not isinstance(hint, TorchTensorType):
+            raise GraphError(f"with_type_hint takes an aiodag.TorchTensorType(...), not {hint!r}")
+        self._block.hints.append((self._source, Hint(self._path, hint)))
+        return self
 
     def __iter__(self) -> NoReturn:
         raise GraphError("a node cannot be unpacked or looped over: pick parts with node[0], node['key']")

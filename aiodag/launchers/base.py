@@ -5,10 +5,19 @@ from __future__ import annotations
 import abc
 import asyncio
 import socket
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from aiodag.channels.polling import configured_window
 from aiodag.graph.actors import Actor
+
+
+@dataclass(frozen=True, eq=False)
+class Seat:
+    """One of an actor's processes, through all its restarts."""
+
+    actor: Actor
+    name: str
 
 
 class Process(abc.ABC):
@@ -41,9 +50,9 @@ class Launcher(abc.ABC):
         self.poll_window = configured_window()
 
     @abc.abstractmethod
-    async def prepare(self, actors: Mapping[Actor, str]) -> None:
-        """Get ready to start these actors, or raise a GraphError that says why they cannot all run."""
+    async def prepare(self, seats: Sequence[Seat]) -> None:
+        """Get ready to start these, or raise a GraphError that says why they cannot all run."""
 
     @abc.abstractmethod
-    async def start(self, actor: Actor, name: str) -> Process:
+    async def start(self, seat: Seat) -> Process:
         """If this fails or is cancelled, nothing is left running."""

@@ -14,6 +14,8 @@ Key = TypeVar("Key")
 Shares = dict[str, Fraction]
 """How much of each GPU, by the name that CUDA_VISIBLE_DEVICES takes."""
 
+NO_GPU_ADVICE = '. Without GPUs, use num_gpus=0, and transport="gloo" or "auto" in hints'
+
 
 def visible_gpus() -> list[str]:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -44,7 +46,7 @@ def share_out(
         if len(chosen) < count:
             raise GraphError(
                 f"{names[key]} asks for num_gpus={wanted[key]:g}, but this machine has {len(gpus)} GPUs, "
-                f"with {float(sum(free.values())):g} left after the other actors"
+                f"with {float(sum(free.values())):g} left after the other actors" + ("" if gpus else NO_GPU_ADVICE)
             )
         given[key] = dict.fromkeys(chosen, each)
         for gpu in chosen:

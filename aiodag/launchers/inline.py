@@ -3,12 +3,13 @@
 import socket
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import uvloop
 
+from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Process
+from aiodag.launchers.base import Launcher, Process, Seat
 from aiodag.worker.worker import Worker
 
 
@@ -38,8 +39,14 @@ class InlineLauncher(Launcher):
     def __init__(self) -> None:
         self.poll_window = 0  # Polling would only keep the GIL from the actors.
 
-    async def prepare(self, actors: Mapping[Actor, str]) -> None:
+    async def prepare(self, seats: Sequence[Seat]) -> None:
         """Resources are ignored."""
+        for seat in seats:
+            if seat.actor._options.ranks > 1:
+                raise GraphError(
+                    f"{seat.actor} has ranks, and torch.distributed has one default group per process: "
+                    'use launcher="local"'
+                )
 
-    async def start(self, actor: Actor, name: str) -> Process:
-        return InlineProcess(actor, name)
+    async def start(self, seat: Seat) -> Process:
+        return InlineProcess(seat.actor, seat.name)

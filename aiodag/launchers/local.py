@@ -7,12 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from aiodag.channels.sockets import keep_private
-from aiodag.graph.actors import Actor
 from aiodag.launchers import gpus
-from aiodag.launchers.base import Launcher, Process
+from aiodag.launchers.base import Launcher, Process, Seat
 
 _gpus_in_use: dict[Process, gpus.Shares] = {}
 
@@ -69,12 +68,12 @@ class LocalProcess(Process):
 class LocalLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__()
-        self._shares: dict[Actor, gpus.Shares] = {}
+        self._shares: dict[Seat, gpus.Shares] = {}
 
-    async def prepare(self, actors: Mapping[Actor, str]) -> None:
-        if wanted := {actor: actor._options.num_gpus for actor in actors if actor._options.num_gpus}:
+    async def prepare(self, seats: Sequence[Seat]) -> None:
+        if wanted := {seat: seat.actor._options.num_gpus for seat in seats if seat.actor._options.num_gpus}:
             taken = [*_gpus_in_use.values(), *self._shares.values()]
-            self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, actors)
+            self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})
 
-    async def start(self, actor: Actor, name: str) -> Process:
-        return LocalProcess(name, actor._options.threads, self._shares.pop(actor, {}), self.poll_window)
+    async def start(self, seat: Seat) -> Process:
+        return LocalProcess(seat.name, seat.actor._options.threads, self._shares.pop(seat, {}), self.poll_window)

@@ -11,12 +11,13 @@ import socket
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Process
+from aiodag.launchers.base import Launcher, Process, Seat
+from aiodag.launchers.gpus import NO_GPU_ADVICE
 from aiodag.worker.process import run_worker
 
 _PLACEMENT_SECONDS = 120
@@ -35,7 +36,11 @@ class RayHost:
         self._secret = secrets.token_bytes(32)
         return path, self._secret
 
-    def serve(self, import_paths: list[str], **settings: Any) -> None:
+    def serve(self, import_paths: list[str], folder: str, **settings: Any) -> None:
+        import ray
+
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            os.chdir(folder)  # So that a relative path means what it does in the caller.
         sys.path += [path for path in import_paths if path not in sys.path]
         run_worker(self._accept_caller(), **settings)
 
@@ -76,26 +81,28 @@ def _kill(host: Any) -> None:
 
 
 class RayLauncher(Launcher):
-    async def prepare(self, actors: Mapping[Actor, str]) -> None:
+    async def prepare(self, seats: Sequence[Seat]) -> None:
         node = await asyncio.to_thread(_connect)
         wanted: Counter[str] = Counter()
-        for actor in actors:
-            options = _ray_options(actor)
+        for seat in seats:
+            options = _ray_options(seat.actor)
             if "scheduling_strategy" not in options:
                 wanted.update({"CPU": options["num_cpus"], "GPU": options["num_gpus"]})
                 wanted.update(options.get("resources") or {})
         for resource, amount in wanted.items():
             if amount > (there := node["Resources"].get(resource, 0)) + 1e-6:
                 raise GraphError(
-                    f"the actors ({', '.join(actors.values())}) ask for {amount:g} {resource} in all, "
+                    f"the actors ({', '.join(seat.name for seat in seats)}) ask for {amount:g} {resource} in all, "
                     f"but this machine's Ray node has {there:g}"
+                    + (NO_GPU_ADVICE if resource == "GPU" and not there else "")
                 )
         self._node_id = node["NodeID"]
 
-    async def start(self, actor: Actor, name: str) -> Process:
+    async def start(self, seat: Seat) -> Process:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+        actor, name = seat.actor, seat.name
         # Links are Unix sockets, so the actor must share this machine.
         options = {"scheduling_strategy": NodeAffinitySchedulingStrategy(self._node_id, soft=False)}
         options |= _ray_options(actor)
@@ -108,6 +115,7 @@ class RayLauncher(Launcher):
             path, secret = await _placed(host, name)
             serving = host.serve.remote(
                 [os.path.abspath(each) for each in sys.path],
+                os.getcwd(),
                 threads=actor._options.threads,
                 poll_window=self.poll_window,
                 has_gpu=bool(options["num_gpus"]),

@@ -13,38 +13,57 @@ Invariants:
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
-from aiodag.channels.channel import LinkInbox, LinkWriter, LocalWriter
+from aiodag.channels.channel import BrokenOff, LinkInbox, LinkWriter, LocalWriter
 from aiodag.channels.failures import pack_failure, unreadable, unsendable
 from aiodag.channels.link import Link
 from aiodag.channels.values import Payload, size_of, unpack
-from aiodag.compiler.plan import CALLER, INPUT, Program
+from aiodag.compiler.placement import Placement
+from aiodag.compiler.plan import CALLER, INPUT, Call, Program
+from aiodag.worker.barriers import Arrivals, current_run
+from aiodag.worker.ranks import Host
 from aiodag.worker.runs import Run, Streams
 from aiodag.worker.states import States
 from aiodag.worker.steps import Outlet, Step, mark_last_uses
 
 if TYPE_CHECKING:
+    from aiodag.tensors.port import Port
     from aiodag.worker.scheduler import Scheduler
 
 
 class InstalledGraph:
     def __init__(
-        self, number: int, program: Program, instance: object, links: Mapping[int, Link], scheduler: Scheduler
+        self,
+        number: int,
+        program: Program,
+        placement: Placement,
+        host: Host,
+        links: Mapping[int, Sequence[Link]],
+        scheduler: Scheduler,
+        port: Port | None,
     ) -> None:
-        """`links` leads to the caller and to each actor that shares an edge with this one, by place."""
+        """`links` leads to the caller and to each replica of the actors that share an edge with this one, by place."""
         self.number = number
         self.program = program
         self.edges = {edge.number: edge for edge in program.edges}
-        self.steps = [Step(call, getattr(instance, call.method)) for call in program.calls]
+        self.steps = [Step(call, self._method(call, host)) for call in program.calls]
+        self.routes = placement.routes
+        self.links_on = functools.lru_cache(1024)(functools.partial(_links_on, links, placement))
+        self.only_links = self.links_on(0) if self.routes == 1 else None
+        self.port = port
+        self._inlets = port.inlets if port else {}
+        ways = port.connect(self.links_on(0)) if port else {}
+        self._host = host
         self.constants = {slot: value for call in program.calls for slot, value in call.constants.items()}
         self.states = States(scheduler.spawn)
         self.runs: dict[int, Run] = {}
-        self.caller = links[CALLER]
-        self._links = links
+        self.caller = links[CALLER][0]
+        self.arrivals = Arrivals(number, self.caller)
         self._scheduler = scheduler
         self._packer = scheduler.hub.packer
         self._stream_edges = [edge for edge in program.edges if edge.stream]
@@ -56,23 +75,50 @@ class InstalledGraph:
         steps = {step.call.number: step for step in self.steps}
         for edge in program.edges:
             if edge.sender == program.place:
-                step, outlet = steps[edge.source], Outlet(edge, links.get(edge.receiver))
+                way = ways.get(edge.number)
+                step, outlet = steps[edge.source], Outlet(edge, way.packer if way else self._packer, way)
                 (step.stream_outlets if edge.stream else step.outlets).append(outlet)
                 self._outlets[edge.number] = (step, outlet)
         mark_last_uses(self.steps)
 
+    def _method(self, call: Call, host: Host) -> Callable[..., Any]:
+        if (round := call.round) is None:
+            return host.method(call.method)
+
+        async def take_part(value: Any) -> Any:
+            run = current_run.get()
+            assert run is not None
+            if round.operation == "barrier":
+                await self.arrivals.wait(run.request, call.number)
+                return value
+            assert self.port is not None
+            return await self.port.take_part(call, run.request, value)
+
+        return take_part
+
     def on_frame(self, link: Link, kind: int, request: int, edge: int, payload: Any) -> None:
         run = self.runs.get(request)
-        if kind == frames.VALUE:
-            self._on_value(run or self._begin(request), edge, payload)
-        elif kind <= frames.END:
-            self._on_stream(run or self._begin(request), kind, edge, payload)
+        if kind <= frames.END:
+            handle = self._on_value if kind == frames.VALUE else self._on_stream
+            if edge in self._inlets:
+                deliver = functools.partial(handle, run or self._begin(request), kind, edge)
+                self._inlets[edge].on_frame(kind, payload, deliver)
+            else:
+                handle(run or self._begin(request), kind, edge, payload)
+        elif kind == frames.TENSORS:
+            self._inlets[edge].on_frame(kind, payload, None)
         elif kind == frames.CANCEL:
             self._on_cancel(run or self._begin(request), link)
         elif kind == frames.TAKEN:
-            self._on_taken(edge, payload)
+            step, outlet = self._outlets[edge]
+            outlet.backlogs[link].remove(payload)
+            self._relieve(step)
         elif kind == frames.DROP:
             self.states.drop(edge)
+        elif kind == frames.PASS:
+            self.arrivals.on_answer(edge, payload)
+        elif kind == frames.COPIED and self.port is not None:
+            self.port.on_receipt(edge, payload)
         elif run is not None and not run.aborted:
             writer = run.streams.writers[edge]
             if kind == frames.CREDIT:
@@ -83,26 +129,29 @@ class InstalledGraph:
     def _begin(self, request: int) -> Run:
         run = self.runs[request] = Run(self, request)
         if self._stream_edges:
-            run.streams = self._open_streams(request)
+            run.streams = self._open_streams(run)
         return run
 
-    def _open_streams(self, request: int) -> Streams:
+    def _open_streams(self, run: Run) -> Streams:
         streams = Streams()
         for edge in self._stream_edges:
-            address = (self.number, request, edge.number)
+            address = (self.number, run.request, edge.number)
             if edge.sender == edge.receiver:
                 writer = streams.writers[edge.number] = LocalWriter()
                 streams.inboxes[edge.number] = writer.inbox
             elif edge.sender == self.program.place:
-                streams.writers[edge.number] = LinkWriter(self._links[edge.receiver], address, self._packer)
+                outlet = self._outlets[edge.number][1]
+                streams.writers[edge.number] = LinkWriter(
+                    outlet.way or run.links[edge.receiver], address, outlet.packer
+                )
             else:
-                streams.inboxes[edge.number] = LinkInbox(self._links[edge.sender], address)
+                streams.inboxes[edge.number] = LinkInbox().attach(run.links[edge.sender], address)
         for call in self.program.calls:
             read = call.maps or [whole.edge for whole in call.wholes]
             streams.readers[call.number] = [streams.inboxes[edge].reader() for edge in read]
         return streams
 
-    def _on_value(self, run: Run, number: int, payload: Payload) -> None:
+    def _on_value(self, run: Run, kind: int, number: int, payload: Payload) -> None:
         edge = self.edges[number]
         if type(payload) is list and edge.sender != CALLER:
             run.debts += ((number, size_of(payload)),)
@@ -128,6 +177,8 @@ class InstalledGraph:
         assert isinstance(inbox, LinkInbox)
         if kind == frames.BEGIN:
             inbox.on_begin()
+        elif kind == frames.END and payload:
+            inbox.end(BrokenOff())
         elif kind == frames.END:
             inbox.end()
             self.count_ending(run)
@@ -173,23 +224,27 @@ class InstalledGraph:
         for slot, factory in step.call.states.items():
             assert self.program.sequence_slot is not None
             owner = run.values[self.program.sequence_slot] or run.request
-            run.values[slot] = self.states.get(owner, slot, factory)
+            run.values[slot] = self.states.get(owner, slot, functools.partial(self._host.make_state, factory))
 
     def emit(self, run: Run, step: Step, result: Any) -> None:
         """Pass on the result of a call that has ended. Raises if a part cannot be picked or packed."""
+        if step.hints and not step.call.streams:
+            step.check_hints(result)
         for outlet in step.outlets:
             parts = outlet.pick(result)
-            if outlet.link is None:
+            if outlet.is_local:
                 run.values.update(zip(outlet.slots, parts))  # noqa: B905
                 run.arrived |= step.bit
                 continue
             try:
-                packed = self._packer.pack(parts)
+                packed = outlet.packer.pack(parts)
             except Exception as error:
                 raise unsendable(f"the result of {step.call.name}", parts, error) from error
-            size = outlet.link.send_value(frames.VALUE, self.number, run.request, outlet.number, packed)
-            if size and type(packed) is not bytes and outlet.link is not self.caller:
-                step.change_backlog(outlet, size)
+            link = run.links[outlet.receiver]
+            size = (outlet.way or link).send_value(frames.VALUE, self.number, run.request, outlet.number, packed)
+            if type(packed) is not bytes and link is not self.caller and not link.closed:
+                outlet.backlogs[link].append(size)
+                step.weigh_backlogs()
         self.advance(run, first=True)
         self.count_ending(run)
 
@@ -208,11 +263,10 @@ class InstalledGraph:
             if waiting >> edge.source & 1:
                 run.debts += ((number, size),)
             else:
-                self._links[edge.sender].send(frames.TAKEN, self.number, 0, number, size)
+                run.links[edge.sender].send(frames.TAKEN, self.number, 0, number, size)
 
-    def _on_taken(self, number: int, size: int) -> None:
-        step, outlet = self._outlets[number]
-        step.change_backlog(outlet, -size)
+    def _relieve(self, step: Step) -> None:
+        step.weigh_backlogs()
         while step.held and not step.congested:
             self._scheduler.enqueue(step.held.pop(), True)
 
@@ -234,13 +288,16 @@ class InstalledGraph:
     def _on_cancel(self, run: Run, link: Link) -> None:
         self._abort(run)
         if run.unheard is None:
-            run.unheard = {each for each in self._links.values() if not each.closed}
+            run.unheard = {each for each in run.links.values() if not each.closed}
             for peer in run.unheard - {self.caller}:
                 peer.send(frames.CANCEL, self.number, run.request)
         run.unheard.discard(link)
         self.release_if_settled(run)
 
     def on_lost(self, link: Link) -> None:
+        for step, outlet in self._outlets.values():
+            if outlet.backlogs.pop(link, None):
+                self._relieve(step)
         for run in list(self.runs.values()):
             if run.unheard and link in run.unheard:
                 self._on_cancel(run, link)
@@ -270,6 +327,7 @@ class InstalledGraph:
     def uninstall(self) -> None:
         """Cancel what is left, without waiting to hear from anyone, and then drop every state."""
         self._uninstalled = True
+        self.arrivals.close()
         if not self.runs:
             self.states.drop_all()
         for run in list(self.runs.values()):
@@ -277,3 +335,8 @@ class InstalledGraph:
             run.unheard = set()
         for run in list(self.runs.values()):
             self.release_if_settled(run)
+
+
+def _links_on(links: Mapping[int, Sequence[Link]], placement: Placement, route: int) -> dict[int, Link]:
+    replicas = placement.replicas_on(route)
+    return {place: each[0 if place == CALLER else replicas[place]] for place, each in links.items()}

@@ -55,6 +55,8 @@ class Run:
     def __init__(self, graph: InstalledGraph, request: int) -> None:
         self.graph = graph
         self.request = request
+        self.links = graph.only_links or graph.links_on(request % graph.routes)
+        """To the caller and to each peer on its route, by place."""
         self.values: dict[int, Any] = graph.constants.copy()
         self.unfinished = graph.endings
         """Calls, and streams from other actors, that have not ended."""

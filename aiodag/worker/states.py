@@ -15,6 +15,9 @@ class States:
         self._spawn = spawn
         self._by_owner: dict[int, dict[int, Any]] = {}
 
+    def __len__(self) -> int:
+        return len(self._by_owner)
+
     def get(self, owner: int, slot: int, factory: Callable[[], Any]) -> Any:
         states = self._by_owner.setdefault(owner, {})
         if slot not in states:

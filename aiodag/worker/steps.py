@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from aiodag.channels.channel import Way
 from aiodag.channels.link import Link
-from aiodag.channels.values import is_immutable
+from aiodag.channels.values import Packer, is_immutable
 from aiodag.compiler.plan import Call, Edge, fill
+from aiodag.errors import NodeError
 from aiodag.graph.functions import Kind
 
 if TYPE_CHECKING:
@@ -20,17 +22,19 @@ _BACKLOG_BYTES = 32 << 20
 
 
 class Outlet:
-    """An edge that leaves a call. `link` is None if it stays in this actor."""
+    """An edge that leaves a call."""
 
-    def __init__(self, edge: Edge, link: Link | None) -> None:
+    def __init__(self, edge: Edge, packer: Packer, way: Way | None) -> None:
         self.number = edge.number
         self.slots = edge.slots
         self.pick = edge.picker()
-        self.link = link
-        self.backlog: int = 0
-        """Bytes of large values that the receiver is too busy to take."""
-        self.waiting = 0
-        """How many values that is."""
+        self.receiver = edge.receiver
+        self.is_local = edge.receiver == edge.sender
+        self.packer = packer
+        self.way = way
+        """What stands in for the link, if the edge has a transport of its own."""
+        self.backlogs: dict[Link, list[int]] = defaultdict(list)
+        """The sizes of the large values that each of the receiver's replicas is too busy to take."""
 
 
 class Step:
@@ -47,6 +51,7 @@ class Step:
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """Constants that a method could change, so that each request needs its own copy."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
+        self.hints = [hint for hint in call.hints if hint.checks]
         self.outlets: list[Outlet] = []
         self.stream_outlets: list[Outlet] = []
         self.last_uses: tuple[int, ...] = ()
@@ -63,12 +68,22 @@ class Step:
         self.seconds += seconds
         self.quick = seconds < _QUICK_SECONDS
 
-    def change_backlog(self, outlet: Outlet, size: int) -> None:
-        """Count a value that was sent or, with a negative size, one that was taken."""
-        outlet.backlog += size
-        outlet.waiting += 1 if size > 0 else -1
+    def take_figures(self) -> tuple[int, int, float]:
+        """Calls, errors and seconds since the last time."""
+        figures = (self.calls, self.errors, self.seconds)
+        self.calls, self.errors, self.seconds = 0, 0, 0.0
+        return figures
+
+    def check_hints(self, value: Any) -> None:
+        for hint in self.hints:
+            if mismatch := hint.mismatch(value):
+                raise NodeError(f"{self.call.name} gave {mismatch}")
+
+    def weigh_backlogs(self) -> None:
         # One value may always wait, so that making huge ones overlaps with reading them.
-        self.congested = any(each.backlog > _BACKLOG_BYTES and each.waiting > 1 for each in self.outlets)
+        self.congested = any(
+            len(sizes) > 1 and sum(sizes) > _BACKLOG_BYTES for each in self.outlets for sizes in each.backlogs.values()
+        )
 
 
 def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:

@@ -7,9 +7,11 @@ import contextlib
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
-from aiodag.channels.channel import Reader, Writer
-from aiodag.channels.failures import unsendable
+from aiodag.channels import frames
+from aiodag.channels.channel import BrokenOff, Reader, Writer
+from aiodag.channels.failures import pack_failure, unsendable
 from aiodag.graph.functions import Kind
+from aiodag.worker.barriers import current_run
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
 
@@ -30,7 +32,11 @@ class WholeStream:
         return self
 
     async def __anext__(self) -> Any:
-        return (await self._reader.read())[self._part]
+        try:
+            return (await self._reader.read())[self._part]
+        except BrokenOff:
+            # The method must not take part of a stream for the whole, so it waits for its cancellation.
+            return await asyncio.get_running_loop().create_future()
 
     async def aclose(self) -> None:
         self._reader.leave()
@@ -53,9 +59,13 @@ class CallTask:
         task = asyncio.current_task()
         assert task is not None
         self._task = task
+        current_run.set(run)
         run.tasks += (task,)
         try:
             self._before_user_code()
+            if in_turn and step.congested:  # It became so after this task was made.
+                step.held.append(run)
+                return
             if in_turn:
                 # Only now, or a `def` bound later could start before this task has.
                 self._scheduler.take_turn(run)
@@ -64,14 +74,28 @@ class CallTask:
             if not run.aborted:
                 graph.emit(run, step, result)
         except BaseException as error:
-            step.errors += not run.aborted
-            graph.fail(run, error, step.call.name)
+            self._fail(error)
         finally:
             run.running -= 1
             run.tasks = tuple(each for each in run.tasks if each is not task)
             if run.aborted:
                 graph.release_if_settled(run)
             self._send_soon()
+
+    def _fail(self, error: BaseException) -> None:
+        """A failure on the way to the output stream follows the items before it, as it would in one process."""
+        run, step, graph = self._run, self._step, self._run.graph
+        if run.aborted:
+            return
+        is_own = not isinstance(error, BrokenOff)
+        step.errors += is_own
+        if is_own and not (self._writers and step.call.number in graph.program.feeders):
+            graph.fail(run, error, step.call.name)
+            return
+        if is_own:
+            graph.caller.send(frames.FAILED, graph.number, run.request, 1, pack_failure(error, step.call.name))
+        for writer in self._writers:
+            writer.end(broken=True)
 
     async def _call(self) -> Any:
         run, step, call = self._run, self._step, self._step.call
@@ -167,6 +191,7 @@ class CallTask:
     async def _write(self, item: Any) -> None:
         if self._run.aborted:
             raise asyncio.CancelledError  # The method swallowed its cancellation.
+        self._step.check_hints(item)
         # Every reader's copy is made before the first wait, during which other code could change the item.
         for outlet, writer in zip(self._step.stream_outlets, self._writers, strict=True):
             parts = outlet.pick(item)

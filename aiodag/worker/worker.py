@@ -9,17 +9,23 @@ import os
 import pickle
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames, tensors
 from aiodag.channels.failures import pack_failure
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
 from aiodag.channels.values import Payload, unpack
-from aiodag.compiler.plan import CALLER
+from aiodag.compiler.placement import Placement
+from aiodag.compiler.plan import CALLER, Program
 from aiodag.graph.actors import Blueprint
 from aiodag.worker.graphs import InstalledGraph
+from aiodag.worker.ranks import Follower, Host, Leader
 from aiodag.worker.scheduler import Scheduler
+from aiodag.worker.states import States
+
+if TYPE_CHECKING:
+    from aiodag.tensors.courier import Courier
 
 logger = logging.getLogger("aiodag")
 
@@ -29,12 +35,21 @@ _CLEAN_UP_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
+class RankSetup:
+    rank: int
+    size: int
+    port: int
+    """Where rank 0 serves the store."""
+
+
+@dataclass(frozen=True)
 class Setup:
     """The payload of BUILD."""
 
     name: str
     blueprint: bytes | None
     """Pickled, or None for a worker that was handed it directly."""
+    ranks: RankSetup | None
 
 
 class Worker:
@@ -49,7 +64,13 @@ class Worker:
         self._peers: dict[int, Link] = {}
         self._graphs: dict[int, InstalledGraph] = {}
         self._scheduler = Scheduler(self._hub)
-        self._instance: Any = None
+        self._host = Host(None)
+        self._poll_window = poll_window
+        self._sockets: list[socket.socket] = []
+        """For the next BUILD or INSTALL."""
+        self._courier: Courier | None = None
+        self._forming: dict[int, asyncio.Task[Any] | None] = {}
+        """Graphs that wait for their process groups."""
         self._build: asyncio.Future[tuple[int, Setup]] = self._hub.loop.create_future()
         self._stopping = asyncio.Event()
         self._entering: asyncio.Task[Any] | None = None
@@ -63,9 +84,12 @@ class Worker:
                     await self._stopping.wait()
                     await self._end_calls()
         except Exception:
-            logger.exception("%s failed while it stopped", type(self._instance).__name__)
+            logger.exception("%s failed while it stopped", type(self._host.instance).__name__)
         finally:
             self._caller.finish(_CLEAN_UP_SECONDS)
+            self._host.close()
+            if self._courier is not None:
+                self._courier.stop()
             self._hub.close()
 
     async def _enter(self, stack: contextlib.AsyncExitStack) -> bool:
@@ -73,22 +97,41 @@ class Worker:
         try:
             question, setup = await self._build
             name = setup.name
+            sockets, self._sockets = self._sockets, []
+            if setup.ranks is not None:
+                self._form_default_group(setup.ranks, sockets)
             blueprint = self._blueprint or pickle.loads(setup.blueprint or b"")
-            self._instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
-            if isinstance(self._instance, contextlib.AbstractAsyncContextManager):
-                await stack.enter_async_context(self._instance)
+            instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
+            if isinstance(instance, contextlib.AbstractAsyncContextManager):
+                await stack.enter_async_context(instance)
         except BaseException as error:
             self._caller.send(frames.REPLY, 0, question, 0, pack_failure(error, f"the start of {name}"))
             return False
         finally:
             self._entering = None
         self._scheduler.adopt_context()
-        self._caller.send(frames.REPLY, 0, question, 0, os.getpid())
+        self._host = self._make_host(instance, setup.ranks, sockets)
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if tensors.has_gpu.get() else None
+        self._caller.send(frames.REPLY, 0, question, 0, {"pid": os.getpid(), "gpu": gpu})
         return True
 
+    def _form_default_group(self, ranks: RankSetup, sockets: list[socket.socket]) -> None:
+        from aiodag.tensors.groups import form_default_group, open_store
+
+        store = open_store(ranks.port, None if ranks.rank else sockets.pop(0))
+        form_default_group(store, ranks.rank, ranks.size, tensors.has_gpu.get())
+
+    def _make_host(self, instance: object, ranks: RankSetup | None, sockets: list[socket.socket]) -> Host:
+        if ranks is None:
+            return Host(instance)
+        states = States(self._scheduler.spawn)
+        if ranks.rank == 0:
+            return Leader(instance, self._caller, states, sockets)
+        return Follower(instance, self._caller, states, sockets[0], ranks.rank, self._poll_window)
+
     async def _end_calls(self) -> None:
-        while self._graphs:
-            self._graphs.popitem()[1].uninstall()
+        for number in [*self._graphs, *self._forming]:
+            self._uninstall(number)
         # A task that ends may start another, to close a state.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CLEAN_UP_SECONDS):
@@ -96,7 +139,7 @@ class Worker:
                     await asyncio.wait(self._scheduler.tasks)
 
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
-        if kind < frames.BUILD or kind == frames.DROP:
+        if kind < frames.BUILD:
             if installed := self._graphs.get(graph):
                 installed.on_frame(link, kind, request, edge, payload)
                 if self._figures_timer is None:
@@ -105,24 +148,57 @@ class Worker:
             self._build.set_result((request, unpack(payload)))
         elif kind == frames.CONNECT:
             self._peers[edge] = self._hub.connect(socket.socket(fileno=link.take_descriptor()))
+        elif kind == frames.SOCKET:
+            self._sockets.append(socket.socket(fileno=link.take_descriptor()))
+        elif kind == frames.COURIER:
+            from aiodag.tensors.courier import Courier
+
+            self._courier = Courier(socket.socket(fileno=link.take_descriptor()))
         elif kind == frames.INSTALL:
-            link.send(frames.REPLY, 0, request, 0, self._install(graph, payload))
+            self._forming[graph] = None
+            sockets, self._sockets = self._sockets, []
+            self._scheduler.spawn(self._answer_install(request, graph, payload, sockets))
         elif kind == frames.UNINSTALL:
-            if installed := self._graphs.pop(graph, None):
-                installed.uninstall()
+            self._uninstall(graph)
+        elif kind == frames.DISBAND and self._courier is not None:
+            self._courier.close_port(graph)
         elif kind == frames.STOP:
             link.send(frames.REPLY, 0, request)
             link.flush()
             self._stop()
 
-    def _install(self, number: int, payload: Payload) -> bytes | None:
+    async def _answer_install(self, question: int, number: int, payload: Payload, sockets: list[socket.socket]) -> None:
+        failure = None
         try:
-            program, peers = unpack(payload)
-            links = {CALLER: self._caller} | {place: self._peers[peer] for place, peer in peers.items()}
-            self._graphs[number] = InstalledGraph(number, program, self._instance, links, self._scheduler)
+            if number in self._forming:
+                self._forming[number] = asyncio.current_task()
+                program, placement = unpack(payload)
+                await self._install(number, program, placement, sockets)
         except Exception as error:
-            return pack_failure(error, f"{type(self._instance).__name__}, while it loaded the graph")
-        return None
+            failure = pack_failure(error, f"{type(self._host.instance).__name__}, while it loaded the graph")
+        finally:
+            self._forming.pop(number, None)
+            for sock in sockets:
+                sock.close()
+        self._caller.send(frames.REPLY, 0, question, 0, failure)
+
+    async def _install(self, number: int, program: Program, placement: Placement, sockets: list[socket.socket]) -> None:
+        places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
+        links = {place: [self._peers[peer] for peer in placement.members[place]] for place in places}
+        port = None
+        if program.place in placement.couriers:
+            assert self._courier is not None
+            port = await self._courier.open_port(number, program, placement, sockets, self._caller)
+        links[CALLER] = [self._caller]
+        self._graphs[number] = InstalledGraph(number, program, placement, self._host, links, self._scheduler, port)
+
+    def _uninstall(self, number: int) -> None:
+        if task := self._forming.pop(number, None):
+            task.cancel()
+        if installed := self._graphs.pop(number, None):
+            installed.uninstall()
+        if self._courier is not None:
+            self._courier.close_port(number)
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
         if error is not None:
@@ -151,7 +227,7 @@ class Worker:
     def _send_figures(self) -> None:
         self._figures_timer = None
         for number, graph in self._graphs.items():
-            figures = {step.call.number: (step.calls, step.errors, step.seconds) for step in graph.steps}
+            figures = {step.call.number: step.take_figures() for step in graph.steps}
             self._caller.send(frames.FIGURES, number, 0, 0, figures)
         if any(graph.runs for graph in self._graphs.values()):
             self._send_figures_later()

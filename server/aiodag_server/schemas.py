@@ -95,6 +95,8 @@ def _to_array(element_type: Any, value: Any) -> Any:
         converted = array if element_type is None else array.astype(element_type)
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from None
+    if converted.dtype == object:
+        raise ValueError("a whole number does not fit 64 bits")
     if converted is not array and converted.dtype.kind in "biu" and not numpy.array_equal(converted, array):
         raise ValueError(f"the numbers do not all fit {converted.dtype}")
     return converted

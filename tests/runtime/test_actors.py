@@ -140,7 +140,7 @@ async def test_an_actor_that_dies_while_it_starts_fails_compile(compiled, separa
 
 @pytest.mark.parametrize("victim", ["Kit", "Kit_2", "Kit_3"])
 async def test_a_death_fails_everything_in_flight(compiled, separate_processes, journal, victim):
-    a, b, c = Kit.bind(), Kit.bind(), Kit.bind()
+    a, b, c = (Kit.options(max_restarts=0).bind() for _ in range(3))
     with aiodag.InputNode() as inp:
         graph = c.hang.bind(journal, b.apply.bind(len, a.echo.bind(inp)))
     async with compiled(graph, max_inflight=8) as dag:
@@ -165,7 +165,7 @@ async def test_a_death_is_noticed_while_a_survivor_is_busy_and_a_forked_child_li
             journal.block_until("go")
             os._exit(0)
 
-    a, b = Kit.bind(), Kit.bind()
+    a, b = Kit.bind(), Kit.options(max_restarts=0).bind()
     with aiodag.InputNode() as inp:
         graph = b.echo.bind(a.block.bind(journal, inp))
     async with compiled(graph, max_inflight=1) as dag:

@@ -22,7 +22,7 @@ class BothEnds:
         self.hub = Hub(self, 0)
         self.links = [self.hub.connect(each) for each in sockets]
         self.writer = LinkWriter(self.links[0], ADDRESS, self.hub.packer)
-        self.inbox = LinkInbox(self.links[1], ADDRESS)
+        self.inbox = LinkInbox().attach(self.links[1], ADDRESS)
 
     def on_frame(self, link, kind, graph, request, edge, payload):
         assert (graph, request, edge) == ADDRESS

@@ -173,3 +173,29 @@ async def test_a_flows_errors_and_cancellations_free_its_place(compiled):
         with pytest.raises(aiodag.NodeError, match="raising raised CancelledError"):
             await dag.execute(asyncio.CancelledError())
         assert dag.stats().inflight == 0
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "failed"])
+async def test_a_flow_that_ends_early_takes_its_inner_requests_along(kits, compiled, journal, ending):
+    with aiodag.InputNode() as inp:
+        wait = kits[0].hang.bind(journal, inp)
+    with aiodag.InputNode():
+        count = kits[1].endless.bind(journal)
+
+    @aiodag.flow(wait=wait, count=count)
+    async def careless(wait, count):
+        first, _second, items = wait.execute(1), wait.execute(2), count.stream()
+        await anext(items)
+        await journal.sees("waiting 2")
+        journal.write("ready")
+        if ending == "failed":
+            raise KeyError
+        await first
+
+    async with compiled(careless) as dag:
+        future = dag.execute()
+        await journal.sees("ready")
+        future.cancel()
+        await asyncio.gather(future, return_exceptions=True)
+        await idle(dag)
+        assert {"cancelled 1", "cancelled 2", "closed"} <= set(journal.entries)

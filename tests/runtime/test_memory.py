@@ -65,12 +65,16 @@ async def test_tiny_and_huge_values_alternate_to_two_readers_and_the_memory_retu
         await until(lambda: shared_bytes(dag) < 8 * MB)
 
 
-async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kits, compiled, journal):
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kits, compiled, journal, is_async):
     a, b, _ = kits
 
     def inflate(number):
         journal.write("made")
         return numpy.full(10 * MB, number % 256, "u1")
+
+    async def inflate_async(number):
+        return inflate(number)
 
     def consume(array):
         journal.block_until("go")
@@ -78,7 +82,8 @@ async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kit
         return int(array[-1])
 
     with aiodag.InputNode() as inp:
-        graph = b.apply.bind(consume, a.apply.bind(inflate, inp))
+        made = a.apply_async.bind(inflate_async, inp) if is_async else a.apply.bind(inflate, inp)
+        graph = b.apply.bind(consume, made)
     async with compiled(graph) as dag:
         futures = [dag.execute(number) for number in range(500)]
         await until(lambda: len(journal.entries) >= 4)

@@ -106,3 +106,30 @@ async def test_idle_actors_sleep():
 
         await until(none_wakes_for_a_second)
         assert await dag.execute(1) == 1
+
+
+CACHING_SCRIPT = """
+import asyncio, functools, aiodag
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+@aiodag.actor
+class Maths:
+    @functools.lru_cache(2)
+    def run(self, n):
+        return fibonacci(n)
+
+async def main():
+    with aiodag.InputNode() as inp:
+        graph = Maths.bind().run.bind(inp)
+    async with aiodag.compile(graph) as dag:
+        print(await dag.execute(80))
+
+asyncio.run(main())
+"""
+
+
+def test_a_script_may_use_cached_functions():
+    assert subprocess.check_output([sys.executable, "-c", CACHING_SCRIPT]) == b"23416728348467685\n"

@@ -140,19 +140,49 @@ async def test_leaving_a_stream_closes_its_generator(kits, compiled, journal, ho
         await idle(dag)
 
 
-async def test_an_error_follows_the_items_before_it(kits, compiled):
-    def three_then_fail():
-        yield from range(3)
-        raise ValueError("the fourth")
+def three_then_fail():
+    yield from range(3)
+    raise ValueError("the fourth")
 
+
+@pytest.mark.parametrize("stages", [0, 1, 3])
+async def test_an_error_follows_the_items_before_it(kits, compiled, stages):
     with aiodag.InputNode():
         graph = kits[0].generate.bind(three_then_fail)
+        for kit in [*kits[1:], kits[2]][:stages]:
+            graph = kit.echo.bind(graph)
     async with compiled(graph) as dag:
-        stream = dag.stream()
-        await idle(dag)
-        assert [await anext(stream) for _ in range(3)] == [0, 1, 2]
+        for _ in range(20):
+            stream = dag.stream()
+            await idle(dag)
+            assert [await anext(stream) for _ in range(3)] == [0, 1, 2]
+            with pytest.raises(ValueError, match="the fourth"):
+                await anext(stream)
+
+
+async def test_an_error_does_not_wait_for_an_item_that_is_stuck_nor_pass_for_the_end(kits, compiled, journal):
+    a, b, c = kits
+    with aiodag.InputNode():
+        items = a.generate.bind(three_then_fail)
+        c.note.bind(journal, "summed", c.total.bind(aiodag.whole(items)))
+        graph = b.hang.bind(journal, items)
+    async with compiled(graph) as dag:
         with pytest.raises(ValueError, match="the fourth"):
-            await anext(stream)
+            await anext(dag.stream())
+        await idle(dag)
+    assert journal.entries == ["waiting 0", "cancelled 0"]
+
+
+async def test_leaving_a_block_ends_the_stream_that_was_being_read(kits, compiled, journal):
+    with aiodag.InputNode():
+        graph = kits[0].endless.bind(journal)
+    async with compiled(graph, max_inflight=1) as dag:
+        async with dag.sequence() as sequence:
+            first = sequence.stream()
+            assert await anext(first) == 0
+        second = dag.stream()
+        assert await anext(second) == 0
+    assert journal.entries.count("closed") == 2
 
 
 async def test_a_stream_does_not_look_finished_while_another_call_can_fail(kits, compiled, journal):

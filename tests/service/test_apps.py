@@ -96,7 +96,7 @@ async def test_a_flows_inputs_are_converted_and_the_servers_deadline_holds():
 
 
 async def test_a_lost_actor_is_a_502_and_fails_readiness():
-    app = aiodag_server.create_app({"fail": graph(Worker.bind().fail)}, launcher="local")
+    app = aiodag_server.create_app({"fail": graph(Worker.options(max_restarts=0).bind().fail)}, launcher="local")
     async with serving(app) as (http, url), Client(url) as client:
         with pytest.raises(aiodag.ActorDiedError):
             await client.execute("fail", "die")

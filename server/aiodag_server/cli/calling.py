@@ -59,11 +59,15 @@ def _arguments(graph: Any, words: list[str]) -> tuple[list[Any], dict[str, Any]]
             except msgspec.DecodeError as error:
                 raise UsageError(f"cannot read {word!r}: {error}") from None
         else:
-            args.append(_value(word, schema))
+            positions = schema.get("prefixItems") or [*schema.get("properties", {}).values()]
+            args.append(_value(word, schema if graph["bare"] else next(iter(positions[len(args) :]), {})))
     if len(words) == 1 and args and not graph["bare"] and isinstance(args[0], dict | list):
         return ([], args[0]) if isinstance(args[0], dict) else (args[0], {})
     return args, kwargs
 
 
 def _value(text: str, schema: dict[str, Any]) -> Any:
-    return text if schema.get("type") == "string" else json_or_text(text)
+    kinds = {each.get("type") for each in schema.get("anyOf", [schema])}
+    value = json_or_text(text)
+    fits = {list: "array", dict: "object", type(None): "null", bool: "boolean", int: "integer", float: "number"}
+    return text if "string" in kinds and fits.get(type(value)) not in kinds else value

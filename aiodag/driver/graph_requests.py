@@ -1,0 +1,229 @@
+"""One request to a graph, in the caller: inputs out to the actors, results and errors back."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiodag.channels import frames
+from aiodag.channels.channel import Inbox, LinkInbox, LocalWriter
+from aiodag.channels.failures import summarize, unreadable, unsendable
+from aiodag.channels.link import Link
+from aiodag.channels.values import Packed, Payload, detach, unpack
+from aiodag.compiler.plan import CALLER, Edge, fill
+from aiodag.driver.requests import Request
+from aiodag.errors import ActorDiedError, InvalidInputError
+
+if TYPE_CHECKING:
+    from aiodag.driver.graphs import OpenGraph
+    from aiodag.driver.installations import Route
+
+_LATE_ITEM_SECONDS = 1.0
+"""How long a stream's error waits for the next of the items that were made before it."""
+
+
+class GraphRequest(Request):
+    _route: Route | None = None
+    _late_error: Exception | None = None
+    _late_timer: asyncio.TimerHandle | None = None
+    _is_broken_off = False
+    _holders: set[Link]
+    """Once it has been halted: the actors that have not let go of it."""
+    _inboxes: dict[int, LinkInbox]
+    _items: dict[int, list[Any]]
+
+    def __init__(self, graph: OpenGraph) -> None:
+        self._graph = graph
+        self._unfinished = graph.endings
+        self._values: dict[int, Any] = {}
+        self._unsent: list[tuple[Edge, Packed]] = []
+        if graph.stream_edges:
+            self._items = {edge.number: [] for edge in graph.stream_edges}
+            self._inboxes = {edge.number: LinkInbox() for edge in graph.stream_edges}
+
+    def open_inbox(self) -> Inbox:
+        edge = self._graph.plan.output.stream
+        return LocalWriter().inbox if edge is None else self._inboxes[edge]
+
+    def is_stalled(self) -> bool:
+        return isinstance(self.inbox, LinkInbox) and self.inbox.full
+
+    def capture(self, values: Sequence[Any], starts_now: bool) -> None:
+        graph = self._graph
+        if graph.loss is not None:
+            raise ActorDiedError(graph.loss)
+        if graph.plan.input_hints:
+            self._check_hints(values)
+        if graph.stateful:
+            values = (*values, self.sequence)
+        packer = graph.hub.packer
+        for edge, pick in graph.inputs:
+            try:
+                parts = pick(values)
+            except Exception as error:
+                raise InvalidInputError(
+                    f"the input lacks a part that {graph.plan.readers(edge)} reads: {summarize(error)}"
+                ) from error
+            try:
+                if edge.receiver == CALLER:
+                    self._values.update(zip(edge.slots, packer.copy(parts), strict=True))
+                else:
+                    packed = packer.pack(parts)
+                    self._unsent.append((edge, packed if starts_now else detach(packed)))
+            except Exception as error:
+                raise unsendable(f"the input of {graph.plan.readers(edge)}", parts, error) from error
+
+    def _check_hints(self, values: Sequence[Any]) -> None:
+        for index, hint in self._graph.plan.input_hints:
+            name = list(self._graph.plan.inputs)[index].name
+            try:
+                mismatch = hint.mismatch(values[index])
+            except Exception as error:
+                raise InvalidInputError(f"{name} lacks the part that has a hint: {summarize(error)}") from error
+            if mismatch is not None:
+                raise InvalidInputError(f"{name} holds {mismatch}")
+
+    def start(self) -> None:
+        graph = self._graph
+        try:
+            route = self._route = graph.route_for(self.sequence)
+        except ActorDiedError as error:
+            self.fail(error.with_traceback(None))
+            return
+        installation = route.installation
+        number = self._number = next(installation.counter) * installation.routes + route.number
+        installation.requests[number] = self
+        if installation.routes > 1:
+            route.add_load(1)
+        for edge in graph.stream_edges:
+            self._inboxes[edge.number].attach(route.links[edge.sender], (installation.number, number, edge.number))
+        unsent, self._unsent = self._unsent, []
+        try:
+            for edge, packed in unsent:
+                route.links[edge.receiver].send_value(frames.VALUE, installation.number, number, edge.number, packed)
+        except OSError as error:  # No memory or descriptor for a large value.
+            self.fail(error)
+        if not self._unfinished:
+            self._finish()
+        elif len(installation.requests) == 1:
+            # A lone request leaves at once. Under load, all that this turn of the loop makes share a write.
+            graph.hub.flush()
+
+    def on_value(self, edge: Edge, payload: Payload) -> None:
+        try:
+            self._values.update(zip(edge.slots, unpack(payload)))  # noqa: B905 (the check costs a keyword call)
+        except Exception as error:
+            self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
+        else:
+            self.count_ending()
+
+    def on_item(self, edge: Edge, payload: Payload) -> None:
+        inbox = self._inboxes[edge.number]
+        try:
+            if inbox is self.inbox:
+                inbox.receive(payload)
+                if self._late_error is not None:
+                    self._wait_for_late_items(self._late_error)
+            else:
+                self._items[edge.number].append(inbox.pass_through(payload))
+        except Exception as error:
+            self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
+
+    def on_failed(self, error: Exception, follows_items: bool) -> None:
+        error = self._late_error or error
+        if follows_items and self.inbox is not None and not self._is_broken_off:
+            self._wait_for_late_items(error)
+        else:
+            self.fail(error)
+
+    def _wait_for_late_items(self, error: Exception) -> None:
+        if self._late_timer is not None:
+            self._late_timer.cancel()
+        self._late_error = error
+        self._late_timer = self._graph.hub.loop.call_later(_LATE_ITEM_SECONDS, self.fail, error)
+
+    def on_broken_off(self) -> None:
+        self._is_broken_off = True
+        if self._late_error is not None:
+            self.fail(self._late_error)
+
+    def count_ending(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._finish()
+
+    def _finish(self) -> None:
+        graph, values = self._graph, self._values
+        output = graph.plan.output
+        if output.stream is not None:
+            result = [parts[0] for parts in self._items.pop(output.stream)]
+        else:
+            if output.wholes or output.constants:
+                try:
+                    self._add_wholes_and_constants()
+                except Exception as error:
+                    self.fail(unsendable("a constant output", output.constants.values(), error))
+                    return
+            result = fill(output.template, values)
+            values.clear()
+            if self.inbox is not None:
+                self.inbox.put((result,))
+        self._leave_route()
+        self.succeed(result)
+
+    def _add_wholes_and_constants(self) -> None:
+        output = self._graph.plan.output
+        for slot, constant in output.constants.items():
+            self._values[slot] = self._graph.hub.packer.copy(constant)
+        for whole in output.wholes:
+            self._values[whole.slot] = [parts[whole.part] for parts in self._items[whole.edge]]
+        self._items = {}
+
+    def halt(self) -> None:
+        self._values.clear()
+        self._items = {}
+        if self._late_timer is not None:
+            self._late_timer.cancel()
+        if (route := self._route) is None:
+            self.release()
+            return
+        installation = route.installation
+        self._holders = {link for link in route.links if not link.closed}
+        for link in self._holders:
+            link.send(frames.CANCEL, installation.number, self._number)
+        installation.sequencer.forget(self._number)
+        installation.meetings.forget(self._number)
+        if self._holders:
+            self._graph.hub.flush()
+        else:
+            self.forget()
+
+    def on_deaths(self) -> None:
+        """Some actor may have died."""
+        assert self._route is not None
+        for member in self._route.members:
+            if member.death is not None:
+                self.fail(ActorDiedError(member.death))
+                if member.link in self._holders:
+                    self.on_let_go(member.link)
+
+    def on_let_go(self, link: Link) -> None:
+        self._holders.discard(link)
+        if not self._holders:
+            self.forget()
+
+    def forget(self) -> None:
+        self._leave_route()
+        self.release()
+
+    def _leave_route(self) -> None:
+        assert self._route is not None
+        installation = self._route.installation
+        del installation.requests[self._number]
+        if installation.routes > 1:
+            self._route.add_load(-1)
+        if installation.meetings.arrivals:
+            installation.meetings.forget(self._number)
+        if installation.retired:
+            installation.uninstall_if_unused()

@@ -1,0 +1,194 @@
+"""An installation is a graph as it is loaded on one set of processes, with its links and process groups.
+
+It is never repaired. When a replica comes back, the graph gets a new one, and the old one stays until what runs on its
+surviving replicas has ended. So nothing from before a death can be mistaken for something after it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from aiodag.channels import frames
+from aiodag.channels.failures import summarize, unpack_failure
+from aiodag.channels.link import Link
+from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
+from aiodag.compiler.plan import CALLER, Program
+from aiodag.driver.meetings import Meetings
+from aiodag.driver.members import Member
+from aiodag.driver.replicas import Replica
+from aiodag.driver.sequencer import Sequencer
+from aiodag.driver.together import all_or_none
+from aiodag.errors import CollectiveError, GraphError
+
+if TYPE_CHECKING:
+    from aiodag.driver.graph_requests import GraphRequest
+    from aiodag.driver.graphs import OpenGraph
+
+_MOST_ROUTES = 1 << 24
+"""A request's number is a count times this, in 64 bits."""
+
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One replica for each place."""
+
+    installation: Installation
+    number: int
+    replicas: list[Replica]
+    members: list[Member]
+    links: list[Link]
+
+    def death(self) -> str | None:
+        return next((member.death for member in self.members if member.death), self.installation.breakage)
+
+    def add_load(self, change: int) -> None:
+        for replica in self.replicas:
+            replica.load += change
+
+
+class Installation:
+    def __init__(self, graph: OpenGraph, replicas: Sequence[Sequence[Replica]]) -> None:
+        """`replicas` are by place, and must be up."""
+        self.number = next(_numbers)
+        self.requests: dict[int, GraphRequest] = {}
+        self.sequences = 0
+        self.retired = False
+        self.breakage: str | None = None
+        """Why its process groups cannot be used."""
+        self.members = [[each.leader for each in choices if each.leader] for choices in replicas]
+        self.counter = itertools.count(1)
+        self._graph = graph
+        self._plan = plan = graph.plan
+        self._replicas = replicas
+        self._replica_of = {each.leader.link: each for choices in replicas for each in choices if each.leader}
+        self._turn = 0
+        self._listeners: dict[int, list[socket.socket]] = {}
+        self.placement = self._place()
+        self.routes = self.placement.routes
+        if self.routes > _MOST_ROUTES:
+            raise GraphError(f"the actors' replicas multiply to {self.routes} routes, and the limit is {_MOST_ROUTES}")
+        self._route = functools.lru_cache(1024)(self._make_route)
+        self.only_route = self._route(0) if self.routes == 1 else None
+        self.meetings = Meetings(self.number, plan, graph.directory, graph.fleet.barriers, graph.is_call)
+        couriers: dict[int, Any] = {place: self.members[place][0].courier() for place in self.placement.couriers}
+        self.sequencer = Sequencer(self.number, plan, couriers, [bool(each[0].gpu) for each in self.members])
+
+    def _place(self) -> Placement:
+        gpus = [members[0].gpu for members in self.members]
+        transports = resolve_transports(self._plan, gpus, self._graph.fleet.launcher.shares_memory)
+        groups = []
+        for places, backends in needed_groups(self._plan, transports, gpus).items():
+            listener = socket.create_server(("127.0.0.1", 0))
+            self._listeners.setdefault(places[0], []).append(listener)
+            groups.append(GroupSetup(places, tuple(sorted(backends)), listener.getsockname()[1]))
+        edges = [self._plan.edges[number] for number in transports]
+        couriers = {place for edge in edges for place in (edge.sender, edge.receiver)}
+        couriers |= {place for group in groups for place in group.places}
+        numbers = [[member.number for member in members] for members in self.members]
+        return Placement(numbers, transports, groups, frozenset(couriers))
+
+    def _make_route(self, number: int) -> Route:
+        picks = list(enumerate(self.placement.replicas_on(number)))
+        members = [self.members[place][pick] for place, pick in picks]
+        replicas = [self._replicas[place][pick] for place, pick in picks]
+        return Route(self, number, replicas, members, [member.link for member in members])
+
+    def least_busy_route(self) -> Route:
+        """Ties go to each replica in turn."""
+        self._turn += 1
+        picks = [
+            min(
+                (members[at].death is not None, replicas[at].load, (at - self._turn) % len(members), at)
+                for at in range(len(members))
+            )[-1]
+            for replicas, members in zip(self._replicas, self.members, strict=True)
+        ]
+        return self._route(self.placement.route_through(picks))
+
+    @property
+    def usable(self) -> bool:
+        return self.breakage is None and all(any(not each.death for each in members) for members in self.members)
+
+    async def install(self) -> None:
+        self._graph.fleet.graphs[self.number] = self._on_frame
+        await all_or_none(
+            self._install(program, member) for program in self._plan.programs for member in self.members[program.place]
+        )
+
+    async def _install(self, program: Program, member: Member) -> None:
+        places = {place for edge in program.edges for place in (edge.sender, edge.receiver)}
+        for place in places - {CALLER, program.place}:
+            for peer in self.members[place]:
+                member.join(peer)
+        try:
+            packed = member.hub.packer.pack((program, self.placement))
+        except Exception as error:
+            raise GraphError(f"a constant bound on {member.name} cannot be pickled: {summarize(error)}") from error
+        await member.ask(frames.INSTALL, self.number, packed, self._listeners.pop(program.place, []))
+
+    def uninstall(self) -> None:
+        self.retired = False
+        self._graph.fleet.graphs.pop(self.number, None)
+        self._graph.installations.discard(self)
+        for listener in itertools.chain(*self._listeners.values()):
+            listener.close()
+        for link in self._replica_of:
+            link.send(frames.UNINSTALL, self.number)
+        for request in list(self.requests.values()):
+            request.forget()
+
+    def uninstall_if_unused(self) -> None:
+        if self.retired and not self.requests and not self.sequences:
+            self.uninstall()
+
+    def disband(self, cause: str) -> None:
+        """Every survivor must abort its groups, or it could wait for one that has given up."""
+        if self.breakage is None:
+            self.breakage = cause
+            for place in self.placement.couriers:
+                self.members[place][0].link.send(frames.DISBAND, self.number)
+
+    def _on_frame(self, link: Link, kind: int, number: int, edge: int, payload: Any) -> None:
+        request = self.requests.get(number)
+        if kind >= frames.READY:
+            self._on_report(link, kind, number, request if request and not request.settled else None, edge, payload)
+        elif request is None:
+            return
+        elif request.settled:
+            if kind == frames.RELEASED:
+                request.on_let_go(link)
+        elif kind == frames.VALUE:
+            request.on_value(self._plan.edges[edge], payload)
+        elif kind == frames.ITEM:
+            request.on_item(self._plan.edges[edge], payload)
+        elif kind == frames.FAILED:
+            request.on_failed(unpack_failure(payload), follows_items=bool(edge))
+        elif kind == frames.END and payload:
+            request.on_broken_off()
+        elif kind != frames.BEGIN:
+            request.count_ending()
+
+    def _on_report(
+        self, link: Link, kind: int, number: int, request: GraphRequest | None, ticket: int, payload: Any
+    ) -> None:
+        if kind == frames.READY:
+            try:
+                self.sequencer.on_ready(number, request is not None, ticket, payload)
+            except CollectiveError as error:
+                assert request is not None
+                request.fail(error.with_traceback(None))
+        elif kind == frames.ARRIVE:
+            self.meetings.on_arrive(link, self._replica_of[link], number, request is not None, ticket, payload)
+        elif kind == frames.WITHDRAW:
+            self.meetings.on_withdraw(link, number, ticket)
+        elif kind == frames.BROKEN:
+            self._graph.on_broken(self, f"a transfer or collective failed on {self._replica_of[link].name}: {payload}")
+        else:
+            self._graph.add_figures(payload)

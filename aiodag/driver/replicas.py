@@ -1,0 +1,177 @@
+"""Keeps one replica of an actor running: one process, or one for each rank, which live and die together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from typing import Protocol
+
+from aiodag.channels.failures import summarize
+from aiodag.channels.hub import Hub
+from aiodag.channels.link import Link
+from aiodag.driver.members import Member
+from aiodag.driver.together import all_or_none
+from aiodag.errors import ActorDiedError
+from aiodag.graph.actors import Actor
+from aiodag.launchers.base import Launcher, Seat
+from aiodag.worker.worker import RankSetup
+
+logger = logging.getLogger("aiodag")
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 5.0
+_STEADY_SECONDS = 10.0
+"""A replica that has lived this long is restarted after the shortest pause again."""
+_MOST_FAILED_STARTS = 3
+
+
+class Grounds(Protocol):
+    """What the replicas of one fleet share."""
+
+    launcher: Launcher
+    hub: Hub
+    by_link: dict[Link, Member]
+
+
+def seats_for(actor: Actor, name: str) -> list[list[Seat]]:
+    """By replica and rank."""
+    options = actor._options
+    replicas = [f"{name}[{index}]" for index in range(options.replicas)] if options.replicas > 1 else [name]
+    return [
+        [Seat(actor, f"{replica} rank {rank}" if options.ranks > 1 else replica) for rank in range(options.ranks)]
+        for replica in replicas
+    ]
+
+
+class Replica:
+    def __init__(self, seats: list[Seat], grounds: Grounds) -> None:
+        """The launcher must have prepared the seats."""
+        self.name = seats[0].name.removesuffix(" rank 0")
+        self.leader: Member | None = None
+        """The process that takes its calls, while it is up."""
+        self.pid: int | None = None
+        self.loss: str | None = None
+        """Why it will not come back."""
+        self.restarts = 0
+        self.load = 0
+        """Its requests and open sequences, in graphs that have a choice of replicas."""
+        self.watchers: set[Callable[[], None]] = set()
+        """Told when it comes up, goes down or is lost."""
+        self._seats = seats
+        self._grounds = grounds
+        self._members: list[Member] = []
+        self._start_error: Exception | None = None
+        self._changed = asyncio.Event()
+        self._ending = asyncio.Event()
+        self._stopping = False
+        self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")
+        self.life.add_done_callback(lambda _: self._lose(f"the actor {self.name} was stopped"))
+
+    async def started(self) -> None:
+        while self.leader is None:
+            if self.loss is not None:
+                raise self._start_error or ActorDiedError(self.loss)
+            await self._changed.wait()
+
+    def stop(self) -> None:
+        """`life` ends once nothing of it is left."""
+        self._stopping = True
+        self._ending.set()
+        if self.leader is None:
+            self.life.cancel()
+
+    async def _live(self) -> None:
+        loop = asyncio.get_running_loop()
+        pause, failed_starts = _FIRST_PAUSE, 0
+        while True:
+            born = loop.time()
+            try:
+                await self._start()
+                failed_starts = 0
+                await self._ending.wait()
+            except Exception as error:
+                failed_starts += 1
+                self._on_failed_start(error, failed_starts)
+            finally:
+                await self._end_members()
+            if self._stopping or self.loss is not None:
+                return
+            pause = _FIRST_PAUSE if loop.time() - born > _STEADY_SECONDS and not failed_starts else pause
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self.restarts += 1
+
+    async def _start(self) -> None:
+        grounds = self._grounds
+        self._ending.clear()
+        if self.restarts:
+            await grounds.launcher.prepare(self._seats)
+        self._members = [
+            Member(seat, grounds.launcher, grounds.hub, grounds.by_link, ranks, sockets, self._on_death)
+            for seat, (ranks, sockets) in zip(self._seats, _join_ranks(len(self._seats)), strict=True)
+        ]
+        await all_or_none(member.started() for member in self._members)
+        for member in self._members:
+            if member.death is not None:
+                raise ActorDiedError(member.death)
+        self.leader = self._members[0]
+        self.pid = self.leader.pid
+        self._announce()
+
+    def _on_failed_start(self, error: Exception, count: int) -> None:
+        cause = f"the actor {self.name} failed to restart: {summarize(error)}"
+        if not self.restarts:
+            self._start_error = error
+        else:
+            logger.error("%s", cause)
+        if not self.restarts or count >= _MOST_FAILED_STARTS or not self._may_restart():
+            self._lose(cause)
+
+    def _may_restart(self) -> bool:
+        limit = self._seats[0].actor._options.max_restarts
+        return limit is None or limit < 0 or self.restarts < limit
+
+    def _on_death(self, member: Member) -> None:
+        if self.leader is None or self._stopping or self.life.cancelling():
+            return
+        assert member.death is not None
+        self.leader = None
+        self._ending.set()
+        for each in self._members:
+            each.kill(member.death)
+        if self._may_restart():
+            logger.warning("%s; it will be restarted", member.death)
+            self._announce()
+        else:
+            self._lose(member.death)
+
+    def _lose(self, cause: str) -> None:
+        if self.loss is None:
+            self.leader, self.loss = None, cause
+            self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+        for watcher in list(self.watchers):
+            watcher()
+
+    async def _end_members(self) -> None:
+        for member in self._members:
+            member.stop()
+        while lives := [member.life for member in self._members if not member.life.done()]:
+            with contextlib.suppress(asyncio.CancelledError):  # `stop` has been noted, and they end soon.
+                await asyncio.wait(lives)
+
+
+def _join_ranks(size: int) -> list[tuple[RankSetup | None, list[socket.socket]]]:
+    """What each rank needs to find the others. Rank 0 gets the store's listener, and a link to each of the rest."""
+    if size == 1:
+        return [(None, [])]
+    listener = socket.create_server(("127.0.0.1", 0))
+    pairs = [socket.socketpair() for _ in range(size - 1)]
+    sockets = [[listener, *(ours for ours, _ in pairs)], *([theirs] for _, theirs in pairs)]
+    return [(RankSetup(rank, size, listener.getsockname()[1]), sockets[rank]) for rank in range(size)]

@@ -1,0 +1,77 @@
+"""Hints say how tensors travel between actors, and what they must look like."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from aiodag.errors import GraphError
+
+TRANSPORTS = ("auto", "nccl", "gloo", "cuda_ipc", "shm")
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchTensorType:
+    """For `node.with_type_hint`. It applies to every tensor in the value. In `shape`, None or -1 is any length."""
+
+    shape: Sequence[int | None] | None = None
+    dtype: Any = None
+    transport: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.transport not in TRANSPORTS:
+            raise GraphError(f"transport must be one of {', '.join(TRANSPORTS)}; not {self.transport!r}")
+        if self.shape is not None:
+            if not isinstance(self.shape, list | tuple) or not all(map(_is_length, self.shape)):
+                raise GraphError(f"shape must be a tuple of lengths, with None for any; not {self.shape!r}")
+            object.__setattr__(self, "shape", tuple(self.shape))
+        if self.dtype is not None and not isinstance(self.dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+            raise GraphError(f"dtype must be one of torch's, such as torch.float16; not {self.dtype!r}")
+
+
+def _is_length(length: Any) -> bool:
+    return length is None or (type(length) is int and length >= -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hint:
+    """A type for the part of a source's value that `path` leads to."""
+
+    path: tuple[Any, ...]
+    type: TorchTensorType
+
+    @property
+    def checks(self) -> bool:
+        return self.type.shape is not None or self.type.dtype is not None
+
+    def mismatch(self, value: Any) -> str | None:
+        """What was found and what was expected, if they differ."""
+        for key in self.path:
+            value = value[key]
+        tensors = list(_tensors_in(value))
+        shape, dtype = self.type.shape, self.type.dtype
+        expected = ", ".join(
+            f"{name} {each}" for name, each in (("shape", shape), ("dtype", dtype)) if each is not None
+        )
+        if not tensors:
+            return f"{type(value).__name__}, but its hint says a tensor of {expected}"
+        for tensor in tensors:
+            if dtype not in (None, tensor.dtype) or not (shape is None or _fits(tensor.shape, shape)):
+                return f"a tensor of shape {tuple(tensor.shape)}, dtype {tensor.dtype}, but its hint says {expected}"
+        return None
+
+
+def _fits(actual: Sequence[int], shape: Sequence[int | None]) -> bool:
+    return len(actual) == len(shape) and all(want in (None, -1, have) for have, want in zip(actual, shape, strict=True))
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

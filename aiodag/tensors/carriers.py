@@ -1,0 +1,78 @@
+"""A carrier moves tensors' bytes along one edge. The rest of a value takes the link, as on any edge."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from aiodag.tensors.groups import Group
+from aiodag.tensors.lanes import Lane, as_bytes
+
+Launch = Callable[[], None]
+"""What the sender's courier does in its turn."""
+Announce = Callable[[Any, Launch], None]
+"""Has the receiver's courier call `receive` with this header, in the same turn."""
+
+
+class Carrier(abc.ABC):
+    lane: Lane
+
+    def takes(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == self.lane.device
+
+    @abc.abstractmethod
+    def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
+        """On the sender's own thread. The tensors are captured before this returns."""
+
+    @abc.abstractmethod
+    def receive(self, header: Any) -> list[torch.Tensor]:
+        """On the receiver's courier. Gives each tensor's bytes, once all have arrived."""
+
+    @abc.abstractmethod
+    def receipt(self, header: Any) -> int | None:
+        """What the sender's `on_receipt` must be given once `receive` has returned, if anything."""
+
+    @abc.abstractmethod
+    def on_receipt(self, receipt: int) -> None: ...
+
+
+class GroupCarrier(Carrier):
+    """Over a process group of the edge's two actors."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._peer = 1 - group.rank
+        self.lane = group.lane
+
+    def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
+        captured: Future[tuple[list[torch.Tensor], Any]] = Future()
+
+        def launch() -> None:
+            copies, mark = captured.result()
+            with self.lane.after(mark):
+                for copy in copies:
+                    self._group.finish(self._group.backend.send([copy], self._peer, 0))
+
+        # First, so that the turn is agreed on while the copies are made.
+        announce([tensor.nbytes for tensor in tensors], launch)
+        try:
+            captured.set_result(([as_bytes(self.lane.capture(tensor)) for tensor in tensors], self.lane.mark()))
+        except Exception as error:
+            captured.set_exception(error)
+
+    def receive(self, header: list[int]) -> list[torch.Tensor]:
+        with self.lane.after(None):
+            buffers = [torch.empty(size, dtype=torch.uint8, device=self.lane.device) for size in header]
+            for buffer in buffers:
+                self._group.finish(self._group.backend.recv([buffer], self._peer, 0))
+        return buffers
+
+    def receipt(self, header: Any) -> None:
+        """The sender's copies are its own to free."""
+
+    def on_receipt(self, receipt: int) -> None:
+        raise AssertionError("a process group gives no receipts")

@@ -1,0 +1,83 @@
+"""Runs one rank's part of a round. The ranks have agreed on the tensor, and it is a private, contiguous copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from aiodag.graph.rounds import ReduceOp, Round
+from aiodag.tensors.groups import Group
+from aiodag.tensors.lanes import as_bytes
+
+
+def run_round(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor | None:
+    operation = _OPERATIONS[round.operation]
+    if round.op is not ReduceOp.AVG:
+        return operation(round, group, tensor)
+    # The sum of half-precision numbers can overflow where their mean does not.
+    total = operation(round, group, tensor.float() if tensor.dtype is torch.float16 else tensor)
+    return None if total is None else total.div_(group.size).to(tensor.dtype)
+
+
+def _options(options: Any, round: Round) -> Any:
+    if round.op is not None:
+        options.reduceOp = getattr(dist.ReduceOp, "SUM" if round.op is ReduceOp.AVG else round.op.name)
+    if round.root is not None:
+        options.rootRank = round.root
+    return options
+
+
+def _launch(group: Group, tensor: torch.Tensor, launch: Callable[[], Any]) -> None:
+    if tensor.numel():
+        group.finish(launch())
+
+
+def _allreduce(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    _launch(group, tensor, lambda: group.backend.allreduce([tensor], _options(dist.AllreduceOptions(), round)))
+    return tensor
+
+
+def _reduce(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor | None:
+    _launch(group, tensor, lambda: group.backend.reduce([tensor], _options(dist.ReduceOptions(), round)))
+    return tensor if group.rank == round.root else None
+
+
+def _reducescatter(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    shard = tensor.new_empty(len(tensor) // group.size, *tensor.shape[1:])
+    options = _options(dist.ReduceScatterOptions(), round)
+    _launch(group, tensor, lambda: group.backend.reduce_scatter([shard], [list(tensor.chunk(group.size))], options))
+    return shard
+
+
+def _allgather(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    tensor = torch.atleast_1d(tensor)
+    joined = tensor.new_empty(len(tensor) * group.size, *tensor.shape[1:])
+    _launch(
+        group, tensor, lambda: group.backend.allgather([list(as_bytes(joined).chunk(group.size))], [as_bytes(tensor)])
+    )
+    return joined
+
+
+def _alltoall(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    swapped, options = torch.empty_like(tensor), dist.AllToAllOptions()
+    _launch(group, tensor, lambda: group.backend.alltoall_base(as_bytes(swapped), as_bytes(tensor), [], [], options))
+    return swapped
+
+
+def _broadcast(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    options = _options(dist.BroadcastOptions(), round)
+    _launch(group, tensor, lambda: group.backend.broadcast([as_bytes(tensor)], options))
+    return tensor
+
+
+_OPERATIONS: dict[str, Callable[[Round, Group, torch.Tensor], torch.Tensor | None]] = {
+    "allreduce": _allreduce,
+    "reduce": _reduce,
+    "reducescatter": _reducescatter,
+    "allgather": _allgather,
+    "alltoall": _alltoall,
+    "broadcast": _broadcast,
+}

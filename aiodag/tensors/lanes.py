@@ -1,0 +1,70 @@
+"""A lane is where a transfer runs beside an actor's own work: for the CPU just a thread, for a GPU also a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor. As bytes, every dtype can travel on every backend."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+class Lane:
+    device = "cpu"
+
+    def capture(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy, made in turn with the actor's own work."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device).copy_(tensor.detach())
+
+    def mark(self) -> Any:
+        """On the actor's thread: stands for all that it has asked of the device so far."""
+
+    @contextlib.contextmanager
+    def after(self, mark: Any) -> Iterator[None]:
+        """On the courier's thread: what runs inside comes after `mark`, and has ended on return."""
+        yield
+
+    def follow(self, work: Any) -> None:
+        """Wait for a process group's work in whatever way is quicker than asking the work itself."""
+
+    def adopt(self, tensor: torch.Tensor) -> None:
+        """On the actor's thread, before it uses a tensor that the courier made."""
+
+
+class CudaLane(Lane):
+    """Every wait is for one event, never for the whole device."""
+
+    device = "cuda"
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+
+    def mark(self) -> Any:
+        return torch.cuda.current_stream().record_event()
+
+    @contextlib.contextmanager
+    def after(self, mark: Any) -> Iterator[None]:
+        with torch.cuda.stream(self._stream):
+            if mark is not None:
+                self._stream.wait_event(mark)
+            yield
+            self._stream.record_event().synchronize()
+
+    def follow(self, work: Any) -> None:
+        work.wait()  # This only makes the stream wait.
+        self._stream.record_event().synchronize()
+
+    def adopt(self, tensor: torch.Tensor) -> None:
+        # Once freed, its memory would otherwise go to the next transfer while the actor's kernels still read it.
+        tensor.record_stream(torch.cuda.current_stream())
+
+
+@functools.cache
+def lane_for(device: str) -> Lane:
+    return CudaLane() if device == "cuda" else Lane()

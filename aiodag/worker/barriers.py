@@ -1,0 +1,75 @@
+"""Barriers, as an actor sees them. The caller counts the arrivals and keeps the time."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import pickle
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from aiodag.channels import frames
+from aiodag.channels.link import Link
+from aiodag.errors import CollectiveError
+from aiodag.graph.actors import Actor, ActorReference
+
+if TYPE_CHECKING:
+    from aiodag.worker.runs import Run
+
+current_run: ContextVar[Run | None] = ContextVar("aiodag_run", default=None)
+"""Set in the task of each call."""
+
+
+async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
+    """In an async method: wait until each of these actors, this one among them, has called it with the same set.
+
+    They are names or declared actors. Calls pair up in order within one request, and those made under `dag.call`
+    pair among themselves. A call that is cancelled withdraws. So does one that times out, with a CollectiveError.
+    """
+    if (run := current_run.get()) is None:
+        raise CollectiveError("aiodag.barrier works only in an async method that a graph or dag.call has called")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise CollectiveError(f"a barrier's timeout must be a number of seconds, or None; not {timeout!r}")
+    listed: list[Any] = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [None]
+    if not all(isinstance(each, str | Actor | ActorReference) for each in listed):
+        raise CollectiveError(f"a barrier takes a list of actors or of their names, not {names!r}")
+    keys = [each if isinstance(each, str) else (each._origin, repr(each)) for each in listed]
+    await run.graph.arrivals.wait(run.request, keys, timeout)
+
+
+class Arrivals:
+    """One graph's calls that wait at barriers on this actor."""
+
+    def __init__(self, graph: int, caller: Link) -> None:
+        self._graph = graph
+        self._caller = caller
+        self._tickets = itertools.count()
+        self._waiting: dict[int, asyncio.Future[str | None]] = {}
+        self._closed = False
+
+    async def wait(self, request: int, where: int | list[Any], timeout: float | None = None) -> None:
+        """`where` is a list of actors, or the number of a call in a round."""
+        if self._closed:
+            raise CollectiveError("the barrier's graph is closed")
+        ticket = next(self._tickets)
+        answer = self._waiting[ticket] = asyncio.get_running_loop().create_future()
+        self._caller.send(frames.ARRIVE, self._graph, request, ticket, pickle.dumps((where, timeout)))
+        self._caller.flush()
+        try:
+            refusal = await answer
+        finally:
+            if self._waiting.pop(ticket, None):
+                self._caller.send(frames.WITHDRAW, self._graph, request, ticket)
+                self._caller.flush()
+        if refusal is not None:
+            raise CollectiveError(refusal)
+
+    def on_answer(self, ticket: int, refusal: str | None) -> None:
+        if (answer := self._waiting.pop(ticket, None)) and not answer.done():
+            answer.set_result(refusal)
+
+    def close(self) -> None:
+        self._closed = True
+        for ticket in list(self._waiting):
+            self.on_answer(ticket, "the barrier's graph is closed")

@@ -1,0 +1,146 @@
+"""Actors of several processes, and deaths inside collectives."""
+
+import asyncio
+import os
+import random
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import aiodag
+from tests.kit import Kit
+from tests.support import is_running, until
+
+
+class Total:
+    def __init__(self, journal):
+        self.journal, self.value = journal, 0
+
+    def close(self):
+        self.journal.write(f"rank {dist.get_rank()} closed {self.value}")
+
+
+@aiodag.actor(ranks=3)
+class Ranked:
+    def __init__(self):
+        self.rank = dist.get_rank()
+        self.seen = []
+
+    def gathered(self, value):
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    def step(self, number, raising=()):
+        if self.rank in raising:
+            raise ValueError(f"no {number}")
+        self.seen.append(number)
+        dist.all_reduce(total := torch.tensor(number + self.rank))
+        return int(total)
+
+    def alone(self, raising):
+        if self.rank == raising:
+            raise KeyError("alone")
+
+    def histories(self):
+        return self.gathered(self.seen)
+
+    def pids(self):
+        return self.gathered(os.getpid())
+
+    def add(self, tensor, totals):
+        totals[0].value += int(tensor.sum()) * self.rank
+        return self.gathered(totals[0].value)
+
+
+@pytest.fixture
+def processes(launcher):
+    if launcher == "inline":
+        pytest.skip("ranks are processes")
+
+
+async def test_all_ranks_see_the_same_calls_whatever_is_cancelled(compiled, processes, journal):
+    ranked, chance = Ranked.bind(), random.Random(0)
+    with aiodag.InputNode() as inp:
+        graph = ranked.step.bind(inp.number, inp.raising)
+    with aiodag.InputNode() as inp:
+        stateful = ranked.add.bind(inp, [aiodag.State(lambda: Total(journal))])
+    async with compiled(graph) as dag, compiled(stateful) as adding:
+        futures = [dag.execute(number=number) for number in range(300)]
+        await futures[0]
+        for future in chance.sample(futures, 150):
+            future.cancel()
+        await asyncio.wait(futures)
+        assert all(each.cancelled() or each.result() == 3 * number + 3 for number, each in enumerate(futures))
+        with pytest.raises(ValueError, match="no 5"):
+            await dag.execute(number=5, raising=[0, 1, 2])
+        (histories,) = await dag.call(ranked.histories)
+        assert histories[0] == histories[1] == histories[2] == sorted(histories[0])
+        assert 150 <= len(histories[0]) < 300
+
+        async with adding.sequence() as sequence:
+            assert await sequence.execute(torch.ones(100_000)) == [0, 100_000, 200_000]
+            assert await sequence.execute(torch.ones(1)) == [0, 100_001, 200_002]
+        await until(lambda: len(journal.entries) == 3)
+        assert sorted(journal.entries) == ["rank 0 closed 0", "rank 1 closed 100001", "rank 2 closed 200002"]
+        assert dag.stats().actors["Ranked"].restarts == 0
+
+
+async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, processes):
+    ranked = Ranked.options(ranks=2).bind()
+    with aiodag.InputNode() as inp:
+        graph = ranked.step.bind(inp.number, inp.raising)
+    async with compiled(graph) as dag:
+
+        async def kill_rank_1():
+            future = dag.execute(number=0, raising=[0])
+            os.kill(pids[1], signal.SIGKILL)
+            await future
+
+        for fault, message in [
+            (lambda: dag.execute(number=7, raising=[1]), "rank 1 raised ValueError: no 7 in step, while other ranks"),
+            (lambda: dag.call(ranked.alone, 0), "rank 0 raised KeyError"),
+            (kill_rank_1, "Ranked rank 1 died"),
+        ]:
+            (pids,) = await dag.call(ranked.pids)
+            with pytest.raises(aiodag.ActorDiedError, match=message):
+                await fault()
+            assert await dag.execute(number=1) == 3
+            await until(lambda: not any(map(is_running, pids)))  # noqa: B023
+        assert dag.stats().actors["Ranked"].restarts == 3
+
+
+async def test_a_constructor_that_fails_on_one_rank_fails_compile():
+    @aiodag.actor(ranks=2)
+    class Uneven:
+        def __init__(self):
+            if dist.get_rank():
+                raise OSError("no weights")
+            dist.barrier()
+
+        def run(self):
+            pass
+
+    with aiodag.InputNode():
+        graph = Uneven.bind().run.bind()
+    with pytest.raises(OSError, match="no weights"):
+        await aiodag.compile(graph, launcher="local")
+    with pytest.raises(aiodag.GraphError, match='use launcher="local"'):
+        await aiodag.compile(graph, launcher="inline")
+
+
+async def test_no_survivor_hangs_when_one_of_four_dies_inside_a_collective(compiled, processes):
+    actors = [Kit.options(name=f"w{rank}").bind() for rank in range(4)]
+    with aiodag.InputNode():
+        sums = aiodag.collective.allreduce.bind([each.apply.bind(torch.ones, 2 << 20) for each in actors])
+        graph = actors[0].apply.bind(torch.mean, sums[0])
+    async with compiled(graph) as dag:
+        futures = [dag.execute() for _ in range(12)]
+        await futures[0]
+        os.kill(dag.stats().actors["w2"].pid, signal.SIGKILL)
+        results = await asyncio.gather(*futures, return_exceptions=True)
+        assert all(isinstance(each, aiodag.ActorDiedError) or each == 4 for each in results)
+        assert "w2 died" in str(results[-1])
+        assert await dag.execute() == 4
