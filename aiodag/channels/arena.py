@@ -124,6 +124,13 @@ def _lease_type(size: int) -> Any:
     return Lease
 
 
+def lease(memory: mmap.mmap, start: int, size: int, on_death: Callable[[], None]) -> memoryview:
+    """`on_death` is called, on any thread, once nothing can reach these bytes any more."""
+    leased = _lease_type(size).from_buffer(memory, start)
+    leased.on_death = on_death
+    return memoryview(leased).cast("B")
+
+
 class ReceivingArena:
     def __init__(self, on_free: Callable[[Slab], None]) -> None:
         """`on_free` may be called on any thread."""
@@ -140,9 +147,7 @@ class ReceivingArena:
 
     def view(self, index: int, start: int, sizes: list[int]) -> list[memoryview]:
         memory, size = self._segments[index], _slab_size(sizes)
-        lease = _lease_type(size).from_buffer(memory, start)
-        lease.on_death = functools.partial(self._release, memory, index, start, size)
-        slab = memoryview(lease).cast("B")
+        slab = lease(memory, start, size, functools.partial(self._release, memory, index, start, size))
         parts, offset = [], 0
         for length in sizes:
             parts.append(slab[offset : offset + length])

@@ -66,7 +66,7 @@ class GroupCarrier(Carrier):
 
     def receive(self, header: list[int]) -> list[torch.Tensor]:
         with self.lane.after(None):
-            buffers = [torch.empty(size, dtype=torch.uint8, device=self.lane.device) for size in header]
+            buffers = [self.lane.empty([size], torch.uint8) for size in header]
             for buffer in buffers:
                 self._group.finish(self._group.backend.recv([buffer], self._peer, 0))
         return buffers

@@ -46,7 +46,7 @@ def _reduce(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor | 
 
 
 def _reducescatter(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
-    shard = tensor.new_empty(len(tensor) // group.size, *tensor.shape[1:])
+    shard = group.lane.empty([len(tensor) // group.size, *tensor.shape[1:]], tensor.dtype)
     options = _options(dist.ReduceScatterOptions(), round)
     _launch(group, tensor, lambda: group.backend.reduce_scatter([shard], [list(tensor.chunk(group.size))], options))
     return shard
@@ -54,7 +54,7 @@ def _reducescatter(round: Round, group: Group, tensor: torch.Tensor) -> torch.Te
 
 def _allgather(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
     tensor = torch.atleast_1d(tensor)
-    joined = tensor.new_empty(len(tensor) * group.size, *tensor.shape[1:])
+    joined = group.lane.empty([len(tensor) * group.size, *tensor.shape[1:]], tensor.dtype)
     _launch(
         group, tensor, lambda: group.backend.allgather([list(as_bytes(joined).chunk(group.size))], [as_bytes(tensor)])
     )
@@ -62,7 +62,7 @@ def _allgather(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor
 
 
 def _alltoall(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
-    swapped, options = torch.empty_like(tensor), dist.AllToAllOptions()
+    swapped, options = group.lane.empty(tensor.shape, tensor.dtype), dist.AllToAllOptions()
     _launch(group, tensor, lambda: group.backend.alltoall_base(as_bytes(swapped), as_bytes(tensor), [], [], options))
     return swapped
 

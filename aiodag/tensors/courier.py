@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
+import sys
 import threading
 from concurrent.futures import Future
 
@@ -42,6 +44,7 @@ class Courier:
         formed.set_running_or_notify_cancel()
 
         def form() -> None:
+            _make_new_threads_patient()
             try:
                 formed.set_result(form_groups(program.place, placement, listeners))
             except Exception as error:
@@ -81,3 +84,10 @@ class Courier:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._socket.close()
+
+
+def _make_new_threads_patient() -> None:
+    """Gloo's thread spins on a lock. If it preempted the lock's holder when it woke, it would waste a time slice."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+
+from aiodag.tensors.pool import Pool
+
+_POOLED_FROM = 256 << 10
+_pool = Pool()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -18,9 +24,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 class Lane:
     device = "cpu"
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if (size := math.prod(shape) * dtype.itemsize) < _POOLED_FROM:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return _pool.take(size).view(dtype).view(shape)
+
     def capture(self, tensor: torch.Tensor) -> torch.Tensor:
         """A contiguous copy, made in turn with the actor's own work."""
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device).copy_(tensor.detach())
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
     def mark(self) -> Any:
         """On the actor's thread: stands for all that it has asked of the device so far."""
@@ -44,6 +55,9 @@ class CudaLane(Lane):
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cuda")
 
     def mark(self) -> Any:
         return torch.cuda.current_stream().record_event()

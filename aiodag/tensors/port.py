@@ -110,7 +110,7 @@ class Port:
             shape, dtype, device = pickle.loads(agreed)
             group = self._groups["nccl" if device == "cuda" else "gloo", call.round_places]
             with group.lane.after(mark):
-                own = torch.empty(shape, dtype=getattr(torch, dtype), device=device) if tensor is None else tensor
+                own = group.lane.empty(shape, getattr(torch, dtype)) if tensor is None else tensor
                 result = run_round(round, group, own)
             self._on_loop(_resolve, outcome, result)
 

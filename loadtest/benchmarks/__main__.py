@@ -38,6 +38,14 @@ _COSTS = [
     ("actor_megabytes", "that actor's memory, MB", 60),
     ("growth_megabytes", "growth of the caller and three actors over a million requests, MB", 5),
 ]
+# The key, the work, the baseline's key, the baseline, and the upper limit of the ratio of their times.
+_TENSORS = [
+    ("transfer", "4 MB transfer, one at a time", "transfer_baseline", "torch.distributed", 1.25),
+    ("overlapped", "4 MB transfer, four requests in flight", "transfer_baseline", "torch.distributed", 1.25),
+    ("allreduce", "4 MB allreduce, 2 ranks", "allreduce_baseline", "torch.distributed", 1.25),
+    ("barrier", "a request through a barrier of 3 actors", "barrier_baseline", "the 3-stage echo", 3),
+    ("cuda_ipc", "64 MB by CUDA IPC", "cuda_ipc_baseline", "through the host", 0.1),
+]
 
 
 def _figures(environment: Mapping[str, str], module: str, *arguments: str) -> Figures:
@@ -81,16 +89,39 @@ def _report_costs(own: Mapping[str, str]) -> bool:
     return not missed
 
 
+def _report_tensors(rounds: int, own: Mapping[str, str]) -> bool:
+    results = [_figures(own, "tensors") for _ in range(rounds)]
+    print("\n| work | µs | baseline | µs | ratio | in each round | limit |\n|---|--:|---|--:|--:|--:|--:|")
+    all_met = True
+    for key, work, baseline_key, baseline, limit in _TENSORS:
+        if key in results[0]:
+            ours, theirs = (statistics.median(each[name] for each in results) for name in (key, baseline_key))
+            ratios = [each[key] / each[baseline_key] for each in results]
+            all_met &= (met := statistics.median(ratios) <= limit)
+            print(
+                f"| {work} | {ours:,.0f} | {baseline} | {theirs:,.0f} | {statistics.median(ratios):.2f} "
+                f"| {min(ratios):.2f} to {max(ratios):.2f} | {limit}{'' if met else ', missed'} |"
+            )
+    return all_met
+
+
 def main() -> int:
+    own = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    parts = {
+        "ray": lambda: _compare(options.rounds, True, own),
+        "costs": lambda: _report_costs(own),
+        "tensors": lambda: _report_tensors(options.rounds, own),
+    }
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="one round of the in-process work")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--quick", action="store_true", help="one round of the in-process work beside Ray")
     options = parser.parse_args()
-    if not options.quick and shutil.which("wrk") is None:
+    if options.quick:
+        return int(not _compare(1, False, own))
+    if "ray" in options.only and shutil.which("wrk") is None:
         parser.error("the HTTP rows need wrk (on Debian, apt-get install wrk); --quick does not")
-    own = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    met = _compare(1 if options.quick else options.rounds, not options.quick, own)
-    return int(not ((options.quick or _report_costs(own)) and met))
+    return int(False in [parts[name]() for name in options.only])
 
 
 if __name__ == "__main__":

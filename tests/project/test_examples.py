@@ -2,11 +2,16 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
+import torch
 
+import aiodag
+from aiodag.client import Client
+from tests.service.serving import serve_command
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +33,8 @@ def programs(page):
     ("example", "printed"),
     [
         ("first_graph.py", ["['requests', 'between']"]),
+        ("pipeline_training.py", ["the gradients match"]),
+        ("sharded_training.py", ["the weights match"]),
         ("fan_out.py", ["{'sentiment': 'positive', 'topic': 'food'}", "{'sentiment': 'negative', 'topic': 'billing'}"]),
     ],
 )
@@ -42,6 +49,16 @@ def test_an_example_prints_the_right_answer(example, printed):
 def test_code_in_the_docs_prints_what_it_says(code, printed, tmp_path):
     (tmp_path / "app.py").write_text(code)
     assert run_python(tmp_path / "app.py") == printed
+
+
+async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_path):
+    example, x = ROOT / "examples/tensor_parallel.py", torch.randn(3, 4)
+    with serve_command(f"{example}:model", log=tmp_path / "log") as (_, url):
+        async with Client(url) as client:
+            with pytest.raises(aiodag.InvalidInputError, match="rows must have 4"):
+                await client.execute("model", x=[1.0])
+            result = await client.execute("model", x=x.tolist())
+    torch.testing.assert_close(result, runpy.run_path(str(example))["in_one_process"](x))
 
 
 def test_the_readmes_graph_runs_on_ray(ray_cluster, tmp_path):

@@ -187,7 +187,9 @@ async def test_stamps_match_under_random_cancellation_with_overlapping_groups(te
         await idle(dag)
 
 
-async def test_closing_during_rounds_and_transfers_is_clean(team, compiled):
+async def test_closing_during_rounds_and_transfers_is_clean(team, compiled, launcher):
+    if launcher == "inline":
+        pytest.skip("an aborted Gloo operation may keep its thread, which here would be this process's")
     hint = aiodag.TorchTensorType(transport="gloo")
     with aiodag.InputNode():
         sums = collective.allreduce.bind([each.apply.bind(torch.ones, 4 << 20) for each in team[:3]])
