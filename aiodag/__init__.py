@@ -15,13 +15,17 @@ from aiodag.errors import (
     OverloadedError,
 )
 from aiodag.graph.actors import actor
+from aiodag.graph.batching import batch
+from aiodag.graph.choices import either
 from aiodag.graph.flows import flow
 from aiodag.graph.hints import TorchTensorType
 from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
 from aiodag.graph.rounds import ReduceOp
+from aiodag.graph.skipping import SKIP
 from aiodag.worker.barriers import barrier
 
 __all__ = [
+    "SKIP",
     "ActorDiedError",
     "AiodagError",
     "ClosedError",
@@ -40,8 +44,10 @@ __all__ = [
     "TorchTensorType",
     "actor",
     "barrier",
+    "batch",
     "collective",
     "compile",
+    "either",
     "flow",
     "plan",
     "whole",

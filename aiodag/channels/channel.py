@@ -17,7 +17,7 @@ from typing import Any, Protocol, Self
 
 from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
 from aiodag.channels.link import Link
-from aiodag.channels.values import Packed, Packer, Payload, size_of, unpack
+from aiodag.channels.values import Packed, Payload, size_of, unpack
 
 CAPACITY = 32
 """How far a writer may get ahead, in credits. An item costs one, and one more for each 256 KB."""
@@ -40,6 +40,18 @@ def _cost(size: int) -> int:
 
 class BrokenOff(Exception):
     """The stream's producer, or one before it, has failed. The caller has been told why."""
+
+
+class Skipped(BaseException):
+    """The stream's generator was skipped. It passes through a method that reads the stream, which is skipped too."""
+
+
+FINISHED, BROKEN_OFF, SKIPPED = range(3)
+"""How a stream ends."""
+
+
+def ending_error(ending: int) -> BaseException | None:
+    return BrokenOff() if ending == BROKEN_OFF else Skipped() if ending == SKIPPED else None
 
 
 class _Signal:
@@ -104,7 +116,7 @@ class Writer:
         """Gives the item's cost."""
         raise NotImplementedError
 
-    def end(self, *, broken: bool = False) -> None:
+    def end(self, ending: int = FINISHED) -> None:
         raise NotImplementedError
 
 
@@ -184,6 +196,11 @@ class Reader:
     def __aiter__(self) -> Self:
         return self
 
+    @property
+    def is_local(self) -> bool:
+        """Whether items come by reference, so that reading the next lets the writer change this one."""
+        return not isinstance(self._inbox, LinkInbox)
+
     def finish_item(self) -> None:
         if (entry := self._current) is not None:
             self._current = None
@@ -214,27 +231,26 @@ class LocalWriter(Writer):
         self.inbox.put(item)
         return 1
 
-    def end(self, *, broken: bool = False) -> None:
-        self.inbox.end(BrokenOff() if broken else None)
+    def end(self, ending: int = FINISHED) -> None:
+        self.inbox.end(ending_error(ending))
 
 
 class LinkWriter(Writer):
-    """The sending end, over a link. Its owner calls `refund` for CREDIT frames and `desert` for LEFT."""
+    """The sending end, over a link. Items are put packed. CREDIT frames go to `refund`, and LEFT to `desert`."""
 
-    def __init__(self, link: Way, address: Address, packer: Packer) -> None:
+    def __init__(self, link: Way, address: Address) -> None:
         super().__init__(CAPACITY)
         self._link = link
         self._address = address
-        self._packer = packer
 
     def _send(self, item: Any) -> int:
-        return _cost(self._link.send_value(ITEM, *self._address, self._packer.pack(item)))
+        return _cost(self._link.send_value(ITEM, *self._address, item))
 
     def begin(self) -> None:
         self._link.send(BEGIN, *self._address)
 
-    def end(self, *, broken: bool = False) -> None:
-        self._link.send(END, *self._address, broken)
+    def end(self, ending: int = FINISHED) -> None:
+        self._link.send(END, *self._address, ending)
 
 
 class LinkInbox(Inbox):

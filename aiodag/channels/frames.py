@@ -11,7 +11,7 @@ Frame: TypeAlias = tuple[int, int, int, int, Any]
 VALUE: Final = 0  # the parts that the receiver needs from a source that has ended
 BEGIN: Final = 1  # a stream's producer has started, so a LEFT will find it from now on
 ITEM: Final = 2  # the parts of one item of a stream
-END: Final = 3  # the stream has no more items; true if that is because a call failed
+END: Final = 3  # the stream has no more items; and how it ended
 TENSORS: Final = 4  # which buffers of the VALUE or ITEM before it come by the edge's own transport
 
 # Back along an edge.
@@ -28,7 +28,7 @@ RELEASED: Final = 13  # to the caller: this actor has forgotten the cancelled re
 
 # From the caller to one graph on an actor.
 DROP: Final = 20  # the sequence whose number is in `edge` has ended
-PASS: Final = 21  # answers the ARRIVE whose ticket is in `edge`: None, or why the barrier failed
+PASS: Final = 21  # answers the ARRIVE whose ticket is in `edge`: false if a rank skipped, or why it failed
 
 # From the caller to an actor. One with a number as its `request` gets a REPLY with that number.
 BUILD: Final = 30  # construct the object

@@ -63,8 +63,9 @@ def detach(packed: Packed) -> Packed:
     """Make a packed value independent of the original, for sending later."""
     if isinstance(packed, bytes):
         return packed
-    pickled, *buffers = packed.parts()
-    return Large([pickled], buffers)
+    # A buffer that is not a view of bytes is a tensor, left for a carrier.
+    buffers = [bytearray(each) if isinstance(each, memoryview) else each.detach().clone() for each in packed.buffers]
+    return Large([b"".join(packed.chunks)], buffers)
 
 
 def is_immutable(value: Any) -> bool:

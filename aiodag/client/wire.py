@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+from aiodag.graph.skipping import SKIP
+
 MEDIA_TYPE = "application/msgpack"
 ARGUMENTS_HEADER = "aiodag-arguments"
 """With the value `split`, says that a request's body is `[args, kwargs]`."""
@@ -25,6 +27,8 @@ _decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray]).decode
 
 def simplify(value: Any) -> Any:
     """A value that msgspec cannot encode, in terms that it can."""
+    if value is SKIP:
+        return None
     if hasattr(value, "model_dump"):
         return value.model_dump()
     if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):

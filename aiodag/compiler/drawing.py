@@ -31,6 +31,7 @@ def _outline(plan: plans.Plan) -> str:
         arguments = [_label(plan, each) for each in call.args]
         arguments += [f"{keyword}={_label(plan, each)}" for keyword, each in call.kwargs.items()]
         notes = [_kind(call), *(["per item"] if call.maps else [])]
+        notes += [f"batches of {call.batching.max_size}"] if call.batching else []
         notes += [f"after %{source}" for source in _waited_for(plan, call)]
         lines.append(f"  %{call.number} = {call.name}({', '.join(arguments)})  [{', '.join(notes)}]")
     lines.append(f"  return {_label(plan, plan.output.template)}")

@@ -141,7 +141,7 @@ def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, A
                     if not isinstance(node._source, Argument):
                         continue
                     if isinstance(value, Node) and not node._path:
-                        annotation = resolve_annotation(call.method.function, parameter.annotation)
+                        annotation = call.method.annotation(parameter.annotation)
                         yield node._source.key, annotation, parameter.default
                     else:
                         yield node._source.key, Any, EMPTY

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from aiodag.compiler import drawing
 from aiodag.compiler.inputs import Inputs
 from aiodag.graph.actors import Actor
+from aiodag.graph.batching import Batching
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import Kind
 from aiodag.graph.hints import Hint
@@ -106,6 +107,11 @@ class Call:
     constants: Mapping[int, Any]
     slots: frozenset[int]
     """Every slot that its arguments read."""
+    guards: tuple[int, ...]
+    """The slots that hold other calls' results. It is skipped if one of them is SKIP."""
+    is_choice: bool
+    """Whether it is an `either`, which has no method."""
+    batching: Batching | None
     hints: tuple[Hint, ...]
     round: Round | None
     """The collective that it is one rank's part of. Such a call has no method."""

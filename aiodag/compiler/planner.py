@@ -12,6 +12,7 @@ from aiodag.compiler.transports import choose_transports
 from aiodag.compiler.wiring import Reads, Wiring, numbered
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
+from aiodag.graph.choices import ChoiceMethod
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import result_annotation
 from aiodag.graph.hints import Hint
@@ -91,7 +92,7 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     return GraphPlan(
         inputs=inputs,
         streams=output.stream is not None,
-        result_annotation=result_annotation(graph._source.method.function) if plain_result else Any,
+        result_annotation=_result_annotation(graph._source.method) if plain_result else Any,
         actors=actors,
         calls=calls,
         edges=edges,
@@ -107,14 +108,30 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     )
 
 
+def _result_annotation(method: Method) -> Any:
+    return (
+        method.annotation(method.signature.return_annotation) if method.batching else result_annotation(method.function)
+    )
+
+
 def _wire_call(
     bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], wiring: Wiring, ordered: bool
 ) -> Call:
     place = places[bound.number]
     round = bound.method.round if isinstance(bound.method, RoundMethod) else None
     reads = Reads(place)
-    args = tuple(wiring.template(value, reads) for value in bound.args)
-    kwargs = {keyword: wiring.template(value, reads) for keyword, value in bound.kwargs.items()}
+    is_choice = isinstance(bound.method, ChoiceMethod)
+    given = bound.method.signature.bind(*bound.args, **bound.kwargs)
+    if batching := bound.method.batching:
+        # So that all calls of the method have one form, and a default arrives as a list too.
+        given.apply_defaults()
+    arguments = given if batching else bound
+    args = tuple(wiring.template(value, reads) for value in arguments.args)
+    kwargs = {keyword: wiring.template(value, reads) for keyword, value in arguments.kwargs.items()}
+    if batching and ordered:
+        raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
+    if batching and reads.wholes:
+        raise GraphError(f"{name} is batched, so it cannot take whole(): one slow stream would hold up the others")
     for earlier in bound.after:
         wiring.wait_for(earlier.number, reads)
     # The input edge also tells an actor that a request exists and, by its order, which request is next.
@@ -134,6 +151,9 @@ def _wire_call(
         states=reads.states,
         constants=reads.constants,
         slots=frozenset(reads.slots),
+        guards=() if is_choice or round else tuple(reads.results),
+        is_choice=is_choice,
+        batching=batching,
         hints=tuple(hints),
         round=round,
         round_places=tuple(places[number] for number in round.calls) if round else (),

@@ -32,6 +32,8 @@ class Reads:
     states: dict[int, Callable[[], Any]] = field(default_factory=dict)
     constants: dict[int, Any] = field(default_factory=dict)
     slots: set[int] = field(default_factory=set)
+    results: set[int] = field(default_factory=set)
+    """Those of `slots` that other calls fill."""
 
 
 class Wiring:
@@ -62,6 +64,8 @@ class Wiring:
             return Container(type(value), keys, tuple(self.template(item, reads) for item in items))
         if isinstance(value, Node):
             slot = self._node(value, reads)
+            if not isinstance(value._source, Argument):
+                reads.results.add(slot)
         elif isinstance(value, Whole):
             slot = self._whole(value, reads)
         elif isinstance(value, State):

@@ -16,8 +16,9 @@ class Arrival:
     """Only arrivals of one scope pair up."""
     party: frozenset[Replica]
     who: Replica
-    answer: Callable[[str | None], None]
-    """Called once, with None to let it pass or with why it failed, unless it withdraws."""
+    answer: Callable[[bool | str], None]
+    """Called once, unless it withdraws: with whether nobody skipped, or with why it failed."""
+    skips: bool
     timer: asyncio.TimerHandle | None = None
 
 
@@ -29,14 +30,15 @@ class Barriers:
         lines = self._waiting.setdefault((arrival.scope, arrival.party), {})
         lines.setdefault(arrival.who, deque()).append(arrival)
         if len(lines) == len(arrival.party):
-            for each in [line[0] for line in lines.values()]:
-                self.end(each, None)
+            firsts = [line[0] for line in lines.values()]
+            for each in firsts:
+                self.end(each, not any(first.skips for first in firsts))
         elif timeout is not None and timeout != float("inf"):
             arrival.timer = asyncio.get_running_loop().call_later(timeout, self._time_out, arrival, timeout)
 
-    def end(self, arrival: Arrival, refusal: str | None) -> None:
+    def end(self, arrival: Arrival, outcome: bool | str) -> None:
         self.withdraw(arrival)
-        arrival.answer(refusal)
+        arrival.answer(outcome)
 
     def withdraw(self, arrival: Arrival) -> None:
         if arrival.timer is not None:

@@ -14,6 +14,7 @@ from aiodag.channels.values import Packed, Payload, detach, unpack
 from aiodag.compiler.plan import CALLER, Edge, fill
 from aiodag.driver.requests import Request
 from aiodag.errors import ActorDiedError, InvalidInputError
+from aiodag.graph.skipping import SKIP
 
 if TYPE_CHECKING:
     from aiodag.driver.graphs import OpenGraph
@@ -157,7 +158,7 @@ class GraphRequest(Request):
         graph, values = self._graph, self._values
         output = graph.plan.output
         if output.stream is not None:
-            result = [parts[0] for parts in self._items.pop(output.stream)]
+            result = [parts[0] for parts in self._items.pop(output.stream) if parts[0] is not SKIP]
         else:
             if output.wholes or output.constants:
                 try:
@@ -165,6 +166,9 @@ class GraphRequest(Request):
                 except Exception as error:
                     self.fail(unsendable("a constant output", output.constants.values(), error))
                     return
+            for slot, value in values.items():
+                if value is SKIP:
+                    values[slot] = None
             result = fill(output.template, values)
             values.clear()
             if self.inbox is not None:
@@ -177,7 +181,8 @@ class GraphRequest(Request):
         for slot, constant in output.constants.items():
             self._values[slot] = self._graph.hub.packer.copy(constant)
         for whole in output.wholes:
-            self._values[whole.slot] = [parts[whole.part] for parts in self._items[whole.edge]]
+            items = [parts[whole.part] for parts in self._items[whole.edge]]
+            self._values[whole.slot] = [item for item in items if item is not SKIP]
         self._items = {}
 
     def halt(self) -> None:

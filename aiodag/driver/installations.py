@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
+from aiodag.channels.channel import BROKEN_OFF
 from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.link import Link
 from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
@@ -170,7 +171,7 @@ class Installation:
             request.on_item(self._plan.edges[edge], payload)
         elif kind == frames.FAILED:
             request.on_failed(unpack_failure(payload), follows_items=bool(edge))
-        elif kind == frames.END and payload:
+        elif kind == frames.END and payload == BROKEN_OFF:
             request.on_broken_off()
         elif kind != frames.BEGIN:
             request.count_ending()

@@ -31,15 +31,15 @@ class Meetings:
         """By request, and then by link and ticket."""
 
     def on_arrive(self, link: Link, who: Replica, request: int, is_wanted: bool, ticket: int, payload: bytes) -> None:
-        def answer(refusal: str | None) -> None:
+        def answer(outcome: bool | str) -> None:
             self._remove(link, request, ticket)
-            link.send(frames.PASS, self._graph, 0, ticket, refusal)
+            link.send(frames.PASS, self._graph, 0, ticket, outcome)
 
-        where, timeout = pickle.loads(payload)
+        where, timeout, skips = pickle.loads(payload)
         try:
             if not is_wanted:
                 raise CollectiveError("the barrier's request has ended")
-            arrival = Arrival(*self._scope_and_party(where, who, request), who, answer)
+            arrival = Arrival(*self._scope_and_party(where, who, request), who, answer, skips)
         except CollectiveError as error:
             answer(str(error))
         else:

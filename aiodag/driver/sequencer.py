@@ -36,8 +36,8 @@ class Sequencer:
         self._plan = plan
         self._couriers = couriers
         self._has_gpu = has_gpu
-        self._waiting: dict[int, dict[int, tuple[int, Offer | None]]] = {}
-        """The ticket and offer of each rank that is ready, by request and call."""
+        self._waiting: dict[int, dict[int, tuple[int, Any]]] = {}
+        """The ticket and offer of each rank that is ready, by request and call. An offer may be None or "skip"."""
 
     def on_ready(self, request: int, is_wanted: bool, ticket: int, payload: bytes) -> None:
         """Raises CollectiveError if the ranks disagree; `forget` must then follow."""
@@ -48,7 +48,7 @@ class Sequencer:
             self._couriers[edge.receiver].send(frames.RECEIVE, self._graph, 0, number, detail)
             self._couriers[edge.sender].send(frames.GO, self._graph, 0, ticket)
             return
-        self._waiting.setdefault(request, {})[number] = (ticket, detail and Offer(*detail))
+        self._waiting.setdefault(request, {})[number] = (ticket, detail)
         if is_wanted:
             self._launch_if_complete(request, self._plan.calls[number - 1])
         else:
@@ -59,12 +59,15 @@ class Sequencer:
         assert round is not None
         if not all(number in ready for number in round.calls):
             return
-        offers = {
-            self._plan.source_name(number): offer for number in round.calls if (offer := ready[number][1]) is not None
-        }
-        agreed = agree(round, offers, all(self._has_gpu[place] for place in call.round_places))
+        offers = {self._plan.source_name(number): ready[number][1] for number in round.calls}
+        agreed = b""  # Every rank's result is SKIP.
+        if "skip" not in offers.values():
+            on_gpus = all(self._has_gpu[place] for place in call.round_places)
+            agreed = pickle.dumps(
+                tuple(agree(round, {name: Offer(*each) for name, each in offers.items() if each}, on_gpus))
+            )
         for number in round.calls:
-            self._answer(number, frames.GO, ready.pop(number)[0], pickle.dumps(tuple(agreed)))
+            self._answer(number, frames.GO, ready.pop(number)[0], agreed)
         if not ready:
             del self._waiting[request]
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from aiodag.driver.requests import Request
 from aiodag.errors import ClosedError
+from aiodag.graph.skipping import SKIP
 
 
 class Stream:
@@ -33,7 +34,9 @@ class Stream:
             raise ClosedError("the stream was cancelled during an earlier read")
         self._request.reader = asyncio.current_task(self._loop)
         try:
-            return (await self._reader.read())[0]
+            while (item := (await self._reader.read())[0]) is SKIP:
+                pass
+            return item
         except asyncio.CancelledError:
             self._interrupted = True
             self._leave()

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, overload
 
 from aiodag.errors import GraphError
-from aiodag.graph.functions import Kind, kind_of
+from aiodag.graph.batching import Batching, batching_of, element_annotation
+from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.graph.nodes import CallNode, bind_call, check_signature, placeholders
 
 Origin = tuple[str, int, int]
@@ -128,6 +129,15 @@ class Method:
             )
         takes_self = not isinstance(member, staticmethod)
         self.signature = inspect.signature(functools.partial(self.function, None) if takes_self else self.function)
+
+    @property
+    def batching(self) -> Batching | None:
+        return batching_of(self.function)
+
+    def annotation(self, annotation: Any) -> Any:
+        """The type of one call's value, where the signature has `annotation`."""
+        resolved = resolve_annotation(self.function, annotation)
+        return element_annotation(resolved) if self.batching else resolved
 
     def bind(self, /, *args: Any, **kwargs: Any) -> CallNode:
         """Add a call to the open graph. Nodes may stand anywhere in lists, tuples and dicts."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.errors import GraphError
+from aiodag.graph.skipping import SKIP
 
 TRANSPORTS = ("auto", "nccl", "gloo", "cuda_ipc", "shm")
 
@@ -50,6 +51,8 @@ class Hint:
         """What was found and what was expected, if they differ."""
         for key in self.path:
             value = value[key]
+        if value is SKIP:
+            return None
         tensors = list(_tensors_in(value))
         shape, dtype = self.type.shape, self.type.dtype
         expected = ", ".join(

@@ -214,6 +214,10 @@ def bind_call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     block = _open_block.get()
     if block is None:
         raise GraphError(f"{method} was bound outside a graph: bind it in `with aiodag.InputNode() as inp:`")
+    return add_call(block, method, args, kwargs)
+
+
+def add_call(block: Block, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallNode:
     check_signature(str(method), method.signature, args, kwargs)
     if any(node._block is not block for node in nodes_in((args, kwargs))):
         raise GraphError(f"{method} was bound to a node from another `with` block; a flow joins graphs")

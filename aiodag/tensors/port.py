@@ -25,6 +25,7 @@ from aiodag.channels.tensors import dtype_name, is_dense
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import Call, Program
 from aiodag.errors import CollectiveError
+from aiodag.graph.skipping import SKIP
 from aiodag.tensors.carriers import Carrier, GroupCarrier, Launch
 from aiodag.tensors.collectives import run_round
 from aiodag.tensors.cuda_ipc import IpcCarrier
@@ -94,11 +95,14 @@ class Port:
         if carrier := self._carriers.get(edge):
             carrier.on_receipt(receipt)
 
-    async def take_part(self, call: Call, request: int, value: Any) -> torch.Tensor | None:
+    async def take_part(self, call: Call, request: int, value: Any) -> Any:
         round = call.round
         assert round is not None
-        offer = tensor = mark = None
-        if not (value is None and round.operation == "broadcast" and call.number != round.calls[round.root or 0]):
+        offer: Any = None
+        tensor = mark = None
+        if value is SKIP:
+            offer = "skip"
+        elif not (value is None and round.operation == "broadcast" and call.number != round.calls[round.root or 0]):
             if not (isinstance(value, torch.Tensor) and is_dense(value, torch)):
                 found = f"a {value.layout} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
                 raise CollectiveError(f"{call.name} takes a dense tensor, but got {found}")
@@ -107,6 +111,9 @@ class Port:
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
 
         def launch(agreed: bytes) -> None:
+            if not agreed:
+                self._on_loop(_resolve, outcome, SKIP)
+                return
             shape, dtype, device = pickle.loads(agreed)
             group = self._groups["nccl" if device == "cuda" else "gloo", call.round_places]
             with group.lane.after(mark):
@@ -115,7 +122,7 @@ class Port:
             self._on_loop(_resolve, outcome, result)
 
         self._stage(request, ("round", call.number, offer), launch)
-        if (result := await outcome) is not None:
+        if isinstance(result := await outcome, torch.Tensor):
             lane_for(result.device.type).adopt(result)
         return result
 

@@ -45,29 +45,33 @@ class Arrivals:
         self._graph = graph
         self._caller = caller
         self._tickets = itertools.count()
-        self._waiting: dict[int, asyncio.Future[str | None]] = {}
+        self._waiting: dict[int, asyncio.Future[bool | str]] = {}
         self._closed = False
 
-    async def wait(self, request: int, where: int | list[Any], timeout: float | None = None) -> None:
-        """`where` is a list of actors, or the number of a call in a round."""
+    async def wait(
+        self, request: int, where: int | list[Any], timeout: float | None = None, skips: bool = False
+    ) -> bool:
+        """`where` is a list of actors, or the number of a call in a round. False if a rank of that round `skips`."""
         if self._closed:
             raise CollectiveError("the barrier's graph is closed")
         ticket = next(self._tickets)
-        answer = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        self._caller.send(frames.ARRIVE, self._graph, request, ticket, pickle.dumps((where, timeout)))
+        answer: asyncio.Future[bool | str] = asyncio.get_running_loop().create_future()
+        self._waiting[ticket] = answer
+        self._caller.send(frames.ARRIVE, self._graph, request, ticket, pickle.dumps((where, timeout, skips)))
         self._caller.flush()
         try:
-            refusal = await answer
+            outcome = await answer
         finally:
             if self._waiting.pop(ticket, None):
                 self._caller.send(frames.WITHDRAW, self._graph, request, ticket)
                 self._caller.flush()
-        if refusal is not None:
-            raise CollectiveError(refusal)
+        if isinstance(outcome, str):
+            raise CollectiveError(outcome)
+        return outcome
 
-    def on_answer(self, ticket: int, refusal: str | None) -> None:
+    def on_answer(self, ticket: int, outcome: bool | str) -> None:
         if (answer := self._waiting.pop(ticket, None)) and not answer.done():
-            answer.set_result(refusal)
+            answer.set_result(outcome)
 
     def close(self) -> None:
         self._closed = True

@@ -19,12 +19,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
-from aiodag.channels.channel import BrokenOff, LinkInbox, LinkWriter, LocalWriter
+from aiodag.channels.channel import BROKEN_OFF, LinkInbox, LinkWriter, LocalWriter, ending_error
 from aiodag.channels.failures import pack_failure, unreadable, unsendable
 from aiodag.channels.link import Link
 from aiodag.channels.values import Payload, size_of, unpack
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, INPUT, Call, Program
+from aiodag.graph.skipping import SKIP, first_not_skipped
 from aiodag.worker.barriers import Arrivals, current_run
 from aiodag.worker.ranks import Host
 from aiodag.worker.runs import Run, Streams
@@ -52,6 +53,9 @@ class InstalledGraph:
         self.program = program
         self.edges = {edge.number: edge for edge in program.edges}
         self.steps = [Step(call, self._method(call, host)) for call in program.calls]
+        for step in self.steps:
+            if step.call.batching:
+                step.batcher = scheduler.batcher_for(step, host.method(step.call.method))
         self.routes = placement.routes
         self.links_on = functools.lru_cache(1024)(functools.partial(_links_on, links, placement))
         self.only_links = self.links_on(0) if self.routes == 1 else None
@@ -82,6 +86,8 @@ class InstalledGraph:
         mark_last_uses(self.steps)
 
     def _method(self, call: Call, host: Host) -> Callable[..., Any]:
+        if call.is_choice:
+            return first_not_skipped
         if (round := call.round) is None:
             return host.method(call.method)
 
@@ -89,8 +95,7 @@ class InstalledGraph:
             run = current_run.get()
             assert run is not None
             if round.operation == "barrier":
-                await self.arrivals.wait(run.request, call.number)
-                return value
+                return value if await self.arrivals.wait(run.request, call.number, skips=value is SKIP) else SKIP
             assert self.port is not None
             return await self.port.take_part(call, run.request, value)
 
@@ -141,9 +146,7 @@ class InstalledGraph:
                 streams.inboxes[edge.number] = writer.inbox
             elif edge.sender == self.program.place:
                 outlet = self._outlets[edge.number][1]
-                streams.writers[edge.number] = LinkWriter(
-                    outlet.way or run.links[edge.receiver], address, outlet.packer
-                )
+                streams.writers[edge.number] = LinkWriter(outlet.way or run.links[edge.receiver], address)
             else:
                 streams.inboxes[edge.number] = LinkInbox().attach(run.links[edge.sender], address)
         for call in self.program.calls:
@@ -170,18 +173,17 @@ class InstalledGraph:
         if run.debts:
             self.pay_debts(run)
 
-    def _on_stream(self, run: Run, kind: int, number: int, payload: Payload) -> None:
+    def _on_stream(self, run: Run, kind: int, number: int, payload: Any) -> None:
         if run.aborted:
             return
         inbox = run.streams.inboxes[number]
         assert isinstance(inbox, LinkInbox)
         if kind == frames.BEGIN:
             inbox.on_begin()
-        elif kind == frames.END and payload:
-            inbox.end(BrokenOff())
         elif kind == frames.END:
-            inbox.end()
-            self.count_ending(run)
+            inbox.end(ending_error(payload))
+            if payload != BROKEN_OFF:
+                self.count_ending(run)
         else:
             try:
                 inbox.receive(payload)
@@ -204,7 +206,7 @@ class InstalledGraph:
             step = self.steps[run.cursor]
             if run.arrived & step.needs == step.needs:
                 run.queued = True
-                self._scheduler.enqueue(run, first)
+                self._scheduler.enqueue(run, step, first or step.call.is_choice)
             elif step.maps:
                 run.cursor += 1
                 run.parked += (step,)
@@ -268,7 +270,8 @@ class InstalledGraph:
     def _relieve(self, step: Step) -> None:
         step.weigh_backlogs()
         while step.held and not step.congested:
-            self._scheduler.enqueue(step.held.pop(), True)
+            if not (run := step.held.pop()).aborted:
+                self._scheduler.enqueue(run, step, True)
 
     def fail(self, run: Run, error: BaseException, where: str) -> None:
         if not run.aborted:
@@ -303,7 +306,7 @@ class InstalledGraph:
                 self._on_cancel(run, link)
 
     def release_if_settled(self, run: Run) -> None:
-        if run.unheard is not None and not run.unheard and not run.running:
+        if run.unheard is not None and not run.unheard and not run.running and run.request in self.runs:
             self._forget(run)
             self.caller.send(frames.RELEASED, self.number, run.request)
 

@@ -9,6 +9,7 @@ from aiodag.channels.channel import Inbox, Reader, Writer
 from aiodag.channels.link import Link
 
 if TYPE_CHECKING:
+    from aiodag.worker.batches import Entry
     from aiodag.worker.graphs import InstalledGraph
     from aiodag.worker.steps import Step
 
@@ -39,10 +40,12 @@ class Run:
     """The index of the call whose turn it is."""
     queued = False
     """Whether that call is on its way to starting."""
+    skips = False
+    """Whether that call is to be skipped."""
     aborted = False
     running = 0
-    """Tasks that were created and have not ended."""
-    tasks: tuple[asyncio.Task[None], ...] = ()
+    """Tasks that were created, and entries of batches that have begun, which have not ended."""
+    tasks: tuple[asyncio.Task[None] | Entry, ...] = ()
     """Those of them that have begun."""
     parked: tuple[Step, ...] = ()
     """Calls over a stream whose turn has passed, and whose other arguments are still to come."""

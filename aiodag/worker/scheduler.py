@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import weakref
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from time import perf_counter
 from typing import Any
 
 from aiodag.channels.hub import Hub
+from aiodag.graph.skipping import SKIP
+from aiodag.worker.batches import Batcher, Entry
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
 from aiodag.worker.tasks import CallTask
@@ -24,6 +27,8 @@ class Scheduler:
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
         self.ready: deque[Run] = deque()
+        self.due: deque[Batcher] = deque()
+        self._batchers: weakref.WeakValueDictionary[Hashable, Batcher] = weakref.WeakValueDictionary()
         self.tasks: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
 
@@ -31,7 +36,18 @@ class Scheduler:
         """Let methods see the context variables that are set now, by the constructor."""
         self._context = contextvars.copy_context()
 
-    def enqueue(self, run: Run, first: bool) -> None:
+    def batcher_for(self, step: Step, method: Callable[..., Any]) -> Batcher:
+        call = step.call
+        form = (call.method, len(call.args), frozenset(call.kwargs))
+        return self._batchers.setdefault(form, Batcher(self, step, method))
+
+    def enqueue(self, run: Run, step: Step, first: bool) -> None:
+        """`step` is the call whose turn it is, and has all its arguments."""
+        if step.guards and not step.maps and step.is_skipped(run.values):
+            run.skips = first = True
+        elif step.batcher is not None and not step.maps:
+            step.batcher.add(Entry(run, step))
+            return
         if first:
             self.ready.appendleft(run)
         else:
@@ -53,13 +69,23 @@ class Scheduler:
             if run.aborted:
                 continue
             step = run.graph.steps[run.cursor]
-            if step.congested:
+            if run.skips and not step.call.streams:
+                self._skip(run, step)
+            elif step.congested and not run.skips:
                 step.held.append(run)
             elif step.plain:
                 self._call(run, step)
             else:
                 self.launch(run, step, in_turn=True)
             now = perf_counter()
+        if self.due:
+            self.due.popleft().take_turn()
+
+    def _skip(self, run: Run, step: Step) -> None:
+        self.take_turn(run)
+        for reader in run.streams.readers[step.call.number] if step.call.wholes else ():
+            reader.leave()
+        run.graph.emit(run, step, SKIP)
 
     def _call(self, run: Run, step: Step) -> None:
         graph = run.graph
@@ -83,7 +109,7 @@ class Scheduler:
     def take_turn(self, run: Run) -> None:
         """The call whose turn it was is starting."""
         run.cursor += 1
-        run.queued = False
+        run.queued = run.skips = False
         if run.debts:
             run.graph.pay_debts(run)
 

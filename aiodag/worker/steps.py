@@ -8,13 +8,16 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels.channel import Way
+from aiodag.channels.failures import unsendable
 from aiodag.channels.link import Link
-from aiodag.channels.values import Packer, is_immutable
+from aiodag.channels.values import Packer, detach, is_immutable
 from aiodag.compiler.plan import Call, Edge, fill
 from aiodag.errors import NodeError
 from aiodag.graph.functions import Kind
+from aiodag.graph.skipping import SKIP
 
 if TYPE_CHECKING:
+    from aiodag.worker.batches import Batcher
     from aiodag.worker.runs import Run
 
 _QUICK_SECONDS = 50e-6
@@ -47,7 +50,10 @@ class Step:
         self.maps = bool(call.maps)
         self.plain = call.kind is Kind.DEF and not call.maps
         """Whether it runs without a task."""
-        self.invoke = _invoker(call, method)
+        self.invoke = _invoker(call, _as_arguments if call.batching else method)
+        """Calls the method with a request's values. For a batched one, it only gives the arguments."""
+        self.batcher: Batcher | None = None
+        self.guards = call.guards
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """Constants that a method could change, so that each request needs its own copy."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
@@ -68,6 +74,12 @@ class Step:
         self.seconds += seconds
         self.quick = seconds < _QUICK_SECONDS
 
+    def is_skipped(self, values: dict[int, Any]) -> bool:
+        for slot in self.guards:  # noqa: SIM110 (`any` is slower)
+            if values[slot] is SKIP:
+                return True
+        return False
+
     def take_figures(self) -> tuple[int, int, float]:
         """Calls, errors and seconds since the last time."""
         figures = (self.calls, self.errors, self.seconds)
@@ -79,11 +91,28 @@ class Step:
             if mismatch := hint.mismatch(value):
                 raise NodeError(f"{self.call.name} gave {mismatch}")
 
+    def capture_item(self, item: Any, *, for_later: bool = True) -> list[Any]:
+        """What to put on each stream outlet: the parts, packed if they leave this actor."""
+        self.check_hints(item)
+        captured = []
+        for outlet in self.stream_outlets:
+            parts = outlet.pick(item)
+            try:
+                packed = None if outlet.is_local else outlet.packer.pack(parts)
+                captured.append(parts if packed is None else detach(packed) if for_later else packed)
+            except Exception as error:
+                raise unsendable(f"an item of {self.call.name}", parts, error) from error
+        return captured
+
     def weigh_backlogs(self) -> None:
         # One value may always wait, so that making huge ones overlaps with reading them.
         self.congested = any(
             len(sizes) > 1 and sum(sizes) > _BACKLOG_BYTES for each in self.outlets for sizes in each.backlogs.values()
         )
+
+
+def _as_arguments(*args: Any, **kwargs: Any) -> Any:
+    return args, kwargs
 
 
 def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:

@@ -8,10 +8,12 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
 from aiodag.channels import frames
-from aiodag.channels.channel import BrokenOff, Reader, Writer
-from aiodag.channels.failures import pack_failure, unsendable
+from aiodag.channels.channel import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Reader, Skipped, Writer
+from aiodag.channels.failures import pack_failure
 from aiodag.graph.functions import Kind
+from aiodag.graph.skipping import SKIP
 from aiodag.worker.barriers import current_run
+from aiodag.worker.batches import Entry
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
 
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
     from aiodag.worker.scheduler import Scheduler
 
 _EXHAUSTED = object()
+
+
+def _result_of(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 class WholeStream:
@@ -33,7 +41,9 @@ class WholeStream:
 
     async def __anext__(self) -> Any:
         try:
-            return (await self._reader.read())[self._part]
+            while (item := (await self._reader.read())[self._part]) is SKIP:
+                pass
+            return item
         except BrokenOff:
             # The method must not take part of a stream for the whole, so it waits for its cancellation.
             return await asyncio.get_running_loop().create_future()
@@ -63,7 +73,7 @@ class CallTask:
         run.tasks += (task,)
         try:
             self._before_user_code()
-            if in_turn and step.congested:  # It became so after this task was made.
+            if in_turn and step.congested and not run.skips:  # It became so after this task was made.
                 step.held.append(run)
                 return
             if in_turn:
@@ -95,7 +105,7 @@ class CallTask:
         if is_own:
             graph.caller.send(frames.FAILED, graph.number, run.request, 1, pack_failure(error, step.call.name))
         for writer in self._writers:
-            writer.end(broken=True)
+            writer.end(BROKEN_OFF)
 
     async def _call(self) -> Any:
         run, step, call = self._run, self._step, self._step.call
@@ -108,7 +118,10 @@ class CallTask:
         values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
         for slot in step.last_uses:
             del run.values[slot]
-        result = await (self._stream(values) if call.streams else self._invoke(values))
+        try:
+            result = await (self._stream(values) if call.streams else self._invoke(values))
+        except Skipped:
+            result = SKIP
         for reader in self._readers:
             reader.leave()
         return result
@@ -132,8 +145,13 @@ class CallTask:
         for writer in self._writers:
             writer.on_deserted = self._on_deserted
             writer.begin()
+        ending = FINISHED
         try:
+            if not step.maps and step.is_skipped(values):
+                raise Skipped
             await (self._map(values) if step.maps else self._generate(values))
+        except Skipped:
+            ending = SKIPPED
         except asyncio.CancelledError:
             if not self._deserted:
                 raise
@@ -142,7 +160,7 @@ class CallTask:
                 writer.on_deserted = None
         if not self._run.aborted:
             for writer in self._writers:
-                writer.end()
+                writer.end(ending)
 
     def _on_deserted(self) -> None:
         if not self._deserted and all(writer.deserted for writer in self._writers):
@@ -151,23 +169,67 @@ class CallTask:
                 self._task.cancel()
 
     async def _map(self, values: dict[int, Any]) -> None:
-        step, edges = self._step, self._run.graph.edges
-        inputs = [(reader, edges[edge].slots) for reader, edge in zip(self._readers, step.call.maps, strict=True)]
-        yields = step.call.kind.yields
-        while True:
-            for reader, slots in inputs:
-                try:
-                    values.update(zip(slots, await reader.read(), strict=True))
-                except StopAsyncIteration:
-                    return
+        step = self._step
+        if step.call.batching and not any(reader.is_local for reader in self._readers):
+            await self._map_ahead(values, step.call.batching.max_size)
+            return
+        while await self._read_item(values):
             self._before_next_item()
-            if yields:
+            if step.is_skipped(values):
+                await self._write(SKIP)
+            elif step.batcher:
+                await self._put(_result_of(await self._join_batch(values)))
+            elif step.call.kind.yields:
                 await self._generate(values)
             else:
                 await self._write(await self._invoke(values))
-            # All at once: the next item of one stream may be waiting for room on another.
-            for reader in self._readers:
-                reader.finish_item()
+
+    async def _read_item(self, values: dict[int, Any]) -> bool:
+        # All at once: the next item of one stream may be waiting for room on another.
+        for reader in self._readers:
+            reader.finish_item()
+        for reader, edge in zip(self._readers, self._step.call.maps, strict=True):
+            try:
+                values.update(zip(self._run.graph.edges[edge].slots, await reader.read(), strict=True))
+            except StopAsyncIteration:
+                return False
+        return True
+
+    def _join_batch(self, values: dict[int, Any]) -> asyncio.Future[Any]:
+        step = self._step
+        assert step.batcher is not None
+        entry = Entry(self._run, step, future := self._scheduler.hub.loop.create_future())
+        entry.arguments = step.invoke(values)
+        step.batcher.add(entry)
+        return future
+
+    async def _map_ahead(self, values: dict[int, Any], count: int) -> None:
+        """Up to `count` items wait for their results at once, so that they can share a batch."""
+        results: asyncio.Queue[Any] = asyncio.Queue()
+        room = asyncio.Semaphore(count)
+
+        async def read_ahead() -> None:
+            try:
+                while await room.acquire() and await self._read_item(values):
+                    results.put_nowait(SKIP if self._step.is_skipped(values) else self._join_batch(values))
+                results.put_nowait(_EXHAUSTED)
+            except (Exception, Skipped) as error:
+                results.put_nowait(error)
+
+        reading = asyncio.create_task(read_ahead())
+        try:
+            while (result := await results.get()) is not _EXHAUSTED:
+                await (
+                    self._put(_result_of(await result)) if asyncio.isfuture(result) else self._write(_result_of(result))
+                )
+                room.release()
+                if self._deserted:
+                    raise asyncio.CancelledError
+        finally:
+            reading.cancel()
+            while not results.empty():
+                if asyncio.isfuture(left := results.get_nowait()):
+                    left.cancel()
 
     async def _generate(self, values: dict[int, Any]) -> None:
         step = self._step
@@ -191,14 +253,12 @@ class CallTask:
     async def _write(self, item: Any) -> None:
         if self._run.aborted:
             raise asyncio.CancelledError  # The method swallowed its cancellation.
-        self._step.check_hints(item)
+        await self._put(self._step.capture_item(item, for_later=False))
+
+    async def _put(self, captured: list[Any]) -> None:
         # Every reader's copy is made before the first wait, during which other code could change the item.
-        for outlet, writer in zip(self._step.stream_outlets, self._writers, strict=True):
-            parts = outlet.pick(item)
-            try:
-                writer.put(parts)
-            except Exception as error:
-                raise unsendable(f"an item of {self._step.call.name}", parts, error) from error
+        for writer, each in zip(self._writers, captured, strict=True):
+            writer.put(each)
         self._send_soon()
         for writer in self._writers:
             if writer.full:

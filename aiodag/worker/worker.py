@@ -217,9 +217,9 @@ class Worker:
 
     def work(self) -> bool:
         scheduler = self._scheduler
-        if scheduler.ready:
+        if scheduler.ready or scheduler.due:
             scheduler.run_ready()
-        return bool(scheduler.ready)
+        return bool(scheduler.ready or scheduler.due)
 
     def _send_figures_later(self) -> None:
         self._figures_timer = self._hub.loop.call_later(_FIGURES_SECONDS, self._send_figures)

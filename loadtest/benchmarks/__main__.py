@@ -107,6 +107,7 @@ def _report_tensors(rounds: int, own: Mapping[str, str]) -> bool:
 
 def main() -> int:
     own = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    options = argparse.Namespace()
     parts = {
         "ray": lambda: _compare(options.rounds, True, own),
         "costs": lambda: _report_costs(own),
@@ -116,7 +117,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--quick", action="store_true", help="one round of the in-process work beside Ray")
-    options = parser.parse_args()
+    parser.parse_args(namespace=options)
     if options.quick:
         return int(not _compare(1, False, own))
     if "ray" in options.only and shutil.which("wrk") is None:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem, problem_for
+from aiodag_server.protocols import inference, openai
 from aiodag_server.replies import close_stream, problem_reply, reply_to
 from aiodag_server.routes import make_router
 from aiodag_server.service import Service
@@ -42,7 +43,8 @@ class App(FastAPI):
 
 async def _http_problem(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    reply = problem_reply(Problem(error.status_code, str(error.detail)))
+    shapes = {"/v1/": openai.error_reply, "/v2/": inference.error_reply}
+    reply = shapes.get(request.scope["path"][:4], problem_reply)(Problem(error.status_code, str(error.detail)))
     reply.headers.update(error.headers or {})
     return reply
 

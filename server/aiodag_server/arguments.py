@@ -25,19 +25,19 @@ class Arguments:
         self._inputs = inputs = plan.inputs
         self._positional = [each for each in inputs if each.position is not None]
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
-        self._schemas = {each.name: _input_schema(each) for each in inputs}
+        self.schemas = {each.name: _input_schema(each) for each in inputs}
         self._validators = {each.name: check for each in inputs if (check := schemas.validator(each.annotation))}
         required = [each for each in inputs if each.required]
-        takes_bytes = len(required) == 1 and _admits(self._schemas[required[0].name], "contentEncoding", "base64")
+        takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
         self.raw_input = required[0] if takes_bytes else None
 
     def body_schema(self) -> dict[str, Any]:
         if self._inputs.bare:
-            return self._schemas[self._positional[0].name]
+            return self.schemas[self._positional[0].name]
         if not self.query_schemas() and len(self._keywords) == len(self._inputs):
             required = [name for name, each in self._keywords.items() if each.required]
-            return {"type": "object", "properties": self._schemas, "required": required, "additionalProperties": False}
-        items = [self._schemas[each.name] for each in self._positional]
+            return {"type": "object", "properties": self.schemas, "required": required, "additionalProperties": False}
+        items = [self.schemas[each.name] for each in self._positional]
         least = sum(each.required for each in self._positional)
         return {"type": "array", "prefixItems": items, "minItems": least, "maxItems": len(items)}
 
@@ -45,7 +45,7 @@ class Arguments:
         """The keywords that have no place in the body."""
         if len(self._keywords) == len(self._inputs):
             return {}
-        return {name: self._schemas[name] for name, each in self._keywords.items() if each.position is None}
+        return {name: self.schemas[name] for name, each in self._keywords.items() if each.position is None}
 
     def parse(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._from_body(exchange, body)
@@ -54,6 +54,10 @@ class Arguments:
                 if keyword in kwargs:
                     raise Problem(422, f"{keyword!r} is given in both the body and the query")
                 kwargs[keyword] = value
+        return self.checked(args, kwargs)
+
+    def checked(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Converts them in place, or raises a Problem that names the field."""
         try:
             self._inputs.match(args, kwargs)
         except TypeError as error:
@@ -88,7 +92,7 @@ class Arguments:
 
     def _from_query(self, query: bytes) -> Iterator[tuple[str, Any]]:
         for keyword, texts in parse_qs(query.decode("latin-1"), keep_blank_values=True).items():
-            schema = self._schemas.get(keyword, {})
+            schema = self.schemas.get(keyword, {})
             if len(texts) > 1 or (_admits(schema, "type", "array") and not _admits(schema, "type", "string")):
                 yield keyword, texts
             else:

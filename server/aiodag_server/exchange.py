@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import zlib
 
 from starlette.types import Receive, Scope
 
@@ -39,14 +40,24 @@ class Exchange:
                 asked = math.nan
             if not 0 < asked < math.inf:
                 raise Problem(400, f"Request-Timeout must be a number of seconds above 0, not {header[:40]!r}")
-            longest = min(asked, longest or asked)
+            self.shorten_deadline(asked)
         if longest is not None:
-            self._timeout = longest
-            self._deadline = self._loop.time() + longest
+            self.shorten_deadline(longest)
 
-    async def read_body(self, limit: int) -> bytes:
-        if (encoding := self.headers.get(b"content-encoding", b"identity")) != b"identity":
+    def shorten_deadline(self, seconds: float) -> None:
+        if self._timeout is None or seconds < self._timeout:
+            self._timeout = seconds
+            self._deadline = self._loop.time() + seconds
+
+    async def read_body(self, limit: int, received: bytes | None = None) -> bytes:
+        """`received` is the body, if something else has read it already. `limit` holds before and after inflating."""
+        encoding = self.headers.get(b"content-encoding", b"identity").lower()
+        if encoding not in (b"identity", b"gzip", b"deflate"):
             raise Problem(415, f"a body with Content-Encoding {encoding.decode('latin-1')!r} cannot be read")
+        body = await self._receive_body(limit) if received is None else received
+        return body if encoding == b"identity" else await asyncio.to_thread(_inflate, body, limit)
+
+    async def _receive_body(self, limit: int) -> bytes:
         chunks, size = [], 0
         announced = int(self.headers.get(b"content-length", 0))
         while size <= limit >= announced:
@@ -93,3 +104,16 @@ class Exchange:
         if self._watcher is asyncio.current_task():
             self._interruption = interruption
             self._task.cancel()
+
+
+def _inflate(body: bytes, limit: int) -> bytes:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
+    try:
+        inflated = inflater.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise Problem(400, f"the body is not the gzip or deflate that its Content-Encoding says: {error}") from None
+    if len(inflated) > limit:
+        raise Problem(413, f"once inflated, the body is larger than the limit of {limit} bytes")
+    if not inflater.eof or inflater.unused_data:
+        raise Problem(400, "the compressed body is cut short, or goes on after its end")
+    return inflated

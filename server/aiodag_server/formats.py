@@ -97,7 +97,7 @@ class Framing:
     headers: Headers
     item: Callable[[Any], bytes]
     end: bytes
-    error: Callable[[dict[str, Any]], bytes]
+    error: Callable[[Problem], bytes]
     aborts: bool
     """Whether a late failure must also break the connection, because it could be taken for an item or the end."""
 
@@ -111,19 +111,25 @@ FRAMINGS = {
         _stream_headers(f"{EVENTS}; charset=utf-8"),
         lambda item: b"data: %b\n" % _json_line(item),
         b"event: end\ndata: null\n\n",
-        lambda problem: b"event: error\ndata: %b\n" % _json_line(problem),
+        lambda problem: b"event: error\ndata: %b\n" % _json_line(problem.body),
         aborts=False,
     ),
     LINES: Framing(
-        _stream_headers(LINES), _json_line, b"", lambda problem: _json_line({"error": problem}), aborts=True
+        _stream_headers(LINES), _json_line, b"", lambda problem: _json_line({"error": problem.body}), aborts=True
     ),
     MSGPACK: Framing(
         [*_stream_headers(MSGPACK), (wire.STREAM_HEADER.encode(), b"true")],
         lambda item: wire.encode({"item": item}),
         wire.encode({"end": True}),
-        lambda problem: wire.encode({"error": problem}),
+        lambda problem: wire.encode({"error": problem.body}),
         aborts=False,
     ),
     RAW: Framing(_stream_headers(RAW), _raw, b"", lambda problem: b"", aborts=True),
 }
 FRAMINGS[JSON] = FRAMINGS[EVENTS]
+
+
+def data_events(end: bytes, error: Callable[[Problem], Any]) -> Framing:
+    """Server-sent events with no names, in which an error is data too."""
+    events = FRAMINGS[EVENTS]
+    return Framing(events.headers, events.item, end, lambda problem: events.item(error(problem)), aborts=False)

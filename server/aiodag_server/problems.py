@@ -18,7 +18,12 @@ class Problem(Exception):
         self.status = status
         # A detail may quote input that is not valid Unicode.
         text = detail.encode(errors="backslashreplace").decode()
-        self.body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": text}
+        self.body: dict[str, Any] = {
+            "type": "about:blank",
+            "title": HTTPStatus(status).phrase,
+            "status": status,
+            "detail": text,
+        }
         self.body |= members
 
     def headers(self) -> list[tuple[bytes, bytes]]:

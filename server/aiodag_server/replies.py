@@ -31,6 +31,10 @@ class Reply(Response):
         self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))]
 
 
+def json_reply(value: Any, status: int = 200) -> Response:
+    return Reply(status, formats.JSON, formats.encode_json(value))
+
+
 def problem_reply(problem: Problem) -> Response:
     reply = Reply(problem.status, problems.MEDIA_TYPE, formats.encode_json(problem.body))
     reply.raw_headers += problem.headers()
@@ -40,7 +44,7 @@ def problem_reply(problem: Problem) -> Response:
 async def reply_to(exchange: Exchange, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Raises whatever fails before there is a first byte to send."""
     if isinstance(outcome, AsyncIterator):
-        return await _stream_reply(exchange, outcome)
+        return await stream_reply(exchange, outcome, formats.FRAMINGS[exchange.reply_format])
     with exchange:
         result = await outcome
     if encode := formats.VALUE_ENCODERS.get(exchange.reply_format):
@@ -49,8 +53,7 @@ async def reply_to(exchange: Exchange, outcome: Awaitable[Any] | AsyncIterator[A
     return Reply(200, exchange.reply_format, framing.item(result) + framing.end)
 
 
-async def _stream_reply(exchange: Exchange, items: AsyncIterator[Any]) -> Response:
-    framing = formats.FRAMINGS[exchange.reply_format]
+async def stream_reply(exchange: Exchange, items: AsyncIterator[Any], framing: formats.Framing) -> Response:
     try:
         with exchange:
             first = await anext(items, _NO_ITEM)
@@ -85,7 +88,7 @@ class StreamReply(Response):
             return
         except Exception as error:
             problem = problem_for(error, scope["path"])
-            ending = framing.error(problem.body)
+            ending = framing.error(problem)
             if framing.aborts:
                 await send({"type": "http.response.body", "body": ending, "more_body": True})
                 # Starlette's BaseHTTPMiddleware would end the response cleanly before it passed the exception on.

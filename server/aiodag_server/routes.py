@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 
 from aiodag_server import formats, problems
 from aiodag_server.problems import Problem
-from aiodag_server.replies import Reply, problem_reply
+from aiodag_server.protocols.inference import Inference
+from aiodag_server.protocols.openai import OpenAI
+from aiodag_server.replies import json_reply, problem_reply
 from aiodag_server.service import ServedGraph, Service
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -32,32 +34,33 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs", summary="List the graphs")
     async def list_graphs() -> Response:
-        return _json({"graphs": [served.describe() for served in service.graphs.values()]})
+        return json_reply({"graphs": [served.describe() for served in service.graphs.values()]})
 
     @router.post("/graphs/{name}", include_in_schema=False)
     @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures")
     async def describe_graph(name: str) -> Response:
         """A POST gets here only with a name that is not served."""
         try:
-            return _json(service.find(name).describe())
+            return json_reply(service.find(name).describe())
         except Problem as problem:
             return problem_reply(problem)
 
     @router.get("/healthz", summary="Whether the server answers")
     async def healthz() -> Response:
-        return _json({"status": "ok"})
+        return json_reply({"status": "ok"})
 
+    @router.get("/health", include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
     @router.get("/readyz", summary="Whether every graph can take requests")
     async def readyz() -> Response:
-        if unready := service.unready():
-            return problem_reply(Problem(503, f"not ready: {', '.join(unready)}"))
-        return _json({"status": "ok"})
+        try:
+            service.check_ready()
+        except Problem as problem:
+            return problem_reply(problem)
+        return json_reply({"status": "ok"})
 
+    OpenAI(service).add_routes(router)
+    Inference(service).add_routes(router)
     return router
-
-
-def _json(value: Any) -> Response:
-    return Reply(200, formats.JSON, formats.encode_json(value))
 
 
 def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:

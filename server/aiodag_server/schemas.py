@@ -121,7 +121,7 @@ class _Generator(GenerateJsonSchema):
 
     def is_instance_schema(self, schema: Any) -> dict[str, Any]:
         if _converter(schema["cls"], None):
-            return {"type": "array", "items": {}, "description": "nested lists of numbers"}
+            return {"type": "array", "items": {}, "format": "tensor", "description": "nested lists of numbers"}
         return {}
 
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> dict[str, Any]:

@@ -30,18 +30,24 @@ class ServedGraph:
     settings: Settings
 
     async def answer(self, scope: Scope, receive: Receive, body: bytes | None = None) -> Response:
-        dag = self.dag
         try:
             exchange = Exchange(scope, receive)
             exchange.set_deadline(self.settings.timeout)
-            if body is None:
-                body = await exchange.read_body(self.settings.max_body_bytes)
+            body = await exchange.read_body(self.settings.max_body_bytes, body)
             args, kwargs = self.arguments.parse(exchange, body)
-            if not dag.is_open:
-                raise Problem(503, f"{self.name} is not running: the server is starting or stopping")
+            dag = self.open_dag()
             return await reply_to(exchange, (dag.stream if dag.plan.streams else dag.execute)(*args, **kwargs))
         except Exception as error:
             return problem_reply(problem_for(error, scope["path"]))
+
+    def open_dag(self) -> aiodag.Dag:
+        if not self.dag.is_open:
+            raise Problem(503, f"{self.name} is not running: the server is starting or stopping")
+        return self.dag
+
+    @property
+    def keywords(self) -> set[str]:
+        return {each.keyword for each in self.dag.plan.inputs if each.keyword is not None}
 
     def result_schema(self) -> dict[str, Any]:
         return schemas.json_schema(self.dag.plan.result_annotation, "serialization")
@@ -61,7 +67,9 @@ class ServedGraph:
 
 
 class Service:
-    def __init__(self, graphs: Any, settings: Settings) -> None:
+    def __init__(self, graphs: Any, settings: Settings, aliases: Mapping[str, str] | None = None) -> None:
+        """`aliases` gives graphs further names, as OpenAI models."""
+        self.aliases = aliases or {}
         if not isinstance(graphs, Mapping):
             graphs = {aiodag.plan(graphs).name: graphs}
         if not graphs:
@@ -74,8 +82,9 @@ class Service:
             raise Problem(404, f"there is no graph named {name!r}; these are served: {', '.join(self.graphs)}")
         return self.graphs[name]
 
-    def unready(self) -> list[str]:
-        return [name for name, served in self.graphs.items() if not served.dag.stats().ready]
+    def check_ready(self) -> None:
+        if unready := [name for name, served in self.graphs.items() if not served.dag.stats().ready]:
+            raise Problem(503, f"not ready: {', '.join(unready)}")
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,11 +1,13 @@
 """The examples, and the Python in the README and the docs, run as a user would run them."""
 
+import json
 import os
 import re
 import runpy
 import subprocess
 import sys
 
+import openai
 import pytest
 import torch
 
@@ -35,6 +37,7 @@ def programs(page):
         ("first_graph.py", ["['requests', 'between']"]),
         ("pipeline_training.py", ["the gradients match"]),
         ("sharded_training.py", ["the weights match"]),
+        ("cascade.py", ["{'label': 'positive', 'by': 'word list'}", "{'label': 'negative', 'by': 'distilbert'}"]),
         ("fan_out.py", ["{'sentiment': 'positive', 'topic': 'food'}", "{'sentiment': 'negative', 'topic': 'billing'}"]),
     ],
 )
@@ -59,6 +62,43 @@ async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_
                 await client.execute("model", x=[1.0])
             result = await client.execute("model", x=x.tolist())
     torch.testing.assert_close(result, runpy.run_path(str(example))["in_one_process"](x))
+
+
+def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
+    from PIL import Image
+
+    picture = Image.effect_mandelbrot((672, 448), (-2, -1, 1, 1), 50).convert("RGB")
+    picture.save(tmp_path / "whole.png")
+    picture.crop((224, 224, 448, 448)).save(tmp_path / "part.png")
+    with serve_command(f"{ROOT}/examples/tiles.py:tiles", log=tmp_path / "log", patience=170) as (_, url):
+
+        def post(name):
+            command = [
+                "curl",
+                "-s",
+                "-H",
+                "content-type: image/png",
+                "--data-binary",
+                f"@{name}",
+                f"{url}/graphs/tiles",
+            ]
+            return json.loads(subprocess.check_output(command, cwd=tmp_path))
+
+        tiles, (alone,) = post("whole.png"), post("part.png")
+        assert "image: it cannot be read" in post("log")["detail"]
+    assert [(each["x"], each["y"]) for each in tiles] == [(x, y) for y in (0, 224) for x in (0, 224, 448)]
+    assert (tiles[4]["label"], tiles[4]["score"]) == (alone["label"], pytest.approx(alone["score"], abs=1e-3))
+
+
+@pytest.mark.timeout(300)
+async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_model(tmp_path):
+    with serve_command(f"{ROOT}/examples/retrieval.py:answer", log=tmp_path / "log", patience=280) as (_, url):
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
+            question = [{"role": "user", "content": "At what time does the library close?"}]
+            chunks = await client.chat.completions.create(model="answer", messages=question, stream=True)
+            pieces = [chunk.choices[0].delta.content or "" async for chunk in chunks]
+    assert len(pieces) > 2
+    assert "7" in "".join(pieces)
 
 
 def test_the_readmes_graph_runs_on_ray(ray_cluster, tmp_path):

@@ -10,9 +10,15 @@ import pytest
 from aiodag.channels import arena, frames
 from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter
 from aiodag.channels.hub import Hub
+from aiodag.channels.values import Packer
 from tests.support import until
 
 ADDRESS = (1, 2, 3)
+
+
+class PackingWriter(LinkWriter):
+    def put(self, item):
+        super().put(Packer().pack(item))
 
 
 class BothEnds:
@@ -21,7 +27,7 @@ class BothEnds:
     def __init__(self, sockets):
         self.hub = Hub(self, 0)
         self.links = [self.hub.connect(each) for each in sockets]
-        self.writer = LinkWriter(self.links[0], ADDRESS, self.hub.packer)
+        self.writer = PackingWriter(self.links[0], ADDRESS)
         self.inbox = LinkInbox().attach(self.links[1], ADDRESS)
 
     def on_frame(self, link, kind, graph, request, edge, payload):

@@ -6,13 +6,15 @@ import subprocess
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import aiodag
 from aiodag.client import Client
-from aiodag_server.models.generation import generation_flow
+from aiodag_server.models import LanguageModel
 from aiodag_server.models.text import TextStream
 from tests.service.serving import run_command, serve_command
+from tests.service.tiny import tiny_model
+from tests.support import until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -53,26 +55,13 @@ async def test_served_text_equals_generate(expected, tmp_path, stages):
                 await client.execute("generate", "word " * 9000)
             with pytest.raises(aiodag.InvalidInputError, match="top_p"):
                 await client.execute("generate", "a", top_p=0)
-        *_, curl = log.read_text().splitlines()
+        curl = next(line for line in log.read_text().splitlines() if "/graphs/generate" in line)
         events = subprocess.run(curl, shell=True, capture_output=True, text=True).stdout
     assert ["".join(pieces) for pieces in streams] == expected
     assert not any("\ufffd" in piece for pieces in streams for piece in pieces[:-1])
     assert events.startswith(f"data: {json.dumps(streams[0][0])}\n\n")
     assert events.endswith("event: end\ndata: null\n\n")
     assert log.read_text().count("Loaded layers") == stages
-
-
-def tiny_model(folder, tokenizer, layout, **settings):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = AutoConfig.for_model(
-        layout, vocab_size=len(tokenizer), num_hidden_layers=4, head_dim=8, initializer_range=0.5, **sizes, **settings
-    )
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    model.generation_config.repetition_penalty = 1.3
-    model.save_pretrained(folder, max_shard_size="4MB")
-    tokenizer.save_pretrained(folder)
-    return model, AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -84,23 +73,46 @@ def tiny_model(folder, tokenizer, layout, **settings):
         ("qwen3", {}),
     ],
 )
-async def test_every_layout_equals_generate(tmp_path, tokenizer, layout, settings):
-    model, tokenizer = tiny_model(tmp_path, tokenizer, layout, **settings)
-    prompt = "one two three four five six seven"
-    async with aiodag.compile(generation_flow(str(tmp_path), 3, "float32"), launcher="inline") as dag:
-        assert "".join(await dag.execute(prompt, 12)) == reference(model, tokenizer, prompt, 12)
+async def test_every_layout_equals_generate_alone_and_in_a_batch(tmp_path, layout, settings):
+    model, tokenizer = tiny_model(tmp_path, layout, **settings)
+    # The long one is prefilled in chunks, while the others decode.
+    prompts = ["one two three", "a", "the quick brown fox " * 30, "four five", "🎉 six"]
+    expected = [reference(model, tokenizer, prompt, 12 + at) for at, prompt in enumerate(prompts)]
+    async with aiodag.compile(LanguageModel(str(tmp_path), 3, "float32").generate, launcher="inline") as dag:
+        assert "".join(await dag.execute(prompts[2], 14)) == expected[2]
+        together = await asyncio.gather(*(dag.execute(prompt, 12 + at) for at, prompt in enumerate(prompts)))
+        assert list(map("".join, together)) == expected
 
 
 @pytest.mark.gpu
-async def test_stages_on_gpus_equal_generate(tmp_path, tokenizer):
-    model, tokenizer = tiny_model(tmp_path, tokenizer, "llama")
-    async with aiodag.compile(generation_flow(str(tmp_path), 2, "float32"), launcher="local") as dag:
-        assert "".join(await dag.execute("one two", 12)) == reference(model.cuda(), tokenizer, "one two", 12)
+async def test_stages_on_gpus_equal_generate(tmp_path):
+    model, tokenizer = tiny_model(tmp_path, "llama")
+    prompts = ["one two", "three " * 60]
+    async with aiodag.compile(LanguageModel(str(tmp_path), 2, "float32").generate, launcher="local") as dag:
+        texts = await asyncio.gather(*(dag.execute(prompt, 12) for prompt in prompts))
+    assert list(map("".join, texts)) == [reference(model.cuda(), tokenizer, prompt, 12) for prompt in prompts]
 
 
-async def test_sampling_and_stopping(tmp_path, tokenizer):
-    tiny_model(tmp_path, tokenizer, "llama")
-    async with aiodag.compile(generation_flow(str(tmp_path), 2), launcher="inline") as dag:
+async def test_the_kv_cache_queues_what_does_not_fit_now_and_refuses_what_never_could(tmp_path):
+    tiny_model(tmp_path, "llama")
+    language = LanguageModel(str(tmp_path), 2, kv_cache_tokens=250)
+    async with aiodag.compile(language.generate, launcher="inline") as dag:
+        with pytest.raises(aiodag.InvalidInputError, match="the KV cache holds 250 tokens"):
+            await dag.execute("a", 250)
+        unread = dag.stream("a", 199)
+        await anext(unread)
+        cancelled, large, small = dag.execute("a", 60), dag.execute("a", 99), dag.execute("a", 4)
+        await until(lambda: dag.stats().nodes["step/Stage.forward"].calls > 32)
+        assert (language.budget.used, large.done(), small.done()) == (200, False, False)
+        cancelled.cancel()
+        await unread.aclose()
+        assert "".join(await large).startswith("".join(await small)[:2])
+    assert language.budget.used == 0
+
+
+async def test_sampling_and_stopping(tmp_path):
+    tiny_model(tmp_path, "llama")
+    async with aiodag.compile(LanguageModel(str(tmp_path), 2).generate, launcher="inline") as dag:
         settings = [{}, {"temperature": 2, "top_p": 1e-9}, *({"temperature": 2, "seed": n} for n in (1, 1, 2))]
         texts = await asyncio.gather(*(dag.execute("one", 12, **each) for each in settings))
         greedy, narrowest, seeded, same_seed, other_seed = map("".join, texts)
@@ -129,7 +141,7 @@ def test_text_that_only_looks_like_the_start_of_a_stop_is_kept(tokenizer, prompt
 )
 def test_a_model_that_cannot_be_served_is_refused(model, stages, message):
     with pytest.raises(aiodag.GraphError, match=message):
-        generation_flow(model, stages)
+        LanguageModel(model, stages)
 
 
 def test_the_command_reports_a_refused_model_without_a_traceback(tmp_path):

@@ -201,3 +201,10 @@ async def test_closing_during_rounds_and_transfers_is_clean(team, compiled, laun
         await dag.close(timeout=0)
         for each in await asyncio.gather(*rest, return_exceptions=True):
             assert isinstance(each, aiodag.ClosedError) or each == 3
+
+
+@pytest.mark.parametrize("operation", ["allreduce", "barrier"])
+async def test_if_one_rank_is_skipped_all_sit_the_round_out(team, compiled, operation):
+    async with compiled(graph_of(team[:3], getattr(collective, operation).bind)) as dag:
+        assert await dag.execute(torch.ones(1), aiodag.SKIP, torch.ones(1)) == [None] * 3
+        assert await dag.execute(*torch.zeros(3, 1)) == [0] * 3

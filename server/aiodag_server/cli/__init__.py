@@ -27,8 +27,11 @@ Target = Annotated[
     str | None,
     typer.Argument(envvar="AIODAG_TARGET", help="module:name or file.py:name: a graph, a flow, or a dict of them."),
 ]
-Model = Annotated[str | None, _flag("model", "A Hugging Face causal language model: its name or its folder.")]
-Stages = Annotated[int, _flag("stages", "How many actors share the model's layers.", min=1)]
+Model = Annotated[
+    list[str] | None,
+    _flag("model", "A Hugging Face language model, embedding model or reranker: its name or folder. May be repeated."),
+]
+Stages = Annotated[int, _flag("stages", "How many actors share a language model's layers.", min=1)]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     _flag("dtype", "The model's number type. auto is float32 on a CPU and the model's own on a GPU."),
@@ -45,20 +48,24 @@ def _errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _graphs(target: str | None, model: str | None, stages: int, dtype: str) -> dict[str, Any]:
-    if target is None and model is None:
+def _graphs(
+    target: str | None, models: list[str] | None, stages: int, dtype: str, kv_cache_tokens: int | None = None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The graphs by name, and the graph that each model's name stands for."""
+    if target is None and not models:
         raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
     graphs = {} if target is None else load_target(target)
-    if model is not None:
-        try:
-            from aiodag_server.models.generation import generation_flow
-        except ModuleNotFoundError as error:
-            raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
-        if "generate" in graphs:
-            raise UsageError("--model serves `generate`, and the TARGET has a graph of that name")
-        typer.echo(f"Fetching {model}", err=True)
-        graphs["generate"] = generation_flow(model, stages, dtype)
-    return graphs
+    if not models:
+        return graphs, {}
+    try:
+        from aiodag_server.models.catalog import load_models
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
+    typer.echo(f"Fetching {', '.join(models)}", err=True)
+    flows, aliases = load_models(models, stages, dtype, kv_cache_tokens)
+    for name in flows.keys() & graphs.keys():
+        raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
+    return graphs | flows, aliases
 
 
 @app.command()
@@ -67,6 +74,9 @@ def serve(
     model: Model = None,
     stages: Stages = 1,
     dtype: Dtype = "auto",
+    kv_cache_tokens: Annotated[
+        int | None, _flag("kv-cache-tokens", "Tokens that a language model keeps at once; by default what fits.", min=2)
+    ] = None,
     host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _flag("port", "The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
     launcher: Annotated[Literal["auto", "ray", "local", "inline"], _flag("launcher", "Where actors run.")] = "auto",
@@ -84,14 +94,15 @@ def serve(
         float, _flag("drain-timeout", "Seconds that admitted requests get after SIGTERM or Ctrl-C.", min=0)
     ] = Settings.drain_timeout,
 ) -> None:
-    """Serve graphs, or a language model, over HTTP."""
+    """Serve graphs, or Hugging Face models, over HTTP."""
     from aiodag_server.cli import serving
     from aiodag_server.service import Service
 
     with _errors_as_messages(ValueError):
         settings = Settings(launcher, max_inflight, max_queued, max_body_bytes, timeout, drain_timeout)
     with _errors_as_messages(), serving.reserve_port(host, port) as listener:
-        serving.run(Service(_graphs(target, model, stages, dtype), settings), listener)
+        graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens)
+        serving.run(Service(graphs, settings, aliases), listener)
 
 
 @app.command()
@@ -104,7 +115,7 @@ def plan(
 ) -> None:
     """Show what would run, without starting it."""
     with _errors_as_messages():
-        plans = {name: aiodag.plan(each) for name, each in _graphs(target, model, stages, dtype).items()}
+        plans = {name: aiodag.plan(each) for name, each in _graphs(target, model, stages, dtype)[0].items()}
     drawings = [each.mermaid() if mermaid else f"{name}: {each}" for name, each in plans.items()]
     typer.echo("\n\n".join(drawings))
 

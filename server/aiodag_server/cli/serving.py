@@ -128,7 +128,10 @@ def _curl(served: ServedGraph, url: str) -> str:
 def _sample(schema: dict[str, Any]) -> Any:
     schema = schema.get("anyOf", [schema])[0]
     if "required" in schema:
-        return {name: _sample(schema["properties"][name]) for name in schema["required"]}
+        shown = schema["required"] or [name for name in schema["properties"] if name == "prompt"]
+        return {name: _sample(schema["properties"][name]) for name in shown}
+    if schema.get("minItems") and "items" in schema:
+        return [_sample(schema["items"])]
     if "prefixItems" in schema:
         return [_sample(each) for each in schema["prefixItems"]]
     if "enum" in schema:

@@ -1,51 +1,71 @@
-"""Finds a model's files, fetching them if need be, and refuses models that cannot be split."""
+"""Finds a model's files, fetching them if need be, and says which kind of model it is."""
 
 import json
 from pathlib import Path
+from typing import Any, Literal
 
 import huggingface_hub
 
 import aiodag
 
+Kind = Literal["language", "embedding", "reranking"]
+
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 """Model types whose forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = "model*.safetensors"
+_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*"]
 
 
-def fetch(model: str) -> Path:
-    """The folder that holds the model. Its weights are fetched only once its layout is known to be supported."""
-    folder = _download(model, ["config.json"])
+def kind_of(model: str) -> Kind:
+    """Fetches only what it takes to tell."""
+    folder = _download(model, ["config.json", "modules.json"])
     if not (folder / "config.json").is_file():
         raise aiodag.GraphError(f"{model} has no config.json, so it is not a transformers model")
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except ValueError as error:
-        raise aiodag.GraphError(f"the config.json of {model} cannot be read: {error}") from None
-    causal = all(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
-    if config.get("model_type") not in LAYOUTS or not causal:
-        raise aiodag.GraphError(
-            f"{model} is not supported: it is a {config.get('model_type')} model ({config.get('architectures')}), "
-            f"and --model takes causal language models of these types: {', '.join(LAYOUTS)}"
-        )
+    config = read_json(folder / "config.json")
+    architectures = config.get("architectures") or []
     if config.get("quantization_config"):
         raise aiodag.GraphError(f"{model} is not supported: its weights are quantized")
-    folder = _download(model, [*_SMALL_FILES, _WEIGHTS])
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
+        if len(config.get("id2label", ())) == 1:
+            return "reranking"
+    elif (folder / "modules.json").is_file():
+        return "embedding"
+    elif config.get("model_type") in LAYOUTS and all(name.endswith("ForCausalLM") for name in architectures):
+        return "language"
+    raise aiodag.GraphError(
+        f"{model} is not supported: it is a {config.get('model_type')} model ({architectures}). --model takes causal "
+        f"language models ({', '.join(LAYOUTS)}), sentence-transformers models, and cross-encoders with one score"
+    )
+
+
+def fetch(model: str, kind: Kind) -> Path:
+    """The folder that holds the model."""
+    if (actual := kind_of(model)) != kind:
+        raise aiodag.GraphError(f"{model} is for {actual}, not for {kind}")
+    folder = _download(model, _FILES)
     if not weight_files(folder):
         raise aiodag.GraphError(f"{model} is not supported: it has no weights in safetensors files")
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_WEIGHTS))
+    return sorted(folder.glob(_FILES[-1]))
+
+
+def read_json(path: Path) -> Any:
+    """An empty dict if there is no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise aiodag.GraphError(f"{path} cannot be read: {error}") from None
 
 
 def _download(model: str, patterns: list[str]) -> Path:
     if Path(model).is_dir():
         return Path(model).absolute()
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
         raise aiodag.GraphError(

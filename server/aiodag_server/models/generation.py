@@ -1,112 +1,173 @@
-"""The `generate` flow: a causal language model whose layers are shared among actors."""
+"""Flows for a causal language model whose layers are shared among actors."""
 
-import asyncio
+import contextlib
 import itertools
 import math
-import os
-from collections.abc import AsyncIterator
-from pathlib import Path
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 import aiodag
 from aiodag_server.models import checkpoints
+from aiodag_server.models.budget import Budget
+from aiodag_server.models.hardware import choose_hardware
+from aiodag_server.models.prompts import Prompts
 from aiodag_server.models.sampling import Sampling
-from aiodag_server.models.stage import Memory, Stage
+from aiodag_server.models.stage import BATCH_TOKENS, Memory, Stage, Step
 from aiodag_server.models.text import TextStream
 
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+StopText = Annotated[str, Field(min_length=1, max_length=1000)]
+Stop = StopText | Annotated[list[StopText], Field(max_length=64)] | None
+MaxTokens = Annotated[int, Field(ge=1)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 
-_MOST_THREADS = 16
-_LONG_PROMPT = 2000
-"""From this many characters, tokenizing would hold up the other requests."""
+_OPEN_ENDED_TOKENS = 2048
+"""The length of an answer that has no `max_tokens`. All of it is reserved, so it cannot be the whole context."""
 
 
-def generation_flow(model: str, stages: int = 1, dtype: str = "auto") -> Any:
-    folder = checkpoints.fetch(model)
-    config = AutoConfig.from_pretrained(folder)
-    prompts = _Prompts(folder, config.max_position_embeddings)
-    has_defaults = (folder / "generation_config.json").is_file()
-    defaults = GenerationConfig.from_pretrained(folder) if has_defaults else GenerationConfig.from_model_config(config)
-    ends = set(defaults.eos_token_id) if isinstance(defaults.eos_token_id, list) else {defaults.eos_token_id}
+class LanguageModel:
+    """Its two flows share their actors, batches and KV cache.
 
-    @aiodag.flow(step=_step_graph(folder, config, stages, dtype))
-    async def generate(
+    `generate` streams pieces of text. `chat` also takes messages, and ends with a dict of the finish reason and the
+    counts of tokens, as the OpenAI routes want. `actors_in_all` counts those of other models on the same GPUs too.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        stages: int = 1,
+        dtype: str = "auto",
+        *,
+        kv_cache_tokens: int | None = None,
+        actors_in_all: int | None = None,
+    ) -> None:
+        folder = checkpoints.fetch(model, "language")
+        config = AutoConfig.from_pretrained(folder)
+        has_defaults = (folder / "generation_config.json").is_file()
+        defaults = (
+            GenerationConfig.from_pretrained(folder) if has_defaults else GenerationConfig.from_model_config(config)
+        )
+        self._ends = set(defaults.eos_token_id) if isinstance(defaults.eos_token_id, list) else {defaults.eos_token_id}
+        self._repetition_penalty = defaults.repetition_penalty or 1.0
+        self._prompts = Prompts(folder, config.max_position_embeddings, config.vocab_size)
+        self.budget = Budget()
+        self.budget.total = kv_cache_tokens
+        hardware = choose_hardware(config, dtype, actors_in_all or stages)
+        self._stages = [
+            Stage.options(num_gpus=hardware.num_gpus, threads=hardware.cores).bind(  # type: ignore[attr-defined]
+                folder, range(*cut), hardware, stages, actors_in_all or stages
+            )
+            for cut in itertools.pairwise(_cuts(config, stages))
+        ]
+        with aiodag.InputNode() as inp:
+            hidden = inp.tokens
+            for stage in self._stages:
+                hidden = stage.forward.bind(hidden, inp.step, aiodag.State(Memory))
+        self.generate = aiodag.flow(self._generate_function(), step=hidden)
+        self.chat = aiodag.flow(self._chat_function(), step=hidden)
+
+    def _generate_function(self) -> Any:
+        async def generate(
+            step: aiodag.Dag,
+            prompt: str,
+            max_tokens: MaxTokens = 64,
+            temperature: Temperature = 0.0,
+            top_p: TopP = 1.0,
+            seed: int | None = None,
+            stop: Stop = None,
+        ) -> AsyncIterator[str]:
+            tokens = await self._prompts.from_prompt(prompt)
+            sampling = Sampling(temperature, top_p, seed, self._repetition_penalty)
+            async with contextlib.aclosing(self._run(step, "prompt", tokens, max_tokens, sampling, stop)) as items:
+                async for item in items:
+                    if isinstance(item, str):
+                        yield item
+
+        return generate
+
+    def _chat_function(self) -> Any:
+        async def chat(
+            step: aiodag.Dag,
+            messages: list[dict[str, str]] | None = None,
+            prompt: str | list[int] | None = None,
+            max_tokens: MaxTokens | None = None,
+            temperature: Temperature = 1.0,
+            top_p: TopP = 1.0,
+            seed: int | None = None,
+            stop: Stop = None,
+            presence_penalty: Penalty = 0.0,
+            frequency_penalty: Penalty = 0.0,
+            ignore_eos: bool = False,
+        ) -> AsyncIterator[str | dict[str, Any]]:
+            if messages is not None and prompt is None:
+                field, tokens = "messages", await self._prompts.from_messages(messages)
+            elif prompt is not None and messages is None:
+                field, tokens = "prompt", await self._prompts.from_prompt(prompt)
+            else:
+                raise aiodag.InvalidInputError("messages: give either them or a prompt")
+            sampling = Sampling(temperature, top_p, seed, self._repetition_penalty, presence_penalty, frequency_penalty)
+            async with contextlib.aclosing(
+                self._run(step, field, tokens, max_tokens, sampling, stop, ignore_eos)
+            ) as items:
+                async for item in items:
+                    yield item
+
+        return chat
+
+    async def _run(
+        self,
         step: aiodag.Dag,
-        prompt: str,
-        max_tokens: Annotated[int, Field(ge=1)] = 64,
-        temperature: Annotated[float, Field(ge=0, le=100)] = 0.0,
-        top_p: Annotated[float, Field(gt=0, le=1)] = 1.0,
-        seed: int | None = None,
-        stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None,
-    ) -> AsyncIterator[str]:
-        tokens = await prompts.encode(prompt, max_tokens)
-        text = TextStream(prompts.tokenizer.backend_tokenizer, tokens, [stop] if isinstance(stop, str) else stop or [])
-        sampling: Sampling | None = Sampling(temperature, top_p, seed, defaults.repetition_penalty or 1.0)
-        async with step.sequence() as sequence:
-            for _ in range(max_tokens):
-                token = await sequence.execute(tokens=tokens, sampling=sampling)
-                tokens, sampling = [token], None
+        field: str,
+        prompt: list[int],
+        max_tokens: int | None,
+        sampling: Sampling,
+        stop: Any,
+        ignore_eos: bool = False,
+    ) -> AsyncGenerator[str | dict[str, Any], None]:
+        max_tokens = await self._fitting(step, field, len(prompt), max_tokens)
+        # A continuation keeps its leading space, and an answer does not.
+        text = TextStream(self._prompts.tokenizer.backend_tokenizer, prompt if field == "prompt" else [], stop)
+        capacity, made, has_ended = len(prompt) + max_tokens, 0, False
+        async with self.budget.reserve(capacity), step.sequence() as sequence:
+            *chunks, tokens = (prompt[at : at + BATCH_TOKENS] for at in range(0, len(prompt), BATCH_TOKENS))
+            for chunk in chunks:
+                await sequence.execute(tokens=chunk, step=Step(len(chunk), self._peers(), capacity, False))
+            first = Step(len(tokens), self._peers(), capacity, True, sampling, prompt)
+            while made < max_tokens and not has_ended:
+                token = await sequence.execute(tokens=tokens, step=Step(1, self._peers(), capacity) if made else first)
+                tokens, made = [token], made + 1
                 if piece := text.add(token):
                     yield piece
-                if text.stopped or token in ends:
-                    break
+                has_ended = text.stopped or (token in self._ends and not ignore_eos)
         if piece := text.finish():
             yield piece
+        reason = "stop" if has_ended or text.stopped else "length"
+        yield {"finish_reason": reason, "prompt_tokens": len(prompt), "completion_tokens": made}
 
-    return generate
+    def _peers(self) -> int:
+        """How many sequences a batch should hold so that every stage has one to work on. 0 if this one is alone."""
+        holders = self.budget.holders
+        return 0 if holders == 1 else math.ceil(holders / len(self._stages))
+
+    async def _fitting(self, step: aiodag.Dag, field: str, length: int, max_tokens: int | None) -> int:
+        if self.budget.total is None:
+            self.budget.total = min([(await step.call(stage.cache_room))[0] for stage in self._stages])
+        room, limit = min((self._prompts.context, "the model's context is"), (self.budget.total, "the KV cache holds"))
+        if length + (max_tokens or 1) > room:
+            asked = f", with max_tokens={max_tokens}" if max_tokens else ""
+            raise aiodag.InvalidInputError(f"{field}: too long at {length} tokens{asked}; {limit} {room} tokens")
+        return max_tokens or min(room - length, _OPEN_ENDED_TOKENS)
 
 
-def _step_graph(folder: Path, config: Any, count: int, dtype: str) -> Any:
+def _cuts(config: Any, stages: int) -> list[int]:
+    """Where the layers are cut so that the stages have equal work, counting the last one's head."""
     layers = config.num_hidden_layers
-    if not 1 <= count <= layers:
-        raise aiodag.GraphError(f"the model has {layers} layers, so it cannot be split into {count} stages")
-    gpus = torch.cuda.device_count()
-    own_dtype = config.dtype if gpus and config.dtype else torch.float32
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    options = {
-        "num_gpus": 1 / math.ceil(count / gpus) if gpus else 0,
-        "threads": 1 if gpus else max(1, min(cores // count, _MOST_THREADS)),
-    }
-    cuts = [layers * index // count for index in range(count + 1)]
-    stages = [
-        Stage.options(name=f"stage{index}", **options).bind(  # type: ignore[attr-defined]
-            folder, range(*cut), own_dtype if dtype == "auto" else getattr(torch, dtype), "cuda" if gpus else "cpu"
-        )
-        for index, cut in enumerate(itertools.pairwise(cuts))
-    ]
-    memory = aiodag.State(Memory)
-    with aiodag.InputNode() as inp:
-        hidden = inp.tokens
-        for stage in stages:
-            hidden = stage.forward.bind(hidden, memory)
-        return stages[-1].sample.bind(hidden, inp.tokens, inp.sampling, memory)
-
-
-class _Prompts:
-    def __init__(self, folder: Path, context: int) -> None:
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        except (OSError, ValueError) as error:
-            raise aiodag.GraphError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
-        self._context = context
-        self._most_characters = context * max(map(len, self.tokenizer.get_vocab()))
-
-    async def encode(self, prompt: str, max_tokens: int) -> list[int]:
-        limit = f"the model's context is {self._context} tokens"
-        if len(prompt) > self._most_characters:
-            raise aiodag.InvalidInputError(f"prompt: too long at {len(prompt)} characters; {limit}")
-        if len(prompt) < _LONG_PROMPT:
-            tokens: list[int] = self.tokenizer.encode(prompt, verbose=False)
-        else:
-            tokens = await asyncio.to_thread(self.tokenizer.encode, prompt, verbose=False)
-        if not tokens:
-            raise aiodag.InvalidInputError("prompt: it is empty, and the model needs a token to continue from")
-        if len(tokens) + max_tokens > self._context:
-            raise aiodag.InvalidInputError(
-                f"prompt: too long at {len(tokens)} tokens, with max_tokens={max_tokens}; {limit}"
-            )
-        return tokens
+    if not 1 <= stages <= layers:
+        raise aiodag.GraphError(f"the model has {layers} layers, so it cannot be split into {stages} stages")
+    head = config.vocab_size / (3 * config.intermediate_size + 3 * config.hidden_size)
+    even = [round((layers + head) * index / stages) for index in range(stages)]
+    return [*(min(cut, layers - stages + index) for index, cut in enumerate(even)), layers]

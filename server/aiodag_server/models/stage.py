@@ -1,19 +1,39 @@
 """An actor that holds a run of a causal model's layers."""
 
-import inspect
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import aiodag
+from aiodag_server.models import attention
 from aiodag_server.models.checkpoints import weight_files
+from aiodag_server.models.hardware import Hardware, host_memory
 from aiodag_server.models.sampling import Sampler, Sampling
+
+BATCH_TOKENS = 256
+"""The most that a forward pass takes. A longer prompt goes in chunks, so that it does not stall the other sequences."""
+
+
+class Step(NamedTuple):
+    """What every stage must know of one step of a sequence."""
+
+    count: int  # type: ignore[assignment]
+    """Of its new tokens."""
+    peers: int
+    """The most sequences that its batch should hold; 0 if there is no other."""
+    capacity: int
+    """The most tokens that the sequence can come to."""
+    samples: bool = True
+    sampling: Sampling | None = None
+    prompt: Sequence[int] = ()
+    """These two come with the first step that samples."""
 
 
 @dataclass
@@ -21,54 +41,96 @@ class Memory:
     """What a stage keeps of one sequence."""
 
     cache: Any = None
+    length: int = 0
     sampler: Sampler | None = None
+
+
+def _share_of_a_batch(inputs: Any, step: Step, memory: Memory) -> float:
+    return max(step.count / BATCH_TOKENS, 1 / (step.peers or 1))
 
 
 @aiodag.actor
 class Stage:
-    """Built as a whole model with fewer layers, numbered from 0, so transformers' masks and positions are right."""
+    """Built as a whole model with fewer layers, numbered from 0."""
 
-    def __init__(self, folder: Path, layers: range, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, folder: Path, layers: range, hardware: Hardware, stages: int, actors_in_all: int) -> None:
         config = AutoConfig.from_pretrained(folder)
-        self._is_first, is_last = layers.start == 0, layers.stop == config.num_hidden_layers
+        is_first, is_last = layers.start == 0, layers.stop == config.num_hidden_layers
         config.num_hidden_layers = len(layers)
         if getattr(config, "layer_types", None):
             config.layer_types = config.layer_types[layers.start : layers.stop]
         with torch.device("meta"):
-            self.model = model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+            model = AutoModelForCausalLM.from_config(config, dtype=hardware.dtype).eval()
+        model.config._attn_implementation = attention.NAME
         body = model.model
-        if not self._is_first:
+        if not is_first:
             body.embed_tokens = None
         if not is_last:
-            body.norm, model.lm_head = torch.nn.Identity(), None
+            body.norm = model.lm_head = None
         # Its buffers are computed, not stored.
-        body.rotary_emb = type(body.rotary_emb)(config).to(device)
-        model.load_state_dict(_read_weights(folder, model, layers.start, dtype, device), assign=True)
-        self._device = device
-        # transformers renamed it, and ignores the wrong one silently.
-        self._cache_keyword = "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
+        body.rotary_emb = type(body.rotary_emb)(config).to(hardware.device)
+        model.load_state_dict(_read_weights(folder, model, layers.start, hardware.dtype, hardware.device), assign=True)
         megabytes = sum({each.data_ptr(): each.nbytes for each in model.parameters()}.values()) / 1e6
-        print(f"Loaded layers {layers.start} to {layers.stop - 1} on {device}: {megabytes:.0f} MB", file=sys.stderr)
+        self._body, self._head = body, model.lm_head
+        self._hardware, self._stages, self._actors_in_all = hardware, stages, actors_in_all
+        self._cache_shape = (len(layers), 2, config.num_key_value_heads, body.layers[0].self_attn.head_dim)
+        print(
+            f"Loaded layers {layers.start} to {layers.stop - 1} on {hardware.device}: {megabytes:.0f} MB",
+            file=sys.stderr,
+        )
 
-    @torch.inference_mode()
-    def forward(self, inputs: Any, memory: Memory) -> torch.Tensor:
-        """From new tokens, or the stage before's hidden states, to this stage's."""
-        if memory.cache is None:
-            memory.cache = DynamicCache(config=self.model.config)
-        if self._is_first:
-            arguments = {"input_ids": torch.tensor([inputs], device=self._device)}
+    def cache_room(self) -> int:
+        """How many tokens' keys and values fit this stage's share of the memory."""
+        if self._hardware.device == "cuda":
+            room = 0.7 * torch.cuda.mem_get_info()[0] * self._hardware.num_gpus
         else:
-            arguments = {"inputs_embeds": inputs.to(self._device)}
-        output = self.model.model(**arguments, **{self._cache_keyword: memory.cache}, use_cache=True)
-        return output.last_hidden_state  # type: ignore[no-any-return]
+            room = 0.25 * host_memory() / self._actors_in_all
+        return int(room / (torch.Size(self._cache_shape).numel() * self._hardware.dtype.itemsize))
 
+    @aiodag.batch(max_size=BATCH_TOKENS, max_cost=1, cost=_share_of_a_batch)
     @torch.inference_mode()
-    def sample(self, hidden: torch.Tensor, tokens: list[int], sampling: Sampling | None, memory: Memory) -> int:
-        """The next token. `sampling` comes with a sequence's first step only."""
-        if sampling is not None:
-            memory.sampler = Sampler(sampling, self._device)
-        assert memory.sampler is not None
-        return memory.sampler.pick(self.model.lm_head(hidden[:, -1:])[0, 0].float(), tokens)
+    def forward(self, inputs: list[Any], steps: list[Step], memories: list[Memory]) -> list[Any]:
+        """From new tokens, or the stage before's hidden states, to this stage's or to the next token."""
+        body, device = self._body, self._hardware.device
+        # A lone sequence is in one stage at a time, which can then have every core.
+        threads = max(1, self._hardware.cores // (self._stages if steps[0].peers else 1))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        spans = [self._extend(memory, step) for memory, step in zip(memories, steps, strict=True)]
+        if body.embed_tokens is None:
+            hidden = torch.cat(inputs).to(device)[None]
+        else:
+            hidden = body.embed_tokens(torch.tensor([[token for tokens in inputs for token in tokens]], device=device))
+        positions = [at for span in spans for at in range(span.position, span.position + span.count)]
+        rotations = body.rotary_emb(hidden, torch.tensor([positions], device=device))
+        for layer in body.layers:
+            hidden = layer(hidden, position_embeddings=rotations, spans=spans)
+        outputs = list(hidden[0].split([step.count for step in steps]))
+        return outputs if self._head is None else self._sample(outputs, steps, memories)
+
+    def _extend(self, memory: Memory, step: Step) -> attention.Span:
+        if memory.cache is None:
+            *outer, width = self._cache_shape
+            memory.cache = torch.empty(
+                *outer, step.capacity, width, dtype=self._hardware.dtype, device=self._hardware.device
+            )
+        memory.length += step.count
+        return attention.Span(memory.cache, memory.length - step.count, step.count)
+
+    def _sample(self, outputs: list[torch.Tensor], steps: list[Step], memories: list[Memory]) -> list[Any]:
+        tokens: list[Any] = [None] * len(steps)
+        if sampled := [index for index, step in enumerate(steps) if step.samples]:
+            logits = self._head(self._body.norm(torch.stack([outputs[index][-1] for index in sampled]))).float()
+            for index, row in zip(sampled, logits, strict=True):
+                step, memory = steps[index], memories[index]
+                if step.sampling is not None:
+                    memory.sampler = Sampler(step.sampling, step.prompt, self._hardware.device)
+                assert memory.sampler is not None
+                try:
+                    tokens[index] = memory.sampler.pick(row)
+                except RuntimeError as error:  # Its logits overflowed, which need not fail the others.
+                    tokens[index] = error
+        return tokens
 
 
 def _read_weights(folder: Path, model: Any, first_layer: int, dtype: torch.dtype, device: str) -> dict[str, Any]:

@@ -1,0 +1,83 @@
+"""`@aiodag.batch`: a method that takes many calls at once."""
+
+from __future__ import annotations
+
+import math
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from aiodag.errors import GraphError
+from aiodag.graph.functions import kind_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_size: int
+    max_wait: float
+    max_cost: float | None
+    cost: Callable[..., float] | None
+
+    def __post_init__(self) -> None:
+        if not (type(self.max_size) is int and self.max_size >= 1):
+            raise GraphError(f"max_size must be a whole number from 1, not {self.max_size!r}")
+        if not (isinstance(self.max_wait, int | float) and 0 <= self.max_wait < math.inf):
+            raise GraphError(f"max_wait must be a number of seconds, not {self.max_wait!r}")
+        if (self.max_cost is None) != (self.cost is None):
+            raise GraphError("max_cost and cost go together: a limit, and a function of one call's arguments")
+        if self.cost is not None and not callable(self.cost):
+            raise GraphError(f"cost must be a function of one call's arguments, not {self.cost!r}")
+        if self.max_cost is not None and not (isinstance(self.max_cost, int | float) and self.max_cost > 0):
+            raise GraphError(f"max_cost must be a number above 0, not {self.max_cost!r}")
+
+
+@overload
+def batch(method: Function, /) -> Function: ...
+@overload
+def batch(
+    max_size: int = 32, max_wait: float = 0.0, max_cost: float | None = None, cost: Callable[..., float] | None = None
+) -> Callable[[Function], Function]: ...
+def batch(
+    max_size: Any = 32, max_wait: float = 0.0, max_cost: float | None = None, cost: Callable[..., float] | None = None
+) -> Any:
+    """Have each parameter arrive as a list, with one entry for each call. The method returns a list of as many results.
+
+    A batch is whatever is ready when the actor is free, after at most `max_wait` seconds for more. `cost` is given one
+    call's arguments, and a batch's costs add up to at most `max_cost`. An exception in the returned list fails its own
+    call. If the method raises, the calls are tried one by one, unless it takes a State.
+    """
+    if callable(max_size) or isinstance(max_size, classmethod):
+        return batch()(max_size)
+    batching = Batching(max_size, max_wait, max_cost, cost)
+
+    def decorate(method: Any) -> Any:
+        function = getattr(method, "__func__", method)
+        if kind_of(function).yields:
+            raise GraphError(f"{function.__name__} is a generator, so it cannot be batched: batch the step of its loop")
+        function.__aiodag_batching__ = batching
+        return method
+
+    return decorate
+
+
+def batching_of(function: Callable[..., Any]) -> Batching | None:
+    return getattr(function, "__aiodag_batching__", None)
+
+
+def element_annotation(annotation: Any) -> Any:
+    """What one call passes, or gets, where its batched method has `annotation`."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated or origin in (typing.Union, types.UnionType):
+        return element_annotation(next(each for each in arguments if each is not type(None)))
+    if not (arguments and isinstance(origin, type) and issubclass(origin, Sequence)):
+        return Any
+    if typing.get_origin(element := arguments[0]) not in (typing.Union, types.UnionType):
+        return element
+    kept = [
+        each for each in typing.get_args(element) if not (isinstance(each, type) and issubclass(each, BaseException))
+    ]
+    return typing.Union[tuple(kept)] if kept else Any  # noqa: UP007

@@ -1,0 +1,38 @@
+"""`either`: joins branches of which some may have been skipped."""
+
+import inspect
+from typing import Any
+
+from aiodag.errors import GraphError
+from aiodag.graph.actors import Actor, Method
+from aiodag.graph.functions import Kind
+from aiodag.graph.nodes import CallNode, Node, add_call, placeholders
+from aiodag.graph.skipping import first_not_skipped
+
+
+class ChoiceMethod(Method):
+    """Stands for a method in the call that makes a choice."""
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+        self.name = "either"
+        self.function = first_not_skipped
+        self.kind = Kind.DEF
+        self.signature = inspect.signature(first_not_skipped)
+
+
+def either(*options: Any) -> CallNode:
+    """The first of these nodes or constants that was not skipped. Over streams it chooses for each item.
+
+    It is a call like any other, on the actor of the option that was bound last.
+    """
+    for each in options:
+        if not isinstance(each, Node) and any(True for _ in placeholders(each)):
+            raise GraphError(
+                f"either() takes nodes and constants, not a {type(each).__name__} that stands for or holds one"
+            )
+    results = [each for each in options if isinstance(each, CallNode)]
+    if not results:
+        raise GraphError("either() takes at least one result of a method: nothing else can be skipped")
+    last = max(results, key=lambda node: node._source.number)
+    return add_call(last._block, ChoiceMethod(last._source.method.actor), options, {})

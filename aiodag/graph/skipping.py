@@ -1,0 +1,24 @@
+"""`SKIP`: the result that makes the calls which depend on it unnecessary."""
+
+from typing import Any, Final, Self
+
+
+class Skip:
+    __iter__: Any = None
+
+    def __getitem__(self, key: Any) -> Self:
+        """Every part of a skipped value is skipped."""
+        return self
+
+    def __reduce__(self) -> str:
+        return "SKIP"
+
+    def __repr__(self) -> str:
+        return "aiodag.SKIP"
+
+
+SKIP: Final = Skip()
+
+
+def first_not_skipped(*options: Any) -> Any:
+    return next((each for each in options if each is not SKIP), SKIP)

@@ -1,0 +1,57 @@
+"""What the protocols' routes have in common."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request, Response
+
+from aiodag_server import formats
+from aiodag_server.exchange import Exchange
+from aiodag_server.problems import Problem, problem_for
+from aiodag_server.settings import Settings
+
+Body = TypeVar("Body")
+Handler = Callable[[Exchange, bytes], Awaitable[Response]]
+
+
+def endpoint(
+    handle: Handler, settings: Settings, error_reply: Callable[[Problem], Response]
+) -> Callable[[Request], Awaitable[Response]]:
+    """Gives `handle` the body, the deadline and the watch for a disconnect, and answers its errors."""
+
+    async def run(request: Request) -> Response:
+        try:
+            exchange = Exchange(request.scope, request.receive)
+            exchange.set_deadline(settings.timeout)
+            # A dependency, such as a signature check, may have read the body already.
+            return await handle(
+                exchange, await exchange.read_body(settings.max_body_bytes, getattr(request, "_body", None))
+            )
+        except Exception as error:
+            return error_reply(problem_for(error, request.scope["path"]))
+
+    return run
+
+
+def status_of(problem: Problem) -> int:
+    """Neither protocol has a 422."""
+    return 400 if problem.status == 422 else problem.status
+
+
+def converted(value: Any, kind: type[Body]) -> Body:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        message, _, path = str(error).partition(" - at `$.")
+        if not path and "missing required field" in message:
+            message, path = "it is required", message.split("`")[1]
+        raise Problem(400, f"{path.rstrip('`') or 'body'}: {message}"[:1000]) from None
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    """Without its nulls, which clients send for what is unset."""
+    value = formats.decode(body, formats.JSON)
+    if not isinstance(value, dict):
+        raise Problem(400, f"the body must be a JSON object, not {type(value).__name__}")
+    return {key: each for key, each in value.items() if each is not None}
