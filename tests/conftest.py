@@ -89,6 +89,8 @@ async def no_leaks(request):
     loop.set_exception_handler(lambda _, context: unhandled.append(context))
     before = _resources(with_segments)
     yield unhandled
+    if hub := sys.modules.get("huggingface_hub"):
+        hub.close_session()  # It keeps its connections for the next download.
 
     def nothing_left():
         if _resources(with_segments) <= before:

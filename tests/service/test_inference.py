@@ -1,0 +1,186 @@
+"""The Open Inference Protocol, through the real tritonclient."""
+
+import asyncio
+import gzip
+import json
+
+import numpy
+import pytest
+import torch
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+import aiodag
+import aiodag_server
+from tests.service.graphs import Worker, all_graphs
+from tests.service.serving import serving
+
+
+@aiodag.actor
+class Model(Worker):
+    def mixed(self, x: torch.Tensor, names: list[str], scale: float = 1.0):
+        return {"y": x * scale, "names": [name.upper() for name in names], "count": len(names), "extra": [{"a": 1}]}
+
+    def words(self, prompt: str, max_tokens: int = 9):
+        for word in prompt.split()[:max_tokens]:
+            if word == "fail":
+                raise RuntimeError("secret")
+            yield word + "\n"
+
+
+@pytest.fixture(scope="module")
+async def server():
+    model = Model.bind()
+    with aiodag.InputNode() as inp:
+        mixed = model.mixed.bind(inp.x, inp.names, inp.scale)
+    with aiodag.InputNode() as inp:
+        words = model.words.bind(inp.prompt, inp.max_tokens)
+    graphs = all_graphs() | {"mixed": mixed, "words": words}
+    async with serving(aiodag_server.create_app(graphs, launcher="local", max_body_bytes=1 << 20)) as served:
+        yield served
+
+
+@pytest.fixture
+def ask(server):
+    """Calls a method of the blocking client, on a thread."""
+
+    def call(name, *args, **kwargs):
+        with triton.InferenceServerClient(server[1].removeprefix("http://")) as client:
+            try:
+                return getattr(client, name)(*args, **kwargs)
+            finally:
+                client.close()
+
+    return lambda *args, **kwargs: asyncio.to_thread(call, *args, **kwargs)
+
+
+def tensor(name, array, binary=True, datatype=None):
+    given = triton.InferInput(name, list(array.shape), datatype or np_to_triton_dtype(array.dtype))
+    return given.set_data_from_numpy(array, binary_data=binary)
+
+
+async def test_health_and_metadata(ask):
+    assert [await ask("is_server_live"), await ask("is_server_ready"), await ask("is_model_ready", "mixed", "1")] == [
+        True
+    ] * 3
+    assert [await ask("is_model_ready", "absent"), await ask("is_model_ready", "mixed", "2")] == [False] * 2
+    assert "binary_tensor_data" in (await ask("get_server_metadata"))["extensions"]
+    metadata = await ask("get_model_metadata", "repeat")
+    assert [tuple(each.values()) for each in metadata["inputs"] + metadata["outputs"]] == [
+        ("text", "BYTES", [1]),
+        ("times", "INT64", [1]),
+        ("output", "BYTES", [1]),
+    ]
+
+
+@pytest.mark.parametrize("binary", [True, False], ids=["binary", "json"])
+async def test_every_datatype_goes_both_ways(ask, binary):
+    dtypes = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
+    arrays = [numpy.arange(6).reshape(2, 3).astype(each) for each in dtypes]
+    arrays += [numpy.array([[b"a"], ["é".encode()]], object), numpy.zeros((0, 2), "f4")]
+    for array in arrays:
+        outputs = [triton.InferRequestedOutput("output", binary_data=binary)]
+        result = await ask("infer", "echo", [tensor("any", array, binary)], outputs=outputs, request_id="r1")
+        expected = array if binary or array.dtype != object else numpy.array([["a"], ["é"]], object)
+        numpy.testing.assert_array_equal(result.as_numpy("output"), expected, strict=True)
+        assert result.get_response()["id"] == "r1"
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
+async def test_inputs_are_keywords_and_a_dicts_keys_are_outputs(ask, compression):
+    inputs = [
+        tensor("names", numpy.array(["a", "é"], object)),
+        tensor("scale", numpy.array([2.0]), binary=False),
+        tensor("x", numpy.ones((2, 2), "f4")),
+    ]
+    result = await ask("infer", "mixed", inputs, request_compression_algorithm=compression)
+    assert {name: result.as_numpy(name).tolist() for name in ("y", "names", "count", "extra")} == {
+        "y": [[2, 2], [2, 2]],
+        "names": [b"A", "É".encode()],
+        "count": [2],
+        "extra": [b'{"a":1}'],
+    }
+
+
+async def test_bfloat16_objects_bytes_and_streams(ask, server):
+    header = {
+        "inputs": [
+            {"name": "x", "shape": [2], "datatype": "BF16", "parameters": {"binary_data_size": 4}},
+            {"name": "names", "shape": [0], "datatype": "BYTES", "data": []},
+        ],
+        "outputs": [{"name": "y", "parameters": {"binary_data": True}}],
+    }
+    raw, head = torch.tensor([1.5, -3]).bfloat16().view(torch.uint8).numpy().tobytes(), json.dumps(header).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    async with server[0].post("/v2/models/mixed/infer", data=head + raw, headers=headers) as response:
+        body = await response.read()
+    assert (json.loads(body[:-4])["outputs"][0]["datatype"], body[-4:]) == ("BF16", raw)
+    summary = await ask("infer", "summarize", [tensor("document", numpy.array(['{"title": "t"}'], object))])
+    assert (summary.as_numpy("title").tolist(), summary.as_numpy("size").tolist()) == ([b"t"], [0])
+    pieces = await ask("infer", "cut", [tensor("data", numpy.array([b"\xff\x00\x01"], object))])
+    assert pieces.as_numpy("output").tolist() == [b"\xff\x00", b"\x01"]
+
+
+async def test_the_client_gets_errors_and_its_deadline(ask, journal):
+    for name, inputs, options, message in [
+        ("absent", [], {}, "no graph named 'absent'"),
+        ("repeat", [], {}, "text: it is required"),
+        ("repeat", [tensor("text", numpy.array(["a", "b"], object))], {}, r"text: it is one value.*\[2\]"),
+        ("repeat", [tensor("text", numpy.ones(1))], {}, "text: Input should be a valid string"),
+        ("repeat", [tensor("txet", numpy.ones(1))], {}, "txet: it is not an input; these are: text, times"),
+        ("echo", [tensor("a", numpy.ones(1))], {"outputs": [triton.InferRequestedOutput("z")]}, "none named 'z'"),
+        ("wait", [tensor("a", numpy.array([str(journal.path)], object))], {"timeout": 50_000}, "within 0.05 s"),
+    ]:
+        with pytest.raises(InferenceServerException, match=message):
+            await ask("infer", name, inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "binary", "message"),
+    [
+        ({"shape": [3], "data": [[1], [2]]}, b"", "a: 2 elements do not fill the shape [3]"),
+        ({"data": [1.5]}, b"", "a: INT8 data cannot hold a float"),
+        ({"data": [300]}, b"", "a: Python integer 300 out of bounds"),
+        ({"datatype": "FLOAT", "data": [1]}, b"", "'FLOAT' is not a datatype"),
+        ({"shape": [-1], "data": [1]}, b"", "inputs[0].shape[0]"),
+        ({"shape": [2**40, 0], "data": []}, b"", "too large"),
+        ({}, b"", "neither data nor"),
+        ({"parameters": {"binary_data_size": 9}}, b"1", "within the 1 bytes"),
+        ({"parameters": {"binary_data_size": 1}}, b"12", "belong to none"),
+        ({"datatype": "BYTES", "parameters": {"binary_data_size": 5}}, b"\x09\0\0\0a", "runs past the end"),
+        ({"parameters": {"shared_memory_region": "r"}}, b"", "shared_memory_region: it is not supported"),
+    ],
+)
+async def test_a_bad_tensor_is_named(server, given, binary, message):
+    head = json.dumps({"inputs": [{"name": "a", "shape": [1], "datatype": "INT8"} | given]}).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    async with server[0].post("/v2/models/echo/infer", data=head + binary, headers=headers) as response:
+        assert (response.status, list(body := await response.json())) == (400, ["error"])
+    assert message in body["error"]
+
+
+async def test_a_body_is_capped_once_inflated(server):
+    bomb = gzip.compress(bytes(100 << 20))
+    async with server[0].post("/v2/models/echo/infer", data=bomb, headers={"content-encoding": "gzip"}) as response:
+        assert (response.status, "once inflated" in (await response.json())["error"]) == (413, True)
+
+
+async def test_generate_and_generate_stream(server):
+    async def post(route, **body):
+        async with server[0].post(f"/v2/models/words/{route}", json=body) as response:
+            return response.status, [
+                json.loads(each.removeprefix("data: ")) for each in (await response.text()).split("\n\n") if each
+            ]
+
+    head = {"model_name": "words", "model_version": "1", "id": "7"}
+    whole = await post("generate", text_input="a b c", id="7", parameters={"max_tokens": 2, "stream": False})
+    assert whole == (200, [head | {"text_output": "a\nb\n"}])
+    assert await post("generate_stream", text_input="a b", id="7") == (
+        200,
+        [head | {"text_output": f"{w}\n"} for w in "ab"],
+    )
+    status, (first, error) = await post("generate_stream", text_input="a fail")
+    assert (status, first["text_output"], list(error)) == (200, "a\n", ["error"])
+    assert (await post("generate_stream", text_input="fail"))[0] == 500
+    assert await post("generate", max_tokens=1) == (400, [{"error": "text_input: it is required"}])
+    assert "unknown argument 'colour'" in (await post("generate", text_input="a", colour=1))[1][0]["error"]
