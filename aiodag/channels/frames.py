@@ -53,6 +53,7 @@ DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
 GO: Final = 50
 SIT_OUT: Final = 51
 RECEIVE: Final = 52  # tensors are being sent along this edge
+CLOSE: Final = 53  # the graph has no more orders
 
 # Between the two ends of a link.
 SEGMENT: Final = 60  # the descriptor is more shared memory

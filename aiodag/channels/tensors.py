@@ -31,9 +31,16 @@ def is_dense(tensor: Any, torch: Any) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
+def check_storage(tensor: Any) -> None:
+    """Sharded training frees the storage of tensors that it keeps, and reading one would crash the process."""
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError("the tensor's storage has been freed")
+
+
 def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | None) -> Any:
     if not is_dense(tensor, torch):
         return (tensor.detach() if tensor.requires_grad else tensor).__reduce_ex__(5)
+    check_storage(tensor)
     if is_carried is not None and is_carried(tensor) and tensor.numel():
         carried = Carried()
         carried.tensor = tensor
@@ -43,9 +50,7 @@ def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | N
         dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     data = None
     if size := dense.nbytes:
-        if not (address := dense.data_ptr()):
-            raise ValueError("the tensor's storage has been freed")
-        memory = _Memory.from_address(address)
+        memory = _Memory.from_address(dense.data_ptr())
         memory.owner = dense
         data = pickle.PickleBuffer(memoryview(memory)[:size])
     return rebuild_tensor, (data, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)

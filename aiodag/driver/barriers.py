@@ -33,7 +33,7 @@ class Barriers:
             firsts = [line[0] for line in lines.values()]
             for each in firsts:
                 self.end(each, not any(first.skips for first in firsts))
-        elif timeout is not None and timeout != float("inf"):
+        elif timeout is not None:
             arrival.timer = asyncio.get_running_loop().call_later(timeout, self._time_out, arrival, timeout)
 
     def end(self, arrival: Arrival, outcome: bool | str) -> None:

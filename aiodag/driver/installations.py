@@ -140,6 +140,7 @@ class Installation:
         self._graph.installations.discard(self)
         for listener in itertools.chain(*self._listeners.values()):
             listener.close()
+        self.sequencer.close()
         for link in self._replica_of:
             link.send(frames.UNINSTALL, self.number)
         for request in list(self.requests.values()):

@@ -176,7 +176,7 @@ class Member:
         return await process.wait(_REASON_SECONDS) or "its process is gone"
 
     async def _stop_in_order(self, process: Process) -> None:
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, ActorDiedError):
             async with asyncio.timeout(_ANSWER_SECONDS):
                 await self.ask(frames.STOP)
             async with asyncio.timeout(_EXIT_SECONDS):

@@ -76,6 +76,10 @@ class Sequencer:
         for number, (ticket, _) in self._waiting.pop(request, {}).items():
             self._answer(number, frames.SIT_OUT, ticket)
 
+    def close(self) -> None:
+        for courier in self._couriers.values():
+            courier.send(frames.CLOSE, self._graph)
+
     def _answer(self, call: int, kind: int, ticket: int, payload: Any = None) -> None:
         self._couriers[self._plan.calls[call - 1].place].send(kind, self._graph, 0, ticket, payload)
 

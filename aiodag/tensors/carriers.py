@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -49,20 +48,14 @@ class GroupCarrier(Carrier):
         self.lane = group.lane
 
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
-        captured: Future[tuple[list[torch.Tensor], Any]] = Future()
+        copies, mark = [as_bytes(self.lane.capture(tensor)) for tensor in tensors], self.lane.mark()
 
         def launch() -> None:
-            copies, mark = captured.result()
             with self.lane.after(mark):
                 for copy in copies:
                     self._group.finish(self._group.backend.send([copy], self._peer, 0))
 
-        # First, so that the turn is agreed on while the copies are made.
-        announce([tensor.nbytes for tensor in tensors], launch)
-        try:
-            captured.set_result(([as_bytes(self.lane.capture(tensor)) for tensor in tensors], self.lane.mark()))
-        except Exception as error:
-            captured.set_exception(error)
+        announce([len(copy) for copy in copies], launch)
 
     def receive(self, header: list[int]) -> list[torch.Tensor]:
         with self.lane.after(None):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ from aiodag.tensors.lanes import as_bytes
 
 def run_round(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor | None:
     operation = _OPERATIONS[round.operation]
+    if round.op in (ReduceOp.MIN, ReduceOp.MAX) and tensor.is_floating_point():
+        # A backend keeps or drops a NaN by which side of a comparison it happens to be on.
+        nans = operation(dataclasses.replace(round, op=ReduceOp.MAX), group, tensor.isnan().to(torch.uint8))
+        extremes = operation(round, group, tensor)
+        return None if extremes is None or nans is None else extremes.masked_fill_(nans.bool(), torch.nan)
     if round.op is not ReduceOp.AVG:
         return operation(round, group, tensor)
     # The sum of half-precision numbers can overflow where their mean does not.

@@ -13,6 +13,7 @@ import sys
 import threading
 from concurrent.futures import Future
 
+from aiodag.channels import frames
 from aiodag.channels.failures import summarize
 from aiodag.channels.link import Link, read_frames
 from aiodag.channels.sockets import keep_private
@@ -20,6 +21,8 @@ from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import Program
 from aiodag.errors import CollectiveError
 from aiodag.tensors.port import Groups, Port, form_groups
+
+_DRAIN_SECONDS = 5.0
 
 
 class Courier:
@@ -70,12 +73,25 @@ class Courier:
             with self._lock:
                 port = self._ports.get(graph)
                 self._busy_with = None if port is None else graph
-            if port is not None:
+            if port is not None and kind == frames.CLOSE:
+                port.drain()
+            elif port is not None:
                 port.on_order(kind, number, payload)
             with self._lock:
                 if self._thread is not threading.current_thread():
                     return
                 self._busy_with = port = None
+            if kind == frames.CLOSE:
+                self.close_port(graph)
+
+    def close_port_soon(self, graph: int) -> None:
+        """CLOSE does it, once what was agreed on is complete. This is in case a peer has died meanwhile."""
+        if graph in self._ports:
+            asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self.close_port, graph)
+
+    async def wait_for_ports(self) -> None:
+        while self._ports:
+            await asyncio.sleep(0.005)
 
     def stop(self) -> None:
         for graph in list(self._ports):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -21,6 +22,7 @@ _LOOPBACK = "127.0.0.1"
 _UNUSED_TAG = 1
 # NCCL's watchdog would otherwise end the process when a peer fails.
 _NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_environment_lock = threading.Lock()
 
 
 def open_store(port: int, listener: socket.socket | None) -> Any:
@@ -57,6 +59,12 @@ class Group:
         if self._aborted:
             raise ConnectionAbortedError("the process group was aborted")
 
+    def drain(self) -> None:
+        """Wait until every rank has finished all before, so that closing cuts no message in two."""
+        if not self._is_nccl:
+            with contextlib.suppress(RuntimeError):
+                self.backend.barrier().wait(_LIMIT)
+
     def abort(self) -> None:
         """From any thread: make what waits on this rank fail. Every other rank must do the same."""
         if self._aborted:
@@ -85,7 +93,7 @@ def _nccl(store: Any, rank: int, size: int) -> Any:
     options = nccl.Options()
     options._timeout = _LIMIT
     options.config.blocking = 0  # A blocking communicator cannot be aborted while it connects.
-    with _environment(_NCCL_SETTINGS):
+    with _environment_lock, _environment(_NCCL_SETTINGS):
         return nccl(store, rank, size, options)
 
 

@@ -31,7 +31,8 @@ class Lane:
 
     def capture(self, tensor: torch.Tensor) -> torch.Tensor:
         """A contiguous copy, made in turn with the actor's own work."""
-        return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+        with torch.inference_mode(False):  # The courier, which is not in that mode, writes to it.
+            return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
     def mark(self) -> Any:
         """On the actor's thread: stands for all that it has asked of the device so far."""

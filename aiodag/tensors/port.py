@@ -21,7 +21,7 @@ import torch
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize
 from aiodag.channels.link import Link
-from aiodag.channels.tensors import dtype_name, is_dense
+from aiodag.channels.tensors import check_storage, dtype_name, is_dense
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import Call, Program
 from aiodag.errors import CollectiveError
@@ -104,8 +104,13 @@ class Port:
             offer = "skip"
         elif not (value is None and round.operation == "broadcast" and call.number != round.calls[round.root or 0]):
             if not (isinstance(value, torch.Tensor) and is_dense(value, torch)):
-                found = f"a {value.layout} tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+                found = (
+                    "a sparse, nested, quantized or meta tensor"
+                    if isinstance(value, torch.Tensor)
+                    else type(value).__name__
+                )
                 raise CollectiveError(f"{call.name} takes a dense tensor, but got {found}")
+            check_storage(value)
             offer = (tuple(value.shape), dtype_name(value.dtype), value.device.type)
             tensor, mark = (lane := lane_for(value.device.type)).capture(value), lane.mark()
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
@@ -151,6 +156,11 @@ class Port:
             for tensor in tensors:
                 carrier.lane.adopt(tensor)
             self.inlets[edge].on_tensors(tensors)
+
+    def drain(self) -> None:
+        """On the courier's thread, in its turn."""
+        for group in [] if self._broken else list(self._groups.values()):
+            group.drain()
 
     def disband(self) -> None:
         self._broken = True

@@ -35,7 +35,7 @@ async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
     if not all(isinstance(each, str | Actor | ActorReference) for each in listed):
         raise CollectiveError(f"a barrier takes a list of actors or of their names, not {names!r}")
     keys = [each if isinstance(each, str) else (each._origin, repr(each)) for each in listed]
-    await run.graph.arrivals.wait(run.request, keys, timeout)
+    await run.graph.arrivals.wait(run.request, keys, None if timeout is None else float(min(timeout, 1e9)))
 
 
 class Arrivals:

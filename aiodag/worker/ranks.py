@@ -1,7 +1,7 @@
 """An actor of several processes. Rank 0 alone schedules and cancels, and tells the others each call as it starts it.
 
-A call counts only if it ends the same way on every rank. If some raise and others do not, their process group is in an
-unknown state, and those others may be waiting in it. The rank that notices says so, and the caller restarts all.
+A call counts only if it ends the same way on every rank. If some raise and others do not, or not at the same
+place, their process group is in an unknown state. The rank that notices says so, and the caller restarts all.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import logging
 import socket
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,12 @@ logger = logging.getLogger("aiodag")
 
 _AGREE_SECONDS = 3.0
 """How long a rank that has raised waits for the others to raise too."""
+
+
+def _place(error: BaseException) -> str:
+    """The lines of the user's code that it came through."""
+    frames_and_lines = traceback.walk_tb(error.__traceback__)
+    return repr([(each.f_code.co_name, line) for each, line in frames_and_lines if each.f_code.co_filename != __file__])
 
 
 class Host:
@@ -88,7 +95,7 @@ class _Rank(Host):
         return rebuild(type(value), keys, [self._own_states(item) for item in items])
 
     def _diverge(self, rank: int, name: str | None, summary: str) -> NoReturn:
-        cause = f"rank {rank} raised {summary} in {name or 'a State factory'}, while other ranks did not"
+        cause = f"rank {rank} raised {summary} in {name or 'a State factory'}, while other ranks did not do the same"
         self._caller.send(frames.DIVERGED, payload=cause)
         self._await_the_end()
 
@@ -116,7 +123,7 @@ class Leader(_Rank):
     def __init__(self, instance: object, caller: Link, states: States, sockets: Sequence[socket.socket]) -> None:
         super().__init__(instance, caller, states, poll_window=0)
         self._followers = [self._hub.connect(sock) for sock in sockets]
-        self._outcomes: dict[Link, str | None] = {}
+        self._outcomes: dict[Link, dict[str, str] | None] = {}
         self._state_numbers = itertools.count()
 
     def method(self, name: str) -> Callable[..., Any]:
@@ -153,17 +160,18 @@ class Leader(_Rank):
         try:
             result = self._run(*call)
         except BaseException as error:
-            if not all(self._hear_from_all(time.monotonic() + _AGREE_SECONDS)):
+            failures = self._hear_from_all(time.monotonic() + _AGREE_SECONDS)
+            if not all(failure and failure["place"] == _place(error) for failure in failures):
                 logger.exception("rank 0 raised alone")
                 self._diverge(0, name, summarize(error))
             self._tell(frames.FAILED)
             raise
         for rank, failure in enumerate(self._hear_from_all(None), 1):
             if failure:
-                self._diverge(rank, name, failure)
+                self._diverge(rank, name, failure["summary"])
         return result
 
-    def _hear_from_all(self, deadline: float | None) -> list[str | None]:
+    def _hear_from_all(self, deadline: float | None) -> list[dict[str, str] | None]:
         """What each follower raised. None if it did not, or has not by the deadline."""
         while len(self._outcomes) < len(self._followers):
             if any(follower.closed for follower in self._followers):
@@ -204,7 +212,7 @@ class Follower(_Rank):
             name, *rest = unpack(payload)
             self._run(name, *rest)
         except BaseException as error:
-            self._leader.send(frames.DONE, payload=summarize(error))
+            self._leader.send(frames.DONE, payload={"summary": summarize(error), "place": _place(error)})
             deadline = time.monotonic() + _AGREE_SECONDS
             while not self._orders and time.monotonic() < deadline:
                 self._hub.wait(deadline - time.monotonic())

@@ -137,6 +137,8 @@ class Worker:
             async with asyncio.timeout(_CLEAN_UP_SECONDS):
                 while self._scheduler.tasks:
                     await asyncio.wait(self._scheduler.tasks)
+                if self._courier is not None and not self._caller.closed:
+                    await self._courier.wait_for_ports()
 
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
         if kind < frames.BUILD:
@@ -198,7 +200,7 @@ class Worker:
         if installed := self._graphs.pop(number, None):
             installed.uninstall()
         if self._courier is not None:
-            self._courier.close_port(number)
+            self._courier.close_port_soon(number)
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
         if error is not None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
@@ -38,14 +39,21 @@ _COSTS = [
     ("actor_megabytes", "that actor's memory, MB", 60),
     ("growth_megabytes", "growth of the caller and three actors over a million requests, MB", 5),
 ]
-# The key, the work, the baseline's key, the baseline, and the upper limit of the ratio of their times.
-_TENSORS = [
-    ("transfer", "4 MB transfer, one at a time", "transfer_baseline", "torch.distributed", 1.25),
-    ("overlapped", "4 MB transfer, four requests in flight", "transfer_baseline", "torch.distributed", 1.25),
-    ("allreduce", "4 MB allreduce, 2 ranks", "allreduce_baseline", "torch.distributed", 1.25),
-    ("barrier", "a request through a barrier of 3 actors", "barrier_baseline", "the 3-stage echo", 3),
-    ("cuda_ipc", "64 MB by CUDA IPC", "cuda_ipc_baseline", "through the host", 0.1),
-]
+# The key, the work, its baseline and that one's key, and the bounds of their ratio.
+_BESIDE: dict[str, list[tuple[str, str, str, str, tuple[float, float]]]] = {
+    "tensors": [
+        ("transfer", "4 MB transfer, one at a time, µs", "torch.distributed", "transfer", (0, 1.25)),
+        ("overlapped", "4 MB transfer, four requests in flight, µs", "torch.distributed", "transfer", (0, 1.25)),
+        ("allreduce", "4 MB allreduce, 2 ranks, µs", "torch.distributed", "allreduce", (0, 1.25)),
+        ("barrier", "a request through a barrier of 3 actors, µs", "the 3-stage echo", "barrier", (0, 3)),
+        ("cuda_ipc", "64 MB by CUDA IPC, µs", "through the host", "cuda_ipc", (0, 0.1)),
+    ],
+    "models": [
+        ("loaded", "tokens a second, 16 clients, 2 stages", "`transformers serve`", "loaded", (1.2, math.inf)),
+        ("alone", "tokens a second, 1 client, 2 stages", "`generate()`", "alone", (0.9, math.inf)),
+        ("embeddings", "embeddings a second, 32 clients", "unbatched", "embeddings", (1.5, math.inf)),
+    ],
+}
 
 
 def _figures(environment: Mapping[str, str], module: str, *arguments: str) -> Figures:
@@ -89,18 +97,20 @@ def _report_costs(own: Mapping[str, str]) -> bool:
     return not missed
 
 
-def _report_tensors(rounds: int, own: Mapping[str, str]) -> bool:
-    results = [_figures(own, "tensors") for _ in range(rounds)]
-    print("\n| work | µs | baseline | µs | ratio | in each round | limit |\n|---|--:|---|--:|--:|--:|--:|")
+def _report_beside(module: str, rounds: int, own: Mapping[str, str]) -> bool:
+    results = [_figures(own, module) for _ in range(rounds)]
+    print("\n| work | aiodag | baseline | its figure | ratio | in each round | target |\n|---|--:|---|--:|--:|--:|--:|")
     all_met = True
-    for key, work, baseline_key, baseline, limit in _TENSORS:
+    for key, work, baseline, baseline_key, (least, most) in _BESIDE[module]:
         if key in results[0]:
-            ours, theirs = (statistics.median(each[name] for each in results) for name in (key, baseline_key))
-            ratios = [each[key] / each[baseline_key] for each in results]
-            all_met &= (met := statistics.median(ratios) <= limit)
+            ours, theirs = ([each[name] for each in results] for name in (key, f"{baseline_key}_baseline"))
+            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+            all_met &= (met := least <= statistics.median(ratios) <= most)
+            target = f"at least {least}" if least else f"at most {most}"
             print(
-                f"| {work} | {ours:,.0f} | {baseline} | {theirs:,.0f} | {statistics.median(ratios):.2f} "
-                f"| {min(ratios):.2f} to {max(ratios):.2f} | {limit}{'' if met else ', missed'} |"
+                f"| {work} | {statistics.median(ours):,.0f} | {baseline} | {statistics.median(theirs):,.0f} "
+                f"| {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} "
+                f"| {target}{'' if met else ', missed'} |"
             )
     return all_met
 
@@ -111,7 +121,8 @@ def main() -> int:
     parts = {
         "ray": lambda: _compare(options.rounds, True, own),
         "costs": lambda: _report_costs(own),
-        "tensors": lambda: _report_tensors(options.rounds, own),
+        "tensors": lambda: _report_beside("tensors", options.rounds, own),
+        "models": lambda: _report_beside("models", options.rounds, own),
     }
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)

@@ -1,17 +1,14 @@
 """One contender's turn under wrk: a small JSON echo through three stages."""
 
-import contextlib
 import json
-import socket
 import subprocess
-import sys
 import tempfile
-import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.chains import SMALL
+from benchmarks.servers import server
 
 CONNECTIONS = 64
 
@@ -19,6 +16,7 @@ _SERVERS = {
     "aiodag": ["aiodag_server.cli", "serve", "benchmarks.chains:echo"],
     "ray": ["uvicorn", "benchmarks.ray_app:app", "--no-access-log", "--no-proxy-headers", "--no-server-header"],
 }
+_PROBES = {"aiodag": "/readyz", "ray": "/docs"}
 _SCRIPT = f"""
 wrk.method = "POST"
 wrk.body = '{json.dumps(SMALL)}'
@@ -32,43 +30,12 @@ end
 
 
 def run(contender: str, environment: Mapping[str, str]) -> dict[str, float]:
-    with _server(contender, environment) as url:
+    with server(_SERVERS[contender], _PROBES[contender], environment) as root:
+        _check(url := f"{root}/graphs/echo")
         _wrk(url, CONNECTIONS, 1)
         figures = {"http_p50": _wrk(url, 1, 3)[0], "http_throughput": _wrk(url, CONNECTIONS, 3)[1]}
         _check(url)
     return figures
-
-
-@contextlib.contextmanager
-def _server(contender: str, environment: Mapping[str, str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/graphs/echo"
-    command = [sys.executable, "-m", *_SERVERS[contender], f"--port={port}"]
-    with tempfile.TemporaryFile("w+") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        try:
-            deadline = time.monotonic() + 120
-            while not _answers(url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise RuntimeError(f"{contender} did not start:\n{log.read()}")
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                server.wait(20)
-            server.kill()
-            server.wait()
-
-
-def _answers(url: str) -> bool:
-    try:
-        _check(url)
-    except OSError:
-        return False
-    return True
 
 
 def _check(url: str) -> None:

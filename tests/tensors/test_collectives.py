@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 
 import pytest
 import torch
@@ -116,7 +117,7 @@ async def test_bad_input_fails_its_request_and_the_next_works(team, compiled):
         ([good.long()] * 2, "int64.*AVG works on"),
         ([good.to(torch.float8_e4m3fn)] * 2, "float8_e4m3fn"),
         ([good, [1.0]], "w1.reducescatter takes a dense tensor, but got list"),
-        ([good.to_sparse(), good], "sparse_coo"),
+        ([good.to_sparse(), good], "a sparse, "),
     ]
     async with compiled(graph_of(team[:2], lambda nodes: collective.reducescatter.bind(nodes, ReduceOp.AVG))) as dag:
         for tensors, message in bad:
@@ -187,20 +188,24 @@ async def test_stamps_match_under_random_cancellation_with_overlapping_groups(te
         await idle(dag)
 
 
-async def test_closing_during_rounds_and_transfers_is_clean(team, compiled, launcher):
-    if launcher == "inline":
-        pytest.skip("an aborted Gloo operation may keep its thread, which here would be this process's")
+async def test_closing_during_rounds_and_transfers_is_clean(team, compiled):
+    def couriers():
+        return sum(each.name == "aiodag courier" for each in threading.enumerate())
+
     hint = aiodag.TorchTensorType(transport="gloo")
     with aiodag.InputNode():
         sums = collective.allreduce.bind([each.apply.bind(torch.ones, 4 << 20) for each in team[:3]])
         graph = team[3].apply.bind(torch.mean, sums[0].with_type_hint(hint))
-    for _ in range(3):
+    counts = []
+    for _ in range(5):
         dag = await compiled(graph)
+        counts.append([await dag.call(each.apply, couriers) for each in team])
         first, *rest = [dag.execute() for _ in range(6)]
         assert await first == 3
         await dag.close(timeout=0)
         for each in await asyncio.gather(*rest, return_exceptions=True):
             assert isinstance(each, aiodag.ClosedError) or each == 3
+    assert counts[0] == counts[-1]
 
 
 @pytest.mark.parametrize("operation", ["allreduce", "barrier"])
@@ -208,3 +213,40 @@ async def test_if_one_rank_is_skipped_all_sit_the_round_out(team, compiled, oper
     async with compiled(graph_of(team[:3], getattr(collective, operation).bind)) as dag:
         assert await dag.execute(torch.ones(1), aiodag.SKIP, torch.ones(1)) == [None] * 3
         assert await dag.execute(*torch.zeros(3, 1)) == [0] * 3
+
+
+@pytest.mark.parametrize("op", [ReduceOp.MIN, ReduceOp.MAX, ReduceOp.AVG])
+async def test_nan_wins_and_inference_mode_does_no_harm(team, compiled, op):
+    def set_inference_mode(on):
+        if on:
+            threading.current_thread().mode = torch.inference_mode()
+            threading.current_thread().mode.__enter__()
+        else:
+            threading.current_thread().mode.__exit__(None, None, None)
+
+    tensors = [torch.tensor([torch.nan, 1] * 2), torch.tensor([1, torch.nan, 3, 5])]
+    async with compiled(graph_of(team[:2], lambda nodes: every_collective(nodes, [op]))) as dag:
+        await dag.call(team[0].apply, set_inference_mode, True)
+        result = await dag.execute(*tensors)
+        await dag.call(team[0].apply, set_inference_mode, False)
+    torch.testing.assert_close(result, every_result(tensors, [op]), equal_nan=True)
+
+
+@pytest.mark.parametrize("way", ["round", "gloo", "shm"])
+async def test_a_tensor_that_cannot_be_captured_fails_its_own_request(team, compiled, way):
+    def make(flaw):
+        tensor = torch.ones(1).expand(1 << 45) if flaw == "huge" else torch.ones(400, 400)[1:].T
+        if flaw == "freed":
+            tensor.untyped_storage().resize_(0)
+        return tensor
+
+    with aiodag.InputNode() as inp:
+        node = team[0].apply.bind(make, inp)
+        if way == "round":
+            node = collective.broadcast.bind([node, team[1].echo.bind(None)])[1]
+        else:
+            node.with_type_hint(aiodag.TorchTensorType(transport=way))
+        graph = team[1].apply.bind(torch.mean, node)
+    async with compiled(graph) as dag:
+        freed, huge, good = await asyncio.gather(*map(dag.execute, ["freed", "huge", ""]), return_exceptions=True)
+    assert ("has been freed" in str(freed), "allocate memory" in str(huge), good) == (True, True, 1)

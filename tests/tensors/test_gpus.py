@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 
 import pytest
 import torch
@@ -46,11 +47,45 @@ async def test_cuda_tensors_arrive_whole_on_the_receivers_gpu(transport):
         sent = a.slowly_filled.bind(inp[0], inp[1])
         if transport is not None:
             sent.with_type_hint(TorchTensorType(transport=transport))
-        graph = aiodag.MultiOutputNode([b.slowly_read.bind(sent), Kit.bind().apply.bind(lambda t: t.is_cuda, sent)])
+        graph = b.slowly_read.bind(sent)
     async with aiodag.compile(graph, launcher="local") as dag:
         results = await asyncio.gather(*(dag.execute(number, 1 + number % 3 * 10**6) for number in range(1, 40)))
-    for number, ((on_gpu, extremes), on_gpu_without_one) in enumerate(results, 1):
-        assert (on_gpu, on_gpu_without_one, extremes.is_cuda, extremes.tolist()) == (True, False, False, [number] * 2)
+    for number, (on_gpu, extremes) in enumerate(results, 1):
+        assert (on_gpu, extremes.is_cuda, extremes.tolist()) == (True, False, [number] * 2)
+
+
+async def test_an_actor_without_a_gpu_gets_the_tensor_on_the_cpu():
+    with aiodag.InputNode():
+        graph = Kit.bind().apply.bind(str, OnGpu.bind("a").slowly_filled.bind(7, 1).with_type_hint(TorchTensorType()))
+    async with aiodag.compile(graph, launcher="local") as dag:
+        assert await dag.execute() == "tensor([7.])"
+
+
+@pytest.mark.parametrize("transport", ["cuda_ipc", "nccl"])
+async def test_a_transfer_does_not_wait_for_later_kernels_and_survives_a_death(transport):
+    def keep_the_gpu_busy():
+        torch.cuda._sleep(10_000_000_000)
+        return torch.cuda.current_stream().record_event()
+
+    a, b = pair()
+    with aiodag.InputNode() as inp:
+        received = b.apply.bind(
+            torch.sum, a.slowly_filled.bind(1, inp).with_type_hint(TorchTensorType(transport=transport))
+        )
+    with aiodag.InputNode():
+        sent = a.slowly_filled.bind(1, 8).with_type_hint(TorchTensorType(transport=transport))
+        busy = a.apply.bind(keep_the_gpu_busy)
+        overlapped = a.apply.bind(lambda event, _: not event.query(), busy, b.apply.bind(len, sent))
+    async with aiodag.compile(received, launcher="local") as dag, aiodag.compile(overlapped, launcher="local") as other:
+        await other.execute()  # The first transfer connects, which may wait for the whole device.
+        await dag.call(a.apply, torch.cuda.synchronize)
+        assert await other.execute()
+        futures = [dag.execute(1 << 24) for _ in range(20)]
+        await futures[0]
+        os.kill(dag.stats().actors["OnGpu"].pid, signal.SIGKILL)
+        for each in await asyncio.gather(*futures, return_exceptions=True):
+            assert isinstance(each, aiodag.ActorDiedError) or each == 1 << 24
+        assert await dag.execute(5) == 5
 
 
 @pytest.mark.parametrize("transport", ["cuda_ipc", "nccl"])

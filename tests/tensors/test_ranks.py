@@ -44,6 +44,12 @@ class Ranked:
         if self.rank == raising:
             raise KeyError("alone")
 
+    def apart(self):
+        if self.rank:
+            raise ValueError("before")
+        dist.all_reduce(torch.ones(1), async_op=True)
+        raise ValueError("after")
+
     def histories(self):
         return self.gathered(self.seen)
 
@@ -102,6 +108,7 @@ async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, processes
         for fault, message in [
             (lambda: dag.execute(number=7, raising=[1]), "rank 1 raised ValueError: no 7 in step, while other ranks"),
             (lambda: dag.call(ranked.alone, 0), "rank 0 raised KeyError"),
+            (lambda: dag.call(ranked.apart), "rank 0 raised ValueError: after"),
             (kill_rank_1, "Ranked rank 1 died"),
         ]:
             (pids,) = await dag.call(ranked.pids)
@@ -109,7 +116,7 @@ async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, processes
                 await fault()
             assert await dag.execute(number=1) == 3
             await until(lambda: not any(map(is_running, pids)))  # noqa: B023
-        assert dag.stats().actors["Ranked"].restarts == 3
+        assert dag.stats().actors["Ranked"].restarts == 4
 
 
 async def test_a_constructor_that_fails_on_one_rank_fails_compile():

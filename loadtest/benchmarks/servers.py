@@ -1,0 +1,45 @@
+"""Starts a contender's server on loopback, and stops it afterwards."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+
+_START_SECONDS = 300
+
+
+@contextlib.contextmanager
+def server(arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None) -> Iterator[str]:
+    """Runs `python -m ARGUMENTS`, and gives its URL once a GET of `probe` succeeds."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _answers(url + probe):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
+                time.sleep(0.2)
+            yield url
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            process.kill()
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=30):
+            return True
+    except OSError:
+        return False
