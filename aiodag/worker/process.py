@@ -13,6 +13,8 @@ def run_worker(sock: socket.socket, *, threads: int, poll_window: float, has_gpu
     # Set before the actor's module is imported, so that an actor without torch need not load it.
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[variable] = str(threads)
+    # After each parallel region, idle OpenMP threads would spin for milliseconds on cores that the next actor needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 

@@ -29,7 +29,7 @@ TOPICS += ["coffee", "winter", "bees", "maps", "glass", "ships", "clocks", "rain
 OURS = ["aiodag_server.cli", "serve", f"--model={LANGUAGE}", "--stages=2", "--dtype=float32"]
 THEIRS = ["transformers.cli.transformers", "serve", LANGUAGE, "--continuous-batching", "--dtype=float32"]
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-TUNING = ["--cb-block-size=32", "--cb-num-blocks=64", "--cb-max-batch-tokens=256"]
+TUNING = ["--cb-block-size=32", "--cb-num-blocks=48", "--cb-max-batch-tokens=1024"]
 
 
 def _messages(topic: str) -> list[dict[str, str]]:

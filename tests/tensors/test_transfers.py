@@ -135,7 +135,10 @@ async def test_hints_on_inputs_and_items_are_checked(team, compiled):
             await dag.execute(rows=torch.ones(2, 3))
 
 
-async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, compiled, journal):
+async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, compiled, launcher):
+    if launcher == "inline":
+        pytest.skip("it replaces a courier's thread, which here would be this process's")
+
     def fail_one_receive():
         from aiodag.tensors.carriers import GroupCarrier
 

@@ -15,6 +15,7 @@ import aiodag
 from aiodag_server.models import attention
 from aiodag_server.models.checkpoints import weight_files
 from aiodag_server.models.hardware import Hardware, host_memory
+from aiodag_server.models.linear import pack_linear_layers
 from aiodag_server.models.sampling import Sampler, Sampling
 
 BATCH_TOKENS = 256
@@ -71,6 +72,7 @@ class Stage:
         body.rotary_emb = type(body.rotary_emb)(config).to(hardware.device)
         model.load_state_dict(_read_weights(folder, model, layers.start, hardware.dtype, hardware.device), assign=True)
         megabytes = sum({each.data_ptr(): each.nbytes for each in model.parameters()}.values()) / 1e6
+        pack_linear_layers(model)
         self._body, self._head = body, model.lm_head
         self._hardware, self._stages, self._actors_in_all = hardware, stages, actors_in_all
         self._cache_shape = (len(layers), 2, config.num_key_value_heads, body.layers[0].self_attn.head_dim)
