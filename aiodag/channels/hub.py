@@ -15,6 +15,7 @@ from aiodag.channels.polling import Poller
 from aiodag.channels.values import Packer
 
 _GUARD_SECONDS = 0.005
+_POLLS_PER_TURN = 32
 
 
 class Endpoint(Protocol):
@@ -28,6 +29,9 @@ class Endpoint(Protocol):
 
     def work(self) -> bool:
         """Do what the frames made ready. True if some is left for the loop's next turn."""
+
+    def needs_loop(self) -> bool:
+        """Whether tasks may be waiting for the loop to turn."""
 
 
 class Hub:
@@ -141,16 +145,26 @@ class Hub:
 
     def _turn(self) -> None:
         self._turning = False
-        if not (self.awake or self._poller.pause()) or self._closed:
-            return
+        polling = True
         try:
-            # Asking here spares a frame the way through the loop, whose code is cold after a pause.
-            if not self.awake and (events := self._readable.poll(0)):
+            if self.awake:
+                self._work()
+            else:
+                polling = self._poll()
+        finally:
+            if polling and not self._closed:
+                self._turn_soon()  # A pending callback keeps the loop from sleeping.
+
+    def _poll(self) -> bool:
+        """False once the loop should sleep. A turn of the loop costs as much as a hop, so few are taken."""
+        for _ in range(_POLLS_PER_TURN):
+            if not self._poller.pause():
+                return False
+            if events := self._readable.poll(0):
                 self.awake = True
                 self._poller.on_arrival()
                 self._read_all(events)
-            if self.awake:
                 self._work()
-        finally:
-            # A pending callback keeps the loop from sleeping.
-            self._turn_soon()
+            if self.awake or self.endpoint.needs_loop():
+                break
+        return True

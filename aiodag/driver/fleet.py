@@ -64,6 +64,9 @@ class Fleet:
         """Results wake their own tasks."""
         return False
 
+    def needs_loop(self) -> bool:
+        return True
+
     async def enlist(self, actors: Mapping[Actor, str], into: dict[Actor, Crew]) -> None:
         """Count one more user of each actor, and start those that are not running."""
         async with self._starting:

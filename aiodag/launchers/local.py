@@ -1,4 +1,4 @@
-"""Actors as child processes of this one."""
+"""Actors as processes that descend from this one."""
 
 import contextlib
 import json
@@ -7,67 +7,118 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 
 from aiodag.channels.sockets import keep_private
 from aiodag.launchers import gpus
 from aiodag.launchers.base import Launcher, Process, Seat
+from aiodag.launchers.nursery import DESCRIPTORS
 
 _gpus_in_use: dict[Process, gpus.Shares] = {}
 
 
-class LocalProcess(Process):
-    def __init__(self, name: str, threads: int, shares: gpus.Shares, poll_window: float) -> None:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        if shares:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(shares)
-        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
-            self.socket, link = socket.socketpair()
-            on_failure.enter_context(self.socket)
-            childs_ends.enter_context(link)
-            self._lifeline, lifeline = socket.socketpair()
-            on_failure.enter_context(keep_private(self._lifeline))
-            childs_ends.enter_context(lifeline)
-            descriptors = {"link": link.fileno(), "lifeline": lifeline.fileno()}
-            settings = {
-                **descriptors,
-                "threads": threads,
-                "poll_window": poll_window,
-                "has_gpu": bool(shares),
-            }
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "aiodag.worker", name, json.dumps(settings)],
-                env=environment,
+class Nursery:
+    """The process that forks the actors. It lasts as long as any of them."""
+
+    def __init__(self) -> None:
+        self.children = 0
+        ours, theirs = socket.socketpair()
+        self._requests = keep_private(ours)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "aiodag.launchers", str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
                 stdin=subprocess.DEVNULL,
-                pass_fds=list(descriptors.values()),
+                pass_fds=[theirs.fileno()],
                 # Ctrl-C then reaches only the caller, which decides how its actors stop. Not a new session:
                 # Linux schedules each as a group, and a process that polls yields only within its own.
                 process_group=0,
             )
+
+    @property
+    def is_open(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, descriptors: dict[str, int]) -> None:
+        socket.send_fds(self._requests, [b"."], [descriptors[name] for name in DESCRIPTORS])
+        self.children += 1
+
+    def close_if_unused(self) -> None:
+        if not self.children:
+            self._requests.close()
+            self._process.kill()
+            self._process.wait()
+
+
+def _import_path() -> list[str]:
+    return [os.path.abspath(each) for each in sys.path]
+
+
+class LocalProcess(Process):
+    def __init__(self, nursery: Nursery, seat: Seat, shares: gpus.Shares, poll_window: float) -> None:
+        order = {
+            "name": seat.name,
+            "environment": os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(shares)} if shares else {}),
+            "folder": os.getcwd(),
+            "path": _import_path(),
+            "settings": {"threads": seat.actor._options.threads, "poll_window": poll_window, "has_gpu": bool(shares)},
+        }
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
+            on_failure.callback(nursery.close_if_unused)
+            file = childs_ends.enter_context(tempfile.TemporaryFile("w+"))
+            json.dump(order, file)
+            file.seek(0)
+            descriptors, ends = {"order": file.fileno(), "stdout": 1, "stderr": 2}, []
+            for name in ("link", "lifeline", "report"):
+                ours, theirs = socket.socketpair()
+                ends.append(on_failure.enter_context(keep_private(ours)))
+                descriptors[name] = childs_ends.enter_context(theirs).fileno()
+            nursery.fork(descriptors)
             on_failure.pop_all()
+        self.socket, self._lifeline, self._report = ends
+        self._report.setblocking(False)
+        self._reported = b""
+        self._nursery = nursery
         _gpus_in_use[self] = shares
 
+    def _read_report(self) -> tuple[list[int], bool]:
+        """As much of the pid and the exit status as is known, and whether that is all there will be."""
+        is_complete = False
+        with contextlib.suppress(BlockingIOError):
+            while data := self._report.recv(64):
+                self._reported += data
+            is_complete = True
+        return list(map(int, self._reported.split())), is_complete
+
     def exit_reason(self) -> str | None:
-        status = self._child.poll()
-        if status is None:
-            return None
-        if status >= 0:
+        numbers, is_complete = self._read_report()
+        if len(numbers) < 2:
+            return "its process is gone" if is_complete else None
+        if (status := numbers[1]) >= 0:
             return f"its process exited with status {status}"
         known = {each.value: each.name for each in signal.Signals}
         return f"its process was killed by {known.get(-status, f'signal {-status}')}"
 
     async def kill(self) -> None:
-        # The whole group, so that what the actor started goes with it.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
+        # The whole group, so that what the actor started goes with it. One that is not born yet finds its lifeline cut.
+        for pid in self._read_report()[0][:1]:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
         self._lifeline.close()
         _gpus_in_use.pop(self, None)
-        await self.wait(30)
+        try:
+            await self.wait(30)
+        finally:
+            self._report.close()
+            self._nursery.children -= 1
+            self._nursery.close_if_unused()
 
 
 class LocalLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__()
+        self._nursery: Nursery | None = None
         self._shares: dict[Seat, gpus.Shares] = {}
 
     async def prepare(self, seats: Sequence[Seat]) -> None:
@@ -76,4 +127,6 @@ class LocalLauncher(Launcher):
             self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})
 
     async def start(self, seat: Seat) -> Process:
-        return LocalProcess(seat.name, seat.actor._options.threads, self._shares.pop(seat, {}), self.poll_window)
+        if self._nursery is None or not self._nursery.is_open:
+            self._nursery = Nursery()
+        return LocalProcess(self._nursery, seat, self._shares.pop(seat, {}), self.poll_window)

@@ -114,6 +114,9 @@ class _Rank(Host):
     def work(self) -> bool:
         return False
 
+    def needs_loop(self) -> bool:
+        return True
+
     def close(self) -> None:
         self._states.drop_all()
         self._hub.close()

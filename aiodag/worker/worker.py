@@ -223,6 +223,9 @@ class Worker:
             scheduler.run_ready()
         return bool(scheduler.ready or scheduler.due)
 
+    def needs_loop(self) -> bool:
+        return bool(self._scheduler.tasks)
+
     def _send_figures_later(self) -> None:
         self._figures_timer = self._hub.loop.call_later(_FIGURES_SECONDS, self._send_figures)
 

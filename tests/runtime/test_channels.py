@@ -43,7 +43,10 @@ class BothEnds:
         self.inbox.end(error or ConnectionError())
 
     def work(self):
-        pass
+        return False
+
+    def needs_loop(self):
+        return True
 
     def sever(self):
         self.links[0].finish(10)

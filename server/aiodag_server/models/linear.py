@@ -22,5 +22,5 @@ def pack_linear_layers(model: torch.nn.Module) -> None:
         child = getattr(model, name)
         if type(child) is not torch.nn.Linear:
             pack_linear_layers(child)
-        elif child.weight.is_cpu and child.weight.dtype is torch.float32 and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        elif child.weight.is_cpu and child.weight.dtype is torch.float32 and torch.backends.mkldnn.is_available():
             setattr(model, name, _PackedLinear(child))

@@ -1,0 +1,3 @@
+from aiodag.launchers.nursery import main
+
+main()
