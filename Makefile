@@ -17,11 +17,11 @@ serve: setup
 	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 # With the Python that has this machine's CUDA build of torch. Ray is not needed.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu $(ARGS)
+	$(PYTHON) -m pytest -m gpu tests/tensors/test_gpus.py tests/service/test_models.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -16,6 +16,13 @@ from tests.support import Journal, until
 os.environ.pop("RAY_ADDRESS", None)
 
 
+def pytest_itemcollected(item):
+    """Two halves run side by side. Each keeps its order, in which tests share their actors."""
+    item.add_marker(
+        pytest.mark.xdist_group("library" if item.path.parent.name in ("runtime", "tensors") else "service")
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -65,7 +72,11 @@ def _resources(with_segments):
     for child in me.children(recursive=True):
         with contextlib.suppress(psutil.Error):
             command = " ".join(child.cmdline())
-            if "RayHost" in command or (child.ppid() == me.pid and "/ray/" not in command):
+            if (
+                "RayHost" in command
+                or "aiodag.launchers" in command
+                or (child.ppid() == me.pid and "/ray/" not in command)
+            ):
                 found.add((child.pid, command))
     # Ray opens and closes TCP connections and pipes of its own at any time.
     with_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()

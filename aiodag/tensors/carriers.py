@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -48,14 +49,22 @@ class GroupCarrier(Carrier):
         self.lane = group.lane
 
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
-        copies, mark = [as_bytes(self.lane.capture(tensor)) for tensor in tensors], self.lane.mark()
+        copies = [self.lane.room_for(tensor) for tensor in tensors]
+        filled: Future[Any] = Future()
 
         def launch() -> None:
-            with self.lane.after(mark):
+            with self.lane.after(filled.result()):
                 for copy in copies:
-                    self._group.finish(self._group.backend.send([copy], self._peer, 0))
+                    self._group.finish(self._group.backend.send([as_bytes(copy)], self._peer, 0))
 
-        announce([len(copy) for copy in copies], launch)
+        # After what can fail, but before the copying, so that the turn is agreed on meanwhile.
+        announce([copy.nbytes for copy in copies], launch)
+        try:
+            for copy, tensor in zip(copies, tensors, strict=True):
+                copy.copy_(tensor.detach())
+            filled.set_result(self.lane.mark())
+        except Exception as error:
+            filled.set_exception(error)
 
     def receive(self, header: list[int]) -> list[torch.Tensor]:
         with self.lane.after(None):

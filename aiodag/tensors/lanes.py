@@ -29,10 +29,10 @@ class Lane:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return _pool.take(size).view(dtype).view(shape)
 
-    def capture(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A contiguous copy, made in turn with the actor's own work."""
+    def room_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a contiguous copy."""
         with torch.inference_mode(False):  # The courier, which is not in that mode, writes to it.
-            return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+            return self.empty(tensor.shape, tensor.dtype)
 
     def mark(self) -> Any:
         """On the actor's thread: stands for all that it has asked of the device so far."""

@@ -112,7 +112,8 @@ class Port:
                 raise CollectiveError(f"{call.name} takes a dense tensor, but got {found}")
             check_storage(value)
             offer = (tuple(value.shape), dtype_name(value.dtype), value.device.type)
-            tensor, mark = (lane := lane_for(value.device.type)).capture(value), lane.mark()
+            lane = lane_for(value.device.type)
+            tensor, mark = lane.room_for(value).copy_(value.detach()), lane.mark()
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
 
         def launch(agreed: bytes) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -200,6 +201,8 @@ class CallTask:
         assert step.batcher is not None
         entry = Entry(self._run, step, future := self._scheduler.hub.loop.create_future())
         entry.arguments = step.invoke(values)
+        if any(reader.is_local for reader in self._readers):
+            entry.since = -math.inf  # Its stream's next item cannot come until it has run, so it does not wait.
         step.batcher.add(entry)
         return future
 

@@ -56,11 +56,12 @@ def test_a_program_that_ends_during_a_long_call_leaves_nothing(launcher, request
             blocking_until((tmp_path / "pid").exists)
             if ending:
                 program.send_signal(ending)
-            assert program.wait(PATIENCE) == -(ending or 0)
+            # With Ray loaded, Python reports an uncaught KeyboardInterrupt as it does any exception.
+            assert program.wait(PATIENCE) == (1 if (launcher, ending) == ("ray", signal.SIGINT) else -(ending or 0))
         finally:
             program.kill()
     blocking_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    blocking_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory)
     assert not list(tmp_path.glob("aiodag-*"))
 
 

@@ -77,11 +77,11 @@ async def test_health_and_metadata(ask):
 async def test_every_datatype_goes_both_ways(ask, binary):
     dtypes = ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
     arrays = [numpy.arange(6).reshape(2, 3).astype(each) for each in dtypes]
-    arrays += [numpy.array([[b"a"], ["é".encode()]], object), numpy.zeros((0, 2), "f4")]
+    arrays += [numpy.array([[b"a"], ["é".encode()]], object), numpy.zeros((0, 2), "f4"), numpy.zeros((3, 0), object)]
     for array in arrays:
         outputs = [triton.InferRequestedOutput("output", binary_data=binary)]
         result = await ask("infer", "echo", [tensor("any", array, binary)], outputs=outputs, request_id="r1")
-        expected = array if binary or array.dtype != object else numpy.array([["a"], ["é"]], object)
+        expected = array if binary or array.dtype != object or not array.size else numpy.array([["a"], ["é"]], object)
         numpy.testing.assert_array_equal(result.as_numpy("output"), expected, strict=True)
         assert result.get_response()["id"] == "r1"
 
@@ -119,6 +119,8 @@ async def test_bfloat16_objects_bytes_and_streams(ask, server):
     assert (summary.as_numpy("title").tolist(), summary.as_numpy("size").tolist()) == ([b"t"], [0])
     pieces = await ask("infer", "cut", [tensor("data", numpy.array([b"\xff\x00\x01"], object))])
     assert pieces.as_numpy("output").tolist() == [b"\xff\x00", b"\x01"]
+    nothing = await ask("infer", "cut", [tensor("data", numpy.array([b""], object))])
+    assert (nothing.get_output("output")["datatype"], nothing.get_output("output")["shape"]) == ("BYTES", [0])
 
 
 async def test_the_client_gets_errors_and_its_deadline(ask, journal):
@@ -139,6 +141,8 @@ async def test_the_client_gets_errors_and_its_deadline(ask, journal):
     ("given", "binary", "message"),
     [
         ({"shape": [3], "data": [[1], [2]]}, b"", "a: 2 elements do not fill the shape [3]"),
+        ({"shape": [2, 2], "data": [[1, 2, 3], [4]]}, b"", "a: its rows differ"),
+        ({"datatype": "FP16", "data": [1e300]}, b"", "a: overflow"),
         ({"data": [1.5]}, b"", "a: INT8 data cannot hold a float"),
         ({"data": [300]}, b"", "a: Python integer 300 out of bounds"),
         ({"datatype": "FLOAT", "data": [1]}, b"", "'FLOAT' is not a datatype"),

@@ -122,6 +122,9 @@ async def test_sampling_and_stopping(tmp_path):
         for prompt, message in [("", "empty"), ("x" * 10**7, "too long at 10000000 characters")]:
             with pytest.raises(aiodag.InvalidInputError, match=message):
                 await dag.execute(prompt)
+        for setting in ({"top_p": "high"}, {"max_tokens": -1000}, {"temperature": float("nan")}):
+            with pytest.raises(aiodag.InvalidInputError, match=f"{next(iter(setting))}: "):
+                await dag.execute("one", **setting)
 
 
 @pytest.mark.parametrize("prompt", ["Hi", "Hi \ufffd"])

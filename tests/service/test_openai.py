@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import aiodag
 import aiodag_server
 from aiodag.client import Client
+from aiodag_server.models import embedding_flow
 from aiodag_server.models.encoders import by_length
 from tests.service.serving import serve_command, serving
 from tests.support import Journal
@@ -114,6 +115,8 @@ async def test_chunks_are_framed_as_clients_expect(own):
         ({"messages": [{"role": "king", "content": "a"}]}, 400, "messages"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, 400, "messages"),
         ({"temperature": "warm"}, 400, "temperature"),
+        ({"temperature": -3}, 400, "temperature"),
+        ({"max_completion_tokens": 0}, 400, "max_completion_tokens"),
         ({"top_p": 0.5}, 400, "top_p"),
         ({"max_completion_tokens": 5}, 400, "max_completion_tokens"),
         ({"logprobs": True}, 400, "logprobs"),
@@ -173,6 +176,8 @@ async def test_chat_equals_generate_with_the_models_template(models):
         )
         chunks = [each async for each in await chat(stream=True, stream_options={"include_usage": True})]
         by_tokens = await client.completions.create(model=CHAT, prompt=inputs["input_ids"][0].tolist(), temperature=0)
+        by_graph = await client.completions.create(model="generate", prompt="a", max_tokens=2, temperature=0)
+        assert (by_graph.choices[0].finish_reason, by_graph.usage.prompt_tokens) == ("length", 1)
         with pytest.raises(openai.BadRequestError) as too_long:
             await chat(max_tokens=8192)
     assert [(each.choices[0].message.content, each.choices[0].finish_reason) for each in (whole, cut, stopped)] == [
@@ -217,6 +222,13 @@ async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(model
     vectors = [each.embedding for result in results for each in result.data]
     numpy.testing.assert_allclose(vectors, reference.encode(TEXTS * 2), atol=1e-5)
     assert results[0].usage.prompt_tokens == sum(each.usage.prompt_tokens for each in results[1:]) > 256
+
+
+async def test_a_models_default_prompt_is_put_first(tmp_path):
+    reference = SentenceTransformer(EMBEDDER, prompts={"query": "Find this: "}, default_prompt_name="query")
+    reference.save(str(tmp_path), create_model_card=False)
+    async with aiodag.compile(embedding_flow(str(tmp_path)), launcher="inline") as dag:
+        numpy.testing.assert_allclose((await dag.execute(TEXTS))["embeddings"], reference.encode(TEXTS), atol=1e-5)
 
 
 async def test_scores_equal_the_cross_encoders(models):

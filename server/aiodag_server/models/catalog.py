@@ -15,7 +15,7 @@ def load_models(
     kinds = {model: checkpoints.kind_of(model) for model in models}
     actors = sum(stages if kind == "language" else 1 for kind in kinds.values())
     graphs: dict[str, Any] = {}
-    aliases = {}
+    aliases: dict[str, str] = {}
     for index, (model, kind) in enumerate(kinds.items(), 1):
         if kind == "language":
             language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, actors_in_all=actors)
@@ -25,6 +25,8 @@ def load_models(
         else:
             flows = {"rerank": reranking_flow(model, dtype, actors_in_all=actors)}
         count = list(kinds.values())[:index].count(kind)
-        graphs |= {name if count == 1 else f"{name}_{count}": flow for name, flow in flows.items()}
-        aliases[model] = list(graphs)[-1]
+        flows = {name if count == 1 else f"{name}_{count}": flow for name, flow in flows.items()}
+        graphs |= flows
+        # Also `generate`, which by itself reports no usage.
+        aliases |= dict.fromkeys([model, *flows], list(flows)[-1])
     return graphs, aliases

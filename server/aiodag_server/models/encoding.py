@@ -24,13 +24,15 @@ def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
     folder = checkpoints.fetch(model, "embedding")
     lowercases = checkpoints.read_json(folder / "sentence_bert_config.json").get("do_lower_case")
+    prefix = _default_prompt(folder)
     embedder = _declare(Embedder, folder, dtype, actors_in_all, _recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_text = embedder.embed.bind(inp)
 
     @aiodag.flow(step=one_text)
     async def embed(step: aiodag.Dag, texts: Texts) -> dict[str, Any]:
-        texts = [(text.lower() if lowercases else text)[:_CHARACTERS_READ] for text in texts]
+        texts = [prefix + text[:_CHARACTERS_READ] for text in texts]
+        texts = [text.lower() for text in texts] if lowercases else texts
         vectors, lengths = zip(*await asyncio.gather(*map(step.execute, texts)), strict=True)
         return {"embeddings": numpy.stack(vectors), "prompt_tokens": sum(lengths)}
 
@@ -41,6 +43,7 @@ def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
     """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
     folder = checkpoints.fetch(model, "reranking")
     max_tokens = checkpoints.read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+    prefix = _default_prompt(folder)
     reranker = _declare(Reranker, folder, dtype, actors_in_all, max_tokens, _has_sigmoid(model, folder))
     with aiodag.InputNode() as inp:
         one_pair = reranker.score.bind(inp[0], inp[1])
@@ -49,7 +52,7 @@ def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
     async def rerank(
         step: aiodag.Dag, query: Annotated[str, Field(max_length=10_000)], documents: Texts
     ) -> dict[str, Any]:
-        scores = await asyncio.gather(*(step.execute(query, each[:_CHARACTERS_READ]) for each in documents))
+        scores = await asyncio.gather(*(step.execute(prefix + query, each[:_CHARACTERS_READ]) for each in documents))
         return {"scores": scores, "order": sorted(range(len(scores)), key=lambda index: -scores[index])}
 
     return rerank
@@ -58,6 +61,11 @@ def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
 def _declare(actor_class: Any, folder: Path, dtype: str, actors_in_all: int, *arguments: Any) -> Any:
     hardware = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all)
     return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.cores).bind(folder, hardware, *arguments)
+
+
+def _default_prompt(folder: Path) -> str:
+    config = checkpoints.read_json(folder / "config_sentence_transformers.json")
+    return str(config.get("prompts", {}).get(config.get("default_prompt_name"), ""))
 
 
 def _recipe(model: str, folder: Path) -> Recipe:
@@ -70,6 +78,8 @@ def _recipe(model: str, folder: Path) -> Recipe:
             f"{model} is not supported: its modules are {', '.join(modules)}, with pooling {mode!r}. An embedding "
             f"model must be a Transformer, one Pooling of {', '.join(POOLINGS)}, and at most a Normalize"
         )
+    if _default_prompt(folder) and not pooling.get("include_prompt", True):
+        raise aiodag.GraphError(f"{model} is not supported: its pooling leaves its prompt out")
     max_tokens = checkpoints.read_json(folder / "sentence_bert_config.json").get("max_seq_length")
     return Recipe(max_tokens, mode, "Normalize" in modules)
 

@@ -1,12 +1,14 @@
 """Flows for a causal language model whose layers are shared among actors."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, ValidationError, validate_call
 from transformers import AutoConfig, GenerationConfig
 
 import aiodag
@@ -32,7 +34,7 @@ _OPEN_ENDED_TOKENS = 2048
 class LanguageModel:
     """Its two flows share their actors, batches and KV cache.
 
-    `generate` streams pieces of text. `chat` also takes messages, and ends with a dict of the finish reason and the
+    `generate` streams pieces of text. `chat` also takes messages, and adds dicts of the finish reason and the
     counts of tokens, as the OpenAI routes want. `actors_in_all` counts those of other models on the same GPUs too.
     """
 
@@ -67,8 +69,8 @@ class LanguageModel:
             hidden = inp.tokens
             for stage in self._stages:
                 hidden = stage.forward.bind(hidden, inp.step, aiodag.State(Memory))
-        self.generate = aiodag.flow(self._generate_function(), step=hidden)
-        self.chat = aiodag.flow(self._chat_function(), step=hidden)
+        self.generate = aiodag.flow(_checking(self._generate_function()), step=hidden)
+        self.chat = aiodag.flow(_checking(self._chat_function()), step=hidden)
 
     def _generate_function(self) -> Any:
         async def generate(
@@ -131,6 +133,7 @@ class LanguageModel:
         max_tokens = await self._fitting(step, field, len(prompt), max_tokens)
         # A continuation keeps its leading space, and an answer does not.
         text = TextStream(self._prompts.tokenizer.backend_tokenizer, prompt if field == "prompt" else [], stop)
+        yield {"prompt_tokens": len(prompt)}  # Also now, for a reader that leaves before the end.
         capacity, made, has_ended = len(prompt) + max_tokens, 0, False
         async with self.budget.reserve(capacity), step.sequence() as sequence:
             *chunks, tokens = (prompt[at : at + BATCH_TOKENS] for at in range(0, len(prompt), BATCH_TOKENS))
@@ -161,6 +164,21 @@ class LanguageModel:
             asked = f", with max_tokens={max_tokens}" if max_tokens else ""
             raise aiodag.InvalidInputError(f"{field}: too long at {length} tokens{asked}; {limit} {room} tokens")
         return max_tokens or min(room - length, _OPEN_ENDED_TOKENS)
+
+
+def _checking(function: Any) -> Any:
+    """A flow that another flow calls is not checked by HTTP, and a bad setting must not reach a shared batch."""
+    checked = validate_call(function, config=ConfigDict(arbitrary_types_allowed=True))
+
+    @functools.wraps(function)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return checked(**inspect.signature(function).bind(*args, **kwargs).arguments)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise aiodag.InvalidInputError(f"{first['loc'][0]}: {first['msg']}") from None
+
+    return start
 
 
 def _cuts(config: Any, stages: int) -> list[int]:

@@ -59,6 +59,7 @@ _EVENTS = formats.data_events(end=b"", error=error_body)
 class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._outputs = {name: _declared_outputs(served) for name, served in service.graphs.items()}
 
     def add_routes(self, router: APIRouter) -> None:
         routes: list[tuple[str, str, Handler]] = [("GET", "/v2", self._server), ("GET", "/v2/health/live", self._live)]
@@ -97,11 +98,7 @@ class Inference:
     async def _metadata(self, exchange: Exchange, _: bytes) -> Response:
         served = self._find(exchange)
         inputs = [tensors.describe(name, served.arguments.schemas[each.name]) for name, each in _inputs(served).items()]
-        result = served.result_schema()
-        # The keys of a plain dict are known only once there is a result.
-        named = result.get("properties", {} if result.get("type") in ("object", None) else {_OUTPUT: result})
-        as_output = (lambda each: {"type": "array", "items": each}) if served.dag.plan.streams else dict
-        outputs = [tensors.describe(name, as_output(schema)) for name, schema in named.items()]
+        outputs = list(self._outputs[served.name].values())
         return json_reply(
             {"name": served.name, "versions": [_VERSION], "platform": "aiodag", "inputs": inputs, "outputs": outputs}
         )
@@ -116,19 +113,21 @@ class Inference:
         args, kwargs = _arguments(served, _read_inputs(served, request, binary))
         with exchange:
             result = await served.open_dag().execute(*args, **kwargs)
-        return _reply(_head(served, request.id), request, _named(result, served.dag.plan.streams))
+        declared, is_stream = self._outputs[served.name], served.dag.plan.streams
+        named = {name: [] for name in declared} if is_stream and declared and not result else _named(result, is_stream)
+        return _reply(_head(served, request.id), request, named, declared)
 
     async def _generate(self, exchange: Exchange, body: bytes) -> Response:
         served, head, args, kwargs = self._text_request(exchange, body)
         with exchange:
             result = await served.open_dag().execute(*args, **kwargs)
         if not served.dag.plan.streams:
-            return json_reply(head | _text_fields(result))
+            return json_reply(_text_fields(result) | head)
         if not all(isinstance(item, str | dict) for item in result):
             return json_reply(head | {"text_output": result})
         fields = [_text_fields(item) for item in result]
         text = "".join(str(each.get("text_output", "")) for each in fields)
-        return json_reply(head | {key: value for each in fields for key, value in each.items()} | {"text_output": text})
+        return json_reply({key: value for each in fields for key, value in each.items()} | {"text_output": text} | head)
 
     async def _generate_stream(self, exchange: Exchange, body: bytes) -> Response:
         served, head, args, kwargs = self._text_request(exchange, body)
@@ -136,7 +135,7 @@ class Inference:
         async def events() -> AsyncGenerator[dict[str, Any], None]:
             async with contextlib.aclosing(served.open_dag().stream(*args, **kwargs)) as items:
                 async for item in items:
-                    yield head | _text_fields(item)
+                    yield _text_fields(item) | head
 
         return await stream_reply(exchange, events(), _EVENTS)
 
@@ -159,6 +158,14 @@ class Inference:
 def _inputs(served: ServedGraph) -> dict[str, Any]:
     """By their names as tensors."""
     return {each.keyword or f"input_{each.position}": each for each in served.dag.plan.inputs}
+
+
+def _declared_outputs(served: ServedGraph) -> dict[str, dict[str, Any]]:
+    """The keys of a plain dict are known only once there is a result."""
+    result = served.result_schema()
+    named = result.get("properties", {} if result.get("type") in ("object", None) else {_OUTPUT: result})
+    as_output = (lambda each: {"type": "array", "items": each}) if served.dag.plan.streams else dict
+    return {name: tensors.describe(name, as_output(schema)) for name, schema in named.items()}
 
 
 def _head(served: ServedGraph, request_id: str | None) -> dict[str, Any]:
@@ -235,7 +242,7 @@ def _text_fields(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"text_output": value}
 
 
-def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any]) -> Response:
+def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]) -> Response:
     outputs: list[dict[str, Any]] = []
     binaries = []
     for wanted in request.outputs or [_Output(name) for name in named]:
@@ -243,7 +250,7 @@ def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any]) -> Re
             raise Problem(400, f"outputs: there is none named {wanted.name[:200]!r}; these are: {', '.join(named)}")
         if any(each["name"] == wanted.name for each in outputs):
             raise Problem(400, f"outputs: {wanted.name!r} is asked for twice")
-        tensor = tensors.from_result(named[wanted.name])
+        tensor = tensors.from_result(named[wanted.name], declared.get(wanted.name, {}).get("datatype"))
         output = {"name": wanted.name, "datatype": tensor.datatype, "shape": tensor.array.shape}
         if (wanted.parameters or {}).get("binary_data", request.parameters.get("binary_data_output")):
             binaries.append(tensor.binary())

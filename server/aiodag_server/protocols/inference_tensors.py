@@ -69,18 +69,25 @@ def read_input(given: Input, binary: memoryview | None) -> Tensor:
         if flat.size != math.prod(given.shape):
             raise ValueError(f"{flat.size} elements do not fill the shape {given.shape}")
         return Tensor(given.datatype, flat.reshape(given.shape))
-    except (ValueError, OverflowError, struct.error) as error:
+    except (ValueError, ArithmeticError, struct.error) as error:
         raise Problem(400, f"{given.name[:200]}: {error}") from None
 
 
 def _from_json(given: Input) -> Any:
     elements: Any = given.data
     while elements and all(type(each) is list for each in elements):
+        if len(set(map(len, elements))) > 1:
+            raise ValueError("its rows differ in length")
         elements = [each for row in elements for each in row]
     dtype = _DTYPES.get(given.datatype, _DTYPES["FP32"])
     if wrong := set(map(type, elements)) - ({str} if given.datatype == "BYTES" else _JSON_TYPES[dtype.kind]):
         raise ValueError(f"{given.datatype} data cannot hold a {wrong.pop().__name__}")
-    return _objects([each.encode() for each in elements]) if given.datatype == "BYTES" else numpy.array(elements, dtype)
+    with numpy.errstate(over="raise"):
+        return (
+            _objects([each.encode() for each in elements])
+            if given.datatype == "BYTES"
+            else numpy.array(elements, dtype)
+        )
 
 
 def _from_binary(datatype: str, data: memoryview) -> Any:
@@ -149,13 +156,19 @@ def describe(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     return {"name": name, "datatype": known.get(element.get("type"), "BYTES"), "shape": shape}
 
 
-def from_result(value: Any) -> Tensor:
+def from_result(value: Any, declared: str | None) -> Tensor:
     """What no tensor can hold becomes BYTES, each element the JSON of one entry."""
     tensor = _regular(value)
     if tensor is None:
         entries = value if isinstance(value, list | tuple) else [value]
         return Tensor("BYTES", _objects([formats.encode_json(each) for each in entries]))
-    return tensor if hasattr(value, "shape") else Tensor(tensor.datatype, numpy.atleast_1d(tensor.array))
+    if hasattr(value, "shape"):
+        return tensor
+    array = numpy.atleast_1d(tensor.array)
+    # Python's values do not always show their type: an empty list, or a 0 that stands for a float.
+    if declared and (not array.size or (declared, tensor.datatype) == ("FP64", "INT64")):
+        return Tensor(declared, array.astype(_DTYPES.get(declared, object)))
+    return Tensor(tensor.datatype, array)
 
 
 def _regular(value: Any) -> Tensor | None:
@@ -166,8 +179,7 @@ def _regular(value: Any) -> Tensor | None:
             return Tensor("BF16", value.float().numpy())
         value = value.numpy(force=True)
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "OSU":
-        value = value.tolist()
-        return Tensor("BYTES", _objects([])) if value == [] else _regular(value)
+        return _regular(value.tolist()) if value.size else Tensor("BYTES", value.astype(object))
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {bool, int, float}:
         rows = [row for each in value if (row := _regular(each))]
         if len(rows) < len(value) or len({(row.array.shape, row.datatype == "BYTES") for row in rows}) > 1:

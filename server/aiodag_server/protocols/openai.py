@@ -161,7 +161,8 @@ class OpenAI:
         self._service = service
         self._created = int(time.time())
         graphs = {name: served for name, served in service.graphs.items() if served.keywords & _MAIN_INPUTS}
-        self._models = {alias: graphs[name] for alias, name in service.aliases.items() if name in graphs} | graphs
+        self._models = {alias: graphs[name] for alias, name in service.aliases.items() if name in graphs}
+        self._models |= {name: served for name, served in graphs.items() if name not in self._models}
 
     def add_routes(self, router: APIRouter) -> None:
         for method, path, handle in (

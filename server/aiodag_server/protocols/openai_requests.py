@@ -54,6 +54,14 @@ class Generation(msgspec.Struct, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     stop: StopText | Annotated[list[StopText], msgspec.Meta(max_length=64)] | None = None
     seed: int | None = None
+    # The rest are here to be checked, whatever the graph checks.
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)] = 1
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1)] = 1
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+    presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0
+    ignore_eos: bool = False
 
 
 class _Part(msgspec.Struct):
