@@ -168,7 +168,7 @@ class LanguageModel:
 
 def _checking(function: Any) -> Any:
     """A flow that another flow calls is not checked by HTTP, and a bad setting must not reach a shared batch."""
-    checked = validate_call(function, config=ConfigDict(arbitrary_types_allowed=True))
+    checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
 
     @functools.wraps(function)
     def start(*args: Any, **kwargs: Any) -> Any:
