@@ -4,6 +4,9 @@
 class AiodagError(Exception):
     """The base of every error below."""
 
+    started = False
+    """Whether the request that failed with it had begun to run. If not, it is safe to send again."""
+
 
 class GraphError(AiodagError):
     """The graph cannot work as it is written. Raised at bind or compile, never for one request."""

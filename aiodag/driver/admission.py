@@ -37,6 +37,10 @@ class Admission:
     def queued(self) -> int:
         return len(self._queue) + len(self._held)
 
+    @property
+    def is_full(self) -> bool:
+        return (self._room <= 0 or self.paused) and self.queued >= self._max_queued
+
     def enter(self, request: Request, values: Sequence[Any], *, hold: bool = False) -> None:
         """Start, queue or fail `request`. One that is held goes no further until `resume`."""
         request.admission = self

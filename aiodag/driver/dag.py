@@ -39,9 +39,10 @@ def compile(
     max_queued: int | None = None,
     retries: int = 0,
     ordered: bool = False,
+    call_timeout: float | None = None,
 ) -> Dag:
     """Check a graph or a flow. Awaiting the result, or entering it with `async with`, starts its actors."""
-    options = Options(launcher, max_inflight, max_queued, retries)
+    options = Options(launcher, max_inflight, max_queued, retries, ordered, call_timeout)
     return Dag(make_plan(graph_or_flow, ordered=ordered), options)
 
 
@@ -69,6 +70,11 @@ class Dag:
     @property
     def is_open(self) -> bool:
         return self._loop is not None and not self._admission.closing
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a request made now would fail with OverloadedError."""
+        return self._loop is not None and self._admission.is_full
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

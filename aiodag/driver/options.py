@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from aiodag import launchers
 from aiodag.errors import GraphError
+from aiodag.graph.actors import check_call_timeout
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,9 @@ class Options:
     max_inflight: int | None = None
     max_queued: int | None = None
     retries: int = 0
+    ordered: bool = False
+    call_timeout: float | None = None
+    """For the actors that have none of their own."""
 
     def __post_init__(self) -> None:
         launchers.check_name(self.launcher)
@@ -19,5 +23,8 @@ class Options:
             limit = getattr(self, name)
             if limit is not None and not (type(limit) is int and limit >= least):
                 raise GraphError(f"{name} must be a whole number from {least}, or None; not {limit!r}")
-        if self.retries != 0:
-            raise GraphError("in this version a lost request is not run again, so retries must be 0")
+        if not (type(self.retries) is int and self.retries >= 0):
+            raise GraphError(f"retries must be a whole number from 0, not {self.retries!r}")
+        if self.retries and self.ordered:
+            raise GraphError("ordered=True does not combine with retries: a request that ran again would be out of order")
+        check_call_timeout(self.call_timeout)

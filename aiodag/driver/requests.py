@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels.channel import Inbox
-from aiodag.errors import ClosedError
+from aiodag.errors import AiodagError, ClosedError
 
 if TYPE_CHECKING:
     from aiodag.driver.admission import Admission
@@ -84,6 +84,8 @@ class Request(abc.ABC):
 
     def fail(self, error: Exception) -> None:
         if not self.settled:
+            if self.started and isinstance(error, AiodagError):
+                error.started = True
             if self.future is not None:
                 self.future.set_exception(error)
             self._give_up(error)

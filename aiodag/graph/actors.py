@@ -25,6 +25,11 @@ _declarations = itertools.count()
 _declarations_at: Counter[tuple[str, int]] = Counter()
 
 
+def check_call_timeout(seconds: Any) -> None:
+    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+        raise GraphError(f"call_timeout must be a number of seconds above 0, or None; not {seconds!r}")
+
+
 @dataclass(frozen=True)
 class ActorOptions:
     name: str | None = None
@@ -34,9 +39,11 @@ class ActorOptions:
     replicas: int = 1
     ranks: int = 1
     max_restarts: int | None = None
+    call_timeout: float | None = None
     ray_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        check_call_timeout(self.call_timeout)
         if self.name is not None and not (isinstance(self.name, str) and self.name):
             raise GraphError(f"name must be a string that is not empty, not {self.name!r}")
         for option in ("num_cpus", "num_gpus"):
@@ -191,8 +198,8 @@ def actor(**options: Any) -> Callable[[type], Any]: ...
 def actor(cls: type | None = None, /, **options: Any) -> Any:
     """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
 
-    The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts` and
-    `ray_options`. Calling the class still makes an ordinary object.
+    The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts`,
+    `call_timeout` and `ray_options`. Calling the class still makes an ordinary object.
     """
     checked = ActorOptions().updated(options)
 
