@@ -39,6 +39,7 @@ INSTALL: Final = 34  # a graph's program
 UNINSTALL: Final = 35
 DISBAND: Final = 36  # abort a graph's process groups
 STOP: Final = 37
+REPORTER: Final = 38  # the descriptor is a link from the caller to the actor's reporter
 
 # From an actor to the caller. `edge` holds a ticket where an answer is due.
 READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
@@ -48,12 +49,16 @@ BROKEN: Final = 43  # a process group failed, and why
 FIGURES: Final = 44  # what a graph's calls have done since the last, for `stats()`
 REPLY: Final = 45  # a value, or a packed exception
 DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
+PROGRESS: Final = 47  # from the reporter, which answers a PROBE
 
 # From the caller to a courier.
 GO: Final = 50
 SIT_OUT: Final = 51
 RECEIVE: Final = 52  # tensors are being sent along this edge
 CLOSE: Final = 53  # the graph has no more orders
+
+# From the caller to a reporter.
+PROBE: Final = 55  # how far have these requests got?
 
 # Between the two ends of a link.
 SEGMENT: Final = 60  # the descriptor is more shared memory

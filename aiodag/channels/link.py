@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from aiodag.channels.hub import Hub
 
 _LENGTH = struct.Struct("<Q")
+_LONGEST_PACKET = 1 << 36
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -82,7 +83,7 @@ class Link:
             return
         self.flush()
         with self._sender.lock:
-            self._sender.send(_packet([frame]), descriptor)
+            self._sender.send(packet([frame]), descriptor)
 
     def take_descriptor(self) -> int:
         return self._descriptors.popleft()
@@ -97,7 +98,7 @@ class Link:
         with self._sender.lock:
             if frames := self._unsent[:]:
                 del self._unsent[: len(frames)]
-                self._sender.send(_packet(frames))
+                self._sender.send(packet(frames))
 
     def read(self, scratch: memoryview) -> bool:
         """Hand every frame that has arrived to the hub's endpoint. False once the peer is gone."""
@@ -131,6 +132,8 @@ class Link:
         while count - used >= 8:
             end = used + 8 + _LENGTH.unpack_from(data, used)[0]
             if end > count:
+                if end > _LONGEST_PACKET:
+                    raise ValueError(f"a packet claims {end - used} bytes, so the link is damaged")
                 break
             for kind, graph, request, edge, payload in _decode(data[used + 8 : end]):
                 if kind < SEGMENT:
@@ -165,7 +168,7 @@ class Link:
             os.close(self.take_descriptor())
 
 
-def _packet(frames: list[Frame]) -> bytes:
+def packet(frames: list[Frame]) -> bytes:
     body = _encode(frames)
     return _LENGTH.pack(len(body)) + body
 

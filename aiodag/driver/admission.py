@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from aiodag.driver.requests import Request
@@ -14,6 +16,8 @@ from aiodag.errors import ClosedError, OverloadedError
 _LET_GO_SECONDS = 5.0
 """How long a drain waits for calls whose requests have failed or been cancelled."""
 _DRAIN_CHECK_SECONDS = 0.05
+
+_ids = itertools.count(1)
 
 
 class Admission:
@@ -41,9 +45,17 @@ class Admission:
     def is_full(self) -> bool:
         return (self._room <= 0 or self.paused) and self.queued >= self._max_queued
 
+    def waiting(self, most: int) -> list[tuple[Request, str]]:
+        """The first of the requests that have not started, with what they wait for."""
+        cause = "an actor to restart" if self.paused else "room in max_inflight"
+        held = [(request, "an earlier request of its sequence") for request in itertools.islice(self._held, most)]
+        return [(request, cause) for request in itertools.islice(self._queue, most)] + held
+
     def enter(self, request: Request, values: Sequence[Any], *, hold: bool = False) -> None:
         """Start, queue or fail `request`. One that is held goes no further until `resume`."""
         request.admission = self
+        request.id = next(_ids)
+        request.since = perf_counter()
         if self.on_enter is not None:
             self.on_enter(request)
         starts_now = self._room > 0 and not (hold or self.paused)

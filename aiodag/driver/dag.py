@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Generator
 from typing import Any, Self
 
@@ -16,9 +17,10 @@ from aiodag.driver.graphs import OpenGraph
 from aiodag.driver.meetings import Directory
 from aiodag.driver.options import Options
 from aiodag.driver.sequences import Sequence
-from aiodag.driver.stats import NodeStats, Stats, actor_stats, node_stats
+from aiodag.driver.stats import NodeStats, Stats, actor_stats, node_stats, waiting_at_entrance
 from aiodag.driver.streams import Stream
 from aiodag.driver.together import all_or_none
+from aiodag.driver.watch import Waiting
 from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Method
 
@@ -123,14 +125,17 @@ class Dag:
             else:
                 assert isinstance(plan, GraphPlan)
                 directory, replica = self._call or (self._directory, None)
-                self._target = OpenGraph(plan, lease.fleet, directory, admission, replica)
+                self._target = OpenGraph(plan, options, lease.fleet, directory, admission, replica)
                 stack.push_async_callback(self._target.close)
                 await self._target.open()
             self._resources = stack.pop_all()
         self._admission, self._loop, self._stopping = admission, asyncio.get_running_loop(), None
 
     def _inner(self, plan: Plan, call: tuple[Directory, int] | None = None) -> Dag:
-        return Dag(plan, Options(self._lease.fleet.launcher_name), call)
+        options = Options(self._lease.fleet.launcher_name)
+        if call is None:
+            options = dataclasses.replace(options, retries=self.options.retries, call_timeout=self.options.call_timeout)
+        return Dag(plan, options, call)
 
     def _own_loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.get_running_loop()
@@ -201,11 +206,20 @@ class Dag:
 
     def stats(self) -> Stats:
         if self._loop is None:
-            return Stats(0, 0, False, {}, {})
+            return Stats(0, 0, False, {}, {}, [])
         nodes = self._node_stats()
         actors = {name: actor_stats(name, replicas, nodes) for name, replicas in self._directory.values()}
         ready = self._is_ready() and all(actor.alive for actor in actors.values())
-        return Stats(len(self._admission.inflight), self._admission.queued, ready, nodes, actors)
+        return Stats(len(self._admission.inflight), self._admission.queued, ready, nodes, actors, self._waiting())
+
+    def _waiting(self) -> list[Waiting]:
+        found = waiting_at_entrance(self._admission, self._target)
+        if isinstance(self._target, OpenGraph):
+            found += [each for installation in self._target.installations for each in installation.watch.waiting()]
+        for name, graph in self._graphs.items():
+            found += [dataclasses.replace(each, node=each.node and f"{name}/{each.node}") for each in graph._waiting()]
+        found += [each for call in self._calls.values() if call.is_open for each in call._waiting()]
+        return sorted(found, key=lambda each: each.request)
 
     def _is_ready(self) -> bool:
         if isinstance(self._target, OpenGraph):

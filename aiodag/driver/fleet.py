@@ -56,7 +56,7 @@ class Fleet:
             member.kill(f"the actor {member.name.rpartition(' rank ')[0]} was stopped: {payload}")
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
-        # A courier's link closes with its actor's own, which tells more.
+        # The link to a courier or a reporter closes with its actor's own, which tells more.
         if member := self.by_link.get(link):
             member.on_lost(error)
 

@@ -39,6 +39,7 @@ class OpenFlow:
     def adopt(self, inner: Request) -> None:
         """A request to one of the flow's graphs belongs to the call of the flow that made it."""
         if (owner := _running.get()) and owner.flow is self and not owner.settled:
+            inner.id = owner.id
             owner.inner[inner] = None
             inner.on_release += (owner.on_inner_release,)
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from aiodag.channels import frames
 from aiodag.channels.channel import Inbox, LinkInbox, LocalWriter
 from aiodag.channels.failures import summarize, unreadable, unsendable
-from aiodag.channels.link import Link
 from aiodag.channels.values import Packed, Payload, detach, unpack
 from aiodag.compiler.plan import CALLER, Edge, fill
+from aiodag.driver.remains import Remains
 from aiodag.driver.requests import Request
 from aiodag.errors import ActorDiedError, InvalidInputError
 from aiodag.graph.skipping import SKIP
@@ -25,12 +25,15 @@ _LATE_ITEM_SECONDS = 1.0
 
 
 class GraphRequest(Request):
-    _route: Route | None = None
+    route: Route | None = None
+    """While it is out on one."""
+    items = 0
+    """How many have come back, as a sign of progress."""
+    _retries = 0
+    _has_remains = False
     _late_error: Exception | None = None
     _late_timer: asyncio.TimerHandle | None = None
     _is_broken_off = False
-    _holders: set[Link]
-    """Once it has been halted: the actors that have not let go of it."""
     _inboxes: dict[int, LinkInbox]
     _items: dict[int, list[Any]]
 
@@ -58,6 +61,8 @@ class GraphRequest(Request):
             self._check_hints(values)
         if graph.stateful:
             values = (*values, self.sequence)
+        if graph.retries and self.sequence is None:
+            self._retries, starts_now = graph.retries, False
         packer = graph.hub.packer
         for edge, pick in graph.inputs:
             try:
@@ -88,7 +93,7 @@ class GraphRequest(Request):
     def start(self) -> None:
         graph = self._graph
         try:
-            route = self._route = graph.route_for(self.sequence)
+            route = self.route = graph.route_for(self.sequence)
         except ActorDiedError as error:
             self.fail(error.with_traceback(None))
             return
@@ -99,7 +104,9 @@ class GraphRequest(Request):
             route.add_load(1)
         for edge in graph.stream_edges:
             self._inboxes[edge.number].attach(route.links[edge.sender], (installation.number, number, edge.number))
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        if not self._retries:
+            self._unsent = []
         try:
             for edge, packed in unsent:
                 route.links[edge.receiver].send_value(frames.VALUE, installation.number, number, edge.number, packed)
@@ -110,6 +117,8 @@ class GraphRequest(Request):
         elif len(installation.requests) == 1:
             # A lone request leaves at once. Under load, all that this turn of the loop makes share a write.
             graph.hub.flush()
+            if installation.watch.timer is None:
+                installation.watch.wake()
 
     def on_value(self, edge: Edge, payload: Payload) -> None:
         try:
@@ -121,8 +130,11 @@ class GraphRequest(Request):
 
     def on_item(self, edge: Edge, payload: Payload) -> None:
         inbox = self._inboxes[edge.number]
+        self.items += 1
         try:
             if inbox is self.inbox:
+                if self._retries:
+                    self._retries, self._unsent = 0, []
                 inbox.receive(payload)
                 if self._late_error is not None:
                     self._wait_for_late_items(self._late_error)
@@ -173,7 +185,11 @@ class GraphRequest(Request):
             values.clear()
             if self.inbox is not None:
                 self.inbox.put((result,))
-        self._leave_route()
+        assert self.route is not None
+        del self.route.installation.requests[self._number]
+        self.route.leave(self._number)
+        if self._retries:
+            self._unsent = []
         self.succeed(result)
 
     def _add_wholes_and_constants(self) -> None:
@@ -187,48 +203,45 @@ class GraphRequest(Request):
 
     def halt(self) -> None:
         self._values.clear()
-        self._items = {}
+        self._items, self._unsent = {}, []
         if self._late_timer is not None:
             self._late_timer.cancel()
-        if (route := self._route) is None:
+        if self.route is not None:
+            self._leave_remains(self.route)
+        elif not self._has_remains:
             self.release()
-            return
-        installation = route.installation
-        self._holders = {link for link in route.links if not link.closed}
-        for link in self._holders:
-            link.send(frames.CANCEL, installation.number, self._number)
-        installation.sequencer.forget(self._number)
-        installation.meetings.forget(self._number)
-        if self._holders:
-            self._graph.hub.flush()
-        else:
-            self.forget()
 
     def on_deaths(self) -> None:
         """Some actor may have died."""
-        assert self._route is not None
-        for member in self._route.members:
-            if member.death is not None:
-                self.fail(ActorDiedError(member.death))
-                if member.link in self._holders:
-                    self.on_let_go(member.link)
+        if (route := self.route) is None or not (death := next((m.death for m in route.members if m.death), None)):
+            return
+        if self._retries and self._late_error is None:
+            self._prepare_rerun()
+            self._leave_remains(route)
+        else:
+            self.fail(self._late_error or ActorDiedError(death))
 
-    def on_let_go(self, link: Link) -> None:
-        self._holders.discard(link)
-        if not self._holders:
-            self.forget()
+    def _prepare_rerun(self) -> None:
+        graph = self._graph
+        self._retries -= 1
+        self._unfinished = graph.endings
+        self._is_broken_off = False
+        for edge in graph.stream_edges:
+            self._items[edge.number] = []
+            if self._inboxes[edge.number] is not self.inbox:
+                self._inboxes[edge.number] = LinkInbox()
+        if graph.reruns.discard not in self.on_release:
+            self.on_release += (graph.reruns.discard,)
+        graph.reruns.narrow()
 
-    def forget(self) -> None:
-        self._leave_route()
-        self.release()
+    def _leave_remains(self, route: Route) -> None:
+        self.route, self._has_remains = None, True
+        Remains(route, self._number, self.id, self.since, self._on_remains_gone).cancel_everywhere()
 
-    def _leave_route(self) -> None:
-        assert self._route is not None
-        installation = self._route.installation
-        del installation.requests[self._number]
-        if installation.routes > 1:
-            self._route.add_load(-1)
-        if installation.meetings.arrivals:
-            installation.meetings.forget(self._number)
-        if installation.retired:
-            installation.uninstall_if_unused()
+    def _on_remains_gone(self) -> None:
+        """Only now may it run again, so that no call of one request runs twice at once."""
+        self._has_remains = False
+        if self.settled:
+            self.release()
+        else:
+            self._graph.reruns.add(self)

@@ -16,6 +16,8 @@ from aiodag.driver.fleet import Fleet
 from aiodag.driver.graph_requests import GraphRequest
 from aiodag.driver.installations import Installation, Route
 from aiodag.driver.meetings import Directory
+from aiodag.driver.options import Options
+from aiodag.driver.reruns import Reruns
 from aiodag.errors import ActorDiedError, CollectiveError
 
 logger = logging.getLogger("aiodag")
@@ -26,10 +28,19 @@ _DEATH_SECONDS = 0.25
 
 class OpenGraph:
     def __init__(
-        self, plan: GraphPlan, fleet: Fleet, directory: Directory, admission: Admission, only_replica: int | None
+        self,
+        plan: GraphPlan,
+        options: Options,
+        fleet: Fleet,
+        directory: Directory,
+        admission: Admission,
+        only_replica: int | None,
     ) -> None:
         """`only_replica` is for the graphs behind `dag.call`."""
         self.plan = plan
+        self.retries = options.retries
+        self.call_timeout = options.call_timeout
+        self.reruns = Reruns(lambda: self.current.usable)
         self.fleet = fleet
         self.hub = fleet.hub
         self.directory = directory
@@ -65,6 +76,7 @@ class OpenGraph:
         for replicas in self._replicas:
             for replica in replicas:
                 replica.watchers.discard(self._on_change)
+        self.reruns.narrow()
         for sequence in list(self._pins):
             self.drop_states(sequence)
         for installation in list(self.installations):
@@ -135,8 +147,7 @@ class OpenGraph:
             if all(replica.loss for replica in replicas):
                 self._lose(replicas[0].loss)
         for installation in list(self.installations):
-            for request in list(installation.requests.values()):
-                request.on_deaths()
+            installation.on_deaths()
         if self._renewal is None and self._is_outdated():
             self._renewal = asyncio.create_task(self._renew())
 
@@ -172,6 +183,7 @@ class OpenGraph:
         older.retired = True
         older.uninstall_if_unused()
         if newer.usable:
+            self.reruns.resume()
             self._admission.unpause()
 
     def _liveness(self) -> list[Any]:

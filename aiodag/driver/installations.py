@@ -21,9 +21,11 @@ from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, reso
 from aiodag.compiler.plan import CALLER, Program
 from aiodag.driver.meetings import Meetings
 from aiodag.driver.members import Member
+from aiodag.driver.remains import Remains
 from aiodag.driver.replicas import Replica
 from aiodag.driver.sequencer import Sequencer
 from aiodag.driver.together import all_or_none
+from aiodag.driver.watch import Watch
 from aiodag.errors import CollectiveError, GraphError
 
 if TYPE_CHECKING:
@@ -53,12 +55,22 @@ class Route:
         for replica in self.replicas:
             replica.load += change
 
+    def leave(self, request: int) -> None:
+        installation = self.installation
+        if installation.routes > 1:
+            self.add_load(-1)
+        if installation.meetings.arrivals:
+            installation.meetings.forget(request)
+        if installation.retired:
+            installation.uninstall_if_unused()
+
 
 class Installation:
     def __init__(self, graph: OpenGraph, replicas: Sequence[Sequence[Replica]]) -> None:
         """`replicas` are by place, and must be up."""
         self.number = next(_numbers)
         self.requests: dict[int, GraphRequest] = {}
+        self.remains: dict[int, Remains] = {}
         self.sequences = 0
         self.retired = False
         self.breakage: str | None = None
@@ -80,6 +92,7 @@ class Installation:
         self.meetings = Meetings(self.number, plan, graph.directory, graph.fleet.barriers, graph.is_call)
         couriers: dict[int, Any] = {place: self.members[place][0].courier() for place in self.placement.couriers}
         self.sequencer = Sequencer(self.number, plan, couriers, [bool(each[0].gpu) for each in self.members])
+        self.watch = Watch(self, plan, graph.call_timeout)
 
     def _place(self) -> Placement:
         gpus = [members[0].gpu for members in self.members]
@@ -143,11 +156,18 @@ class Installation:
         self.sequencer.close()
         for link in self._replica_of:
             link.send(frames.UNINSTALL, self.number)
+        self.watch.close()
+        for remains in list(self.remains.values()):
+            remains.forget()
+
+    def on_deaths(self) -> None:
+        for remains in list(self.remains.values()):
+            remains.on_deaths()
         for request in list(self.requests.values()):
-            request.forget()
+            request.on_deaths()
 
     def uninstall_if_unused(self) -> None:
-        if self.retired and not self.requests and not self.sequences:
+        if self.retired and not (self.requests or self.remains or self.sequences):
             self.uninstall()
 
     def disband(self, cause: str) -> None:
@@ -160,12 +180,10 @@ class Installation:
     def _on_frame(self, link: Link, kind: int, number: int, edge: int, payload: Any) -> None:
         request = self.requests.get(number)
         if kind >= frames.READY:
-            self._on_report(link, kind, number, request if request and not request.settled else None, edge, payload)
+            self._on_report(link, kind, number, request, edge, payload)
         elif request is None:
-            return
-        elif request.settled:
-            if kind == frames.RELEASED:
-                request.on_let_go(link)
+            if kind == frames.RELEASED and (remains := self.remains.get(number)):
+                remains.on_let_go(link)
         elif kind == frames.VALUE:
             request.on_value(self._plan.edges[edge], payload)
         elif kind == frames.ITEM:
@@ -192,5 +210,7 @@ class Installation:
             self.meetings.on_withdraw(link, number, ticket)
         elif kind == frames.BROKEN:
             self._graph.on_broken(self, f"a transfer or collective failed on {self._replica_of[link].name}: {payload}")
+        elif kind == frames.PROGRESS:
+            self.watch.on_progress(ticket, payload)
         else:
             self._graph.add_figures(payload)

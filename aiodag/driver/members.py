@@ -18,8 +18,6 @@ from aiodag.errors import ActorDiedError, GraphError
 from aiodag.launchers.base import Launcher, Process, Seat
 from aiodag.worker.worker import RankSetup, Setup
 
-_REASON_SECONDS = 0.05
-"""How long the news of a death may wait for its cause."""
 _ANSWER_SECONDS = 1.0
 """An actor that has not answered STOP by then is inside a `def` that nobody waits for."""
 _EXIT_SECONDS = 30.0
@@ -31,6 +29,8 @@ class Member:
     """One task owns the process from start to end, so that a loop which shuts down takes the process along."""
 
     link: Link
+    reporter: Link
+    """To the thread that tells how far requests have got."""
 
     def __init__(
         self,
@@ -87,10 +87,13 @@ class Member:
     def courier(self) -> Link:
         """The link for orders to launch transfers and collectives. The actor starts its courier on first need."""
         if self._courier is None:
-            ours, theirs = socket.socketpair()
-            self._courier = self.hub.connect(ours)
-            self.link.send_descriptor((frames.COURIER, 0, 0, 0, None), theirs.detach())
+            self._courier = self._side_link(frames.COURIER)
         return self._courier
+
+    def _side_link(self, kind: int) -> Link:
+        ours, theirs = socket.socketpair()
+        self.link.send_descriptor((kind, 0, 0, 0, None), theirs.detach())
+        return self.hub.connect(ours)
 
     async def ask(self, kind: int, graph: int = 0, packed: Packed = b"", sockets: Sequence[socket.socket] = ()) -> Any:
         """Send a frame and return its REPLY, or raise the exception that it carries."""
@@ -139,6 +142,7 @@ class Member:
             return
         self.link = self.hub.connect(process.socket)
         self._by_link[self.link] = self
+        self.reporter = self._side_link(frames.REPORTER)
         building = asyncio.create_task(self._build(setup))
         try:
             await self._ending.wait()
@@ -149,6 +153,7 @@ class Member:
         finally:
             building.cancel()
             self.hub.disconnect(self.link)
+            self.hub.disconnect(self.reporter)
             if self._courier is not None:
                 self.hub.disconnect(self._courier)
             del self._by_link[self.link]
@@ -173,7 +178,7 @@ class Member:
     async def _cause_of_death(self, process: Process) -> str:
         if self._link_error is not None:
             return f"its link failed with {summarize(self._link_error)}"
-        return await process.wait(_REASON_SECONDS) or "its process is gone"
+        return await process.wait(process.reason_seconds) or "its process is gone"
 
     async def _stop_in_order(self, process: Process) -> None:
         with contextlib.suppress(TimeoutError, ActorDiedError):

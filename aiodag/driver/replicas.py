@@ -21,11 +21,13 @@ from aiodag.worker.worker import RankSetup
 
 logger = logging.getLogger("aiodag")
 
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 5.0
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.5
+"""After a death. Short, because a request may have caused it, and the others should not pay for that."""
 _STEADY_SECONDS = 10.0
 """A replica that has lived this long is restarted after the shortest pause again."""
-_MOST_FAILED_STARTS = 3
+_PAUSES_AFTER_FAILED_STARTS = (0.25, 0.5, 1.0, 2.0)
+"""It is given up when one more start in a row fails."""
 
 
 class Grounds(Protocol):
@@ -56,6 +58,7 @@ class Replica:
         self.loss: str | None = None
         """Why it will not come back."""
         self.restarts = 0
+        self.start_seconds = 0.0
         self.load = 0
         """Its requests and open sequences, in graphs that have a choice of replicas."""
         self.watchers: set[Callable[[], None]] = set()
@@ -90,6 +93,7 @@ class Replica:
             born = loop.time()
             try:
                 await self._start()
+                self.start_seconds = loop.time() - born
                 failed_starts = 0
                 await self._ending.wait()
             except Exception as error:
@@ -99,8 +103,9 @@ class Replica:
                 await self._end_members()
             if self._stopping or self.loss is not None:
                 return
-            pause = _FIRST_PAUSE if loop.time() - born > _STEADY_SECONDS and not failed_starts else pause
-            await asyncio.sleep(pause)
+            if loop.time() - born > _STEADY_SECONDS:
+                pause = _FIRST_PAUSE
+            await asyncio.sleep(_PAUSES_AFTER_FAILED_STARTS[failed_starts - 1] if failed_starts else pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self.restarts += 1
 
@@ -127,7 +132,7 @@ class Replica:
             self._start_error = error
         else:
             logger.error("%s", cause)
-        if not self.restarts or count >= _MOST_FAILED_STARTS or not self._may_restart():
+        if not self.restarts or count > len(_PAUSES_AFTER_FAILED_STARTS) or not self._may_restart():
             self._lose(cause)
 
     def _may_restart(self) -> bool:

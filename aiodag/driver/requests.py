@@ -35,6 +35,9 @@ class Request(abc.ABC):
     """One is made for every call, so what most never change is a default on the class."""
 
     admission: Admission
+    id: int
+    since: float
+    """When it was made, by `perf_counter`."""
     started = False
     settled = False
     succeeded = False
@@ -46,7 +49,7 @@ class Request(abc.ABC):
     """The tasks that made its stream, and that last read it."""
     sequence: int | None = None
     on_failure: Callable[[], None] | None = None
-    on_release: tuple[Callable[[Request], None], ...] = ()
+    on_release: tuple[Callable[[Any], None], ...] = ()
 
     @abc.abstractmethod
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:

@@ -25,6 +25,8 @@ class Process(abc.ABC):
 
     socket: socket.socket
     """Leads to its worker."""
+    reason_seconds = 0.05
+    """How long the news of its death may wait for `exit_reason`."""
 
     @abc.abstractmethod
     def exit_reason(self) -> str | None:

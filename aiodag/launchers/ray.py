@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import os
-import secrets
 import socket
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from aiodag.channels.doors import Door, Invitation, knock
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 from aiodag.launchers.base import Launcher, Process, Seat
@@ -27,14 +25,9 @@ _HANDSHAKE_SECONDS = 30
 class RayHost:
     """The Ray actor. It lets the caller in through a socket that exists only until the caller has connected."""
 
-    def listen(self) -> tuple[str, bytes]:
-        self._directory = tempfile.TemporaryDirectory(prefix="aiodag-")
-        path = os.path.join(self._directory.name, "link")
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(path)
-        self._listener.listen()
-        self._secret = secrets.token_bytes(32)
-        return path, self._secret
+    def listen(self) -> Invitation:
+        self._door = Door(None)
+        return self._door.invitation
 
     def serve(self, import_paths: list[str], folder: str, **settings: Any) -> None:
         import ray
@@ -42,21 +35,12 @@ class RayHost:
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             os.chdir(folder)  # So that a relative path means what it does in the caller.
         sys.path += [path for path in import_paths if path not in sys.path]
-        run_worker(self._accept_caller(), **settings)
-
-    def _accept_caller(self) -> socket.socket:
-        with self._directory, self._listener:
-            self._listener.settimeout(_HANDSHAKE_SECONDS)
-            while True:
-                sock, _ = self._listener.accept()
-                sock.settimeout(_HANDSHAKE_SECONDS)
-                with contextlib.suppress(OSError):
-                    if hmac.compare_digest(sock.recv(len(self._secret)), self._secret):
-                        return sock
-                sock.close()
+        run_worker(asyncio.run(asyncio.wait_for(self._door.admit(), _HANDSHAKE_SECONDS)), **settings)
 
 
 class RayProcess(Process):
+    reason_seconds = 0.0  # Ray knows no more than that the process is gone, and learns it late.
+
     def __init__(self, host: Any, serving: Any, sock: socket.socket) -> None:
         self.socket = sock
         self._host = host
@@ -112,7 +96,7 @@ class RayLauncher(Launcher):
             raise GraphError(f"Ray refused the options of {name}: {error}") from error
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(_kill, host)
-            path, secret = await _placed(host, name)
+            invitation = await _placed(host, name)
             serving = host.serve.remote(
                 [os.path.abspath(each) for each in sys.path],
                 os.getcwd(),
@@ -120,10 +104,8 @@ class RayLauncher(Launcher):
                 poll_window=self.poll_window,
                 has_gpu=bool(options["num_gpus"]),
             )
-            sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             try:
-                sock.connect(path)
-                sock.sendall(secret)
+                sock = await asyncio.wait_for(knock(invitation), _HANDSHAKE_SECONDS)
             except OSError as error:
                 raise GraphError(f"{name} cannot be reached: actors must run on the caller's machine") from error
             on_failure.pop_all()

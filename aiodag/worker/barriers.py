@@ -15,9 +15,9 @@ from aiodag.errors import CollectiveError
 from aiodag.graph.actors import Actor, ActorReference
 
 if TYPE_CHECKING:
-    from aiodag.worker.runs import Run
+    from aiodag.worker.tasks import CallTask
 
-current_run: ContextVar[Run | None] = ContextVar("aiodag_run", default=None)
+current_call: ContextVar[CallTask | None] = ContextVar("aiodag_call", default=None)
 """Set in the task of each call."""
 
 
@@ -27,7 +27,7 @@ async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
     They are names or declared actors. Calls pair up in order within one request, and those made under `dag.call`
     pair among themselves. A call that is cancelled withdraws. So does one that times out, with a CollectiveError.
     """
-    if (run := current_run.get()) is None:
+    if (task := current_call.get()) is None:
         raise CollectiveError("aiodag.barrier works only in an async method that a graph or dag.call has called")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise CollectiveError(f"a barrier's timeout must be a number of seconds, or None; not {timeout!r}")
@@ -35,7 +35,9 @@ async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
     if not all(isinstance(each, str | Actor | ActorReference) for each in listed):
         raise CollectiveError(f"a barrier takes a list of actors or of their names, not {names!r}")
     keys = [each if isinstance(each, str) else (each._origin, repr(each)) for each in listed]
-    await run.graph.arrivals.wait(run.request, keys, None if timeout is None else float(min(timeout, 1e9)))
+    seconds = None if timeout is None else float(min(timeout, 1e9))
+    with task.waiting_for(f"the barrier of {', '.join(map(str, listed))}"):
+        await task.run.graph.arrivals.wait(task.run.request, keys, seconds)
 
 
 class Arrivals:

@@ -98,7 +98,7 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
-                    started = perf_counter()
+                    started = self._note_start(attempt)
                     try:
                         outcomes = self._outcomes(attempt, self._invoke(attempt))
                     except BaseException as error:
@@ -123,7 +123,7 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
-                    started = perf_counter()
+                    started = self._note_start(attempt)
                     try:
                         outcomes = self._outcomes(attempt, await self._invoke(attempt))
                     except BaseException as error:
@@ -156,6 +156,7 @@ class Batcher:
             run.tasks = tuple(each for each in run.tasks if each is not entry)
             if run.aborted:
                 run.graph.release_if_settled(run)
+        self._scheduler.batches.pop(self, None)
         self._is_due = False
         if batch:
             self._ask_for_turn()
@@ -215,6 +216,10 @@ class Batcher:
     def _still_wanted(self, attempt: list[Entry]) -> list[Entry]:
         self._scheduler.hub.flush()
         return [entry for entry in attempt if entry.is_wanted]
+
+    def _note_start(self, attempt: list[Entry]) -> float:
+        self._scheduler.batches[self] = (attempt, now := perf_counter())
+        return now
 
     def _invoke(self, attempt: list[Entry]) -> Any:
         calls = [entry.arguments for entry in attempt if entry.arguments]

@@ -26,7 +26,7 @@ from aiodag.channels.values import Payload, size_of, unpack
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, INPUT, Call, Program
 from aiodag.graph.skipping import SKIP, first_not_skipped
-from aiodag.worker.barriers import Arrivals, current_run
+from aiodag.worker.barriers import Arrivals, current_call
 from aiodag.worker.ranks import Host
 from aiodag.worker.runs import Run, Streams
 from aiodag.worker.states import States
@@ -35,6 +35,8 @@ from aiodag.worker.steps import Outlet, Step, mark_last_uses
 if TYPE_CHECKING:
     from aiodag.tensors.port import Port
     from aiodag.worker.scheduler import Scheduler
+
+_MOST_REMEMBERED = 4096
 
 
 class InstalledGraph:
@@ -66,6 +68,8 @@ class InstalledGraph:
         self.constants = {slot: value for call in program.calls for slot, value in call.constants.items()}
         self.states = States(scheduler.spawn)
         self.runs: dict[int, Run] = {}
+        self.forgotten: deque[int] = deque(maxlen=_MOST_REMEMBERED)
+        """The latest requests to have passed, so that the reporter can tell them from those that have yet to come."""
         self.caller = links[CALLER][0]
         self.arrivals = Arrivals(number, self.caller)
         self._scheduler = scheduler
@@ -92,12 +96,14 @@ class InstalledGraph:
             return host.method(call.method)
 
         async def take_part(value: Any) -> Any:
-            run = current_run.get()
-            assert run is not None
-            if round.operation == "barrier":
-                return value if await self.arrivals.wait(run.request, call.number, skips=value is SKIP) else SKIP
-            assert self.port is not None
-            return await self.port.take_part(call, run.request, value)
+            task = current_call.get()
+            assert task is not None
+            request = task.run.request
+            with task.waiting_for(f"the other ranks of {round.operation}"):
+                if round.operation == "barrier":
+                    return value if await self.arrivals.wait(request, call.number, skips=value is SKIP) else SKIP
+                assert self.port is not None
+                return await self.port.take_part(call, request, value)
 
         return take_part
 
@@ -311,6 +317,7 @@ class InstalledGraph:
             self.caller.send(frames.RELEASED, self.number, run.request)
 
     def _forget(self, run: Run) -> None:
+        self.forgotten.append(run.request)
         del self.runs[run.request]
         if self._stream_edges:
             run.streams.close()

@@ -31,6 +31,10 @@ class Scheduler:
         self._batchers: weakref.WeakValueDictionary[Hashable, Batcher] = weakref.WeakValueDictionary()
         self.tasks: set[asyncio.Task[None]] = set()
         self._context = contextvars.Context()
+        # For the reporter: what is open now, and since when.
+        self.calling: tuple[Run, Step, float] | None = None
+        self.calls: set[CallTask] = set()
+        self.batches: dict[Batcher, tuple[list[Entry], float]] = {}
 
     def adopt_context(self) -> None:
         """Let methods see the context variables that are set now, by the constructor."""
@@ -93,9 +97,10 @@ class Scheduler:
         self.flush_before(step)
         step.calls += 1
         try:
+            started = perf_counter()
+            self.calling = (run, step, started)
             if step.needs_preparing:
                 graph.prepare(run, step)
-            started = perf_counter()
             result = step.invoke(run.values)
             step.record(perf_counter() - started)
             for slot in step.last_uses:
@@ -105,6 +110,7 @@ class Scheduler:
             step.errors += 1
             step.quick = False
             graph.fail(run, error, step.call.name)
+        self.calling = None
 
     def take_turn(self, run: Run) -> None:
         """The call whose turn it was is starting."""
@@ -127,7 +133,7 @@ class Scheduler:
 
     def launch(self, run: Run, step: Step, *, in_turn: bool) -> None:
         run.running += 1
-        self.spawn(CallTask(self, run, step, _TURN_SECONDS).run(in_turn))
+        self.spawn(CallTask(self, run, step, _TURN_SECONDS).serve(in_turn))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         task = self.hub.loop.create_task(coroutine, context=self._context.copy())

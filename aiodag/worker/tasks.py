@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,7 +14,7 @@ from aiodag.channels.channel import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Re
 from aiodag.channels.failures import pack_failure
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
-from aiodag.worker.barriers import current_run
+from aiodag.worker.barriers import current_call
 from aiodag.worker.batches import Entry
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
@@ -33,7 +34,9 @@ def _result_of(outcome: Any) -> Any:
 class WholeStream:
     """What a method gets for `aiodag.whole(node)`."""
 
-    def __init__(self, reader: Reader, part: int) -> None:
+    def __init__(self, reader: Reader, part: int, task: CallTask, source: str) -> None:
+        self._task = task
+        self._wait = f"an item of {source}"
         self._reader = reader
         self._part = part
 
@@ -41,13 +44,14 @@ class WholeStream:
         return self
 
     async def __anext__(self) -> Any:
-        try:
-            while (item := (await self._reader.read())[self._part]) is SKIP:
-                pass
-            return item
-        except BrokenOff:
-            # The method must not take part of a stream for the whole, so it waits for its cancellation.
-            return await asyncio.get_running_loop().create_future()
+        with self._task.waiting_for(self._wait):
+            try:
+                while (item := (await self._reader.read())[self._part]) is SKIP:
+                    pass
+                return item
+            except BrokenOff:
+                # The method must not take part of a stream for the whole, so it waits for its cancellation.
+                return await asyncio.get_running_loop().create_future()
 
     async def aclose(self) -> None:
         self._reader.leave()
@@ -56,21 +60,46 @@ class WholeStream:
 class CallTask:
     def __init__(self, scheduler: Scheduler, run: Run, step: Step, turn_seconds: float) -> None:
         self._scheduler = scheduler
-        self._run = run
+        self.run = run
         self._step = step
         self._turn_seconds = turn_seconds
         self._give_way_at = 0.0
         self._readers: list[Reader] = []
         self._writers: list[Writer] = []
+        self._running_since: float | None = None
+        self._waits: list[str] = []
         self._deserted = False
         """Whether the call makes a stream whose readers have all left."""
 
-    async def run(self, in_turn: bool) -> None:
-        run, step, graph = self._run, self._step, self._run.graph
+    def describe(self) -> tuple[Run, Step, float | str]:
+        """From any thread: since when its method runs, or what else it waits for."""
+        if state := next(iter(self._waits[:1]), self._running_since):
+            return self.run, self._step, state
+        if any(writer.full for writer in self._writers):
+            return self.run, self._step, "its stream to be read"
+        sources = " and ".join(map(self._source_name, self._step.call.maps))
+        return self.run, self._step, f"an item of {sources}" if sources else "its turn"
+
+    def _source_name(self, edge: int) -> str:
+        return self.run.graph.program.source_names[self.run.graph.edges[edge].source]
+
+    @contextlib.contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Around a method's wait for other calls, which does not count towards its time limit."""
+        self._waits.append(what)
+        try:
+            yield
+        finally:
+            self._running_since = self._running_since and perf_counter()
+            self._waits.remove(what)
+
+    async def serve(self, in_turn: bool) -> None:
+        run, step, graph = self.run, self._step, self.run.graph
         task = asyncio.current_task()
         assert task is not None
         self._task = task
-        current_run.set(run)
+        current_call.set(self)
+        self._scheduler.calls.add(self)
         run.tasks += (task,)
         try:
             self._before_user_code()
@@ -87,6 +116,8 @@ class CallTask:
         except BaseException as error:
             self._fail(error)
         finally:
+            self._scheduler.calls.remove(self)
+            del self._task  # Its context refers to this call, and both would wait for the collector.
             run.running -= 1
             run.tasks = tuple(each for each in run.tasks if each is not task)
             if run.aborted:
@@ -95,7 +126,7 @@ class CallTask:
 
     def _fail(self, error: BaseException) -> None:
         """A failure on the way to the output stream follows the items before it, as it would in one process."""
-        run, step, graph = self._run, self._step, self._run.graph
+        run, step, graph = self.run, self._step, self.run.graph
         if run.aborted:
             return
         is_own = not isinstance(error, BrokenOff)
@@ -109,16 +140,16 @@ class CallTask:
             writer.end(BROKEN_OFF)
 
     async def _call(self) -> Any:
-        run, step, call = self._run, self._step, self._step.call
+        run, step, call = self.run, self._step, self._step.call
         if step.needs_preparing:
             run.graph.prepare(run, step)
         if call.maps or call.wholes:
             self._readers = run.streams.readers[call.number]
-        for whole, reader in zip(call.wholes, self._readers, strict=False):
-            run.values[whole.slot] = WholeStream(reader, whole.part)
         values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
+        for whole, reader in zip(call.wholes, self._readers, strict=False):
+            values[whole.slot] = WholeStream(reader, whole.part, self, self._source_name(whole.edge))
         for slot in step.last_uses:
-            del run.values[slot]
+            run.values.pop(slot, None)
         try:
             result = await (self._stream(values) if call.streams else self._invoke(values))
         except Skipped:
@@ -131,16 +162,17 @@ class CallTask:
         """Call a `def` or an `async def` once."""
         step = self._step
         step.calls += 1
-        started = perf_counter()
+        started = self._running_since = perf_counter()
         result = step.invoke(values)
         if step.call.kind is Kind.ASYNC:
             result = await result
+        self._running_since = None
         step.record(perf_counter() - started)
         return result
 
     async def _stream(self, values: dict[int, Any]) -> None:
         step = self._step
-        self._writers = [self._run.streams.writers[outlet.number] for outlet in step.stream_outlets]
+        self._writers = [self.run.streams.writers[outlet.number] for outlet in step.stream_outlets]
         self._deserted = bool(self._writers) and all(writer.deserted for writer in self._writers)
         self._give_way_at = perf_counter() + self._turn_seconds
         for writer in self._writers:
@@ -159,14 +191,14 @@ class CallTask:
         finally:
             for writer in self._writers:
                 writer.on_deserted = None
-        if not self._run.aborted:
+        if not self.run.aborted:
             for writer in self._writers:
                 writer.end(ending)
 
     def _on_deserted(self) -> None:
         if not self._deserted and all(writer.deserted for writer in self._writers):
             self._deserted = True
-            if self._task is not asyncio.current_task() and not self._run.aborted:
+            if self._task is not asyncio.current_task() and not self.run.aborted:
                 self._task.cancel()
 
     async def _map(self, values: dict[int, Any]) -> None:
@@ -191,7 +223,7 @@ class CallTask:
             reader.finish_item()
         for reader, edge in zip(self._readers, self._step.call.maps, strict=True):
             try:
-                values.update(zip(self._run.graph.edges[edge].slots, await reader.read(), strict=True))
+                values.update(zip(self.run.graph.edges[edge].slots, await reader.read(), strict=True))
             except StopAsyncIteration:
                 return False
         return True
@@ -199,7 +231,7 @@ class CallTask:
     def _join_batch(self, values: dict[int, Any]) -> asyncio.Future[Any]:
         step = self._step
         assert step.batcher is not None
-        entry = Entry(self._run, step, future := self._scheduler.hub.loop.create_future())
+        entry = Entry(self.run, step, future := self._scheduler.hub.loop.create_future())
         entry.arguments = step.invoke(values)
         if any(reader.is_local for reader in self._readers):
             entry.since = -math.inf  # Its stream's next item cannot come until it has run, so it does not wait.
@@ -245,8 +277,9 @@ class CallTask:
             elif hasattr(items := iter(items), "close"):
                 stack.callback(items.close)
             while True:
-                started = perf_counter()
+                started = self._running_since = perf_counter()
                 item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
+                self._running_since = None
                 step.record(perf_counter() - started)
                 if item is _EXHAUSTED:
                     return
@@ -254,7 +287,7 @@ class CallTask:
                 self._before_next_item()
 
     async def _write(self, item: Any) -> None:
-        if self._run.aborted:
+        if self.run.aborted:
             raise asyncio.CancelledError  # The method swallowed its cancellation.
         await self._put(self._step.capture_item(item, for_later=False))
 
@@ -272,7 +305,7 @@ class CallTask:
 
     def _before_user_code(self) -> None:
         self._scheduler.look_for_cancellations()
-        if self._run.aborted:
+        if self.run.aborted:
             raise asyncio.CancelledError
         self._scheduler.flush_before(self._step)
 

@@ -20,6 +20,7 @@ from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, Program
 from aiodag.graph.actors import Blueprint
 from aiodag.worker.graphs import InstalledGraph
+from aiodag.worker.progress import Reporter
 from aiodag.worker.ranks import Follower, Host, Leader
 from aiodag.worker.scheduler import Scheduler
 from aiodag.worker.states import States
@@ -69,6 +70,7 @@ class Worker:
         self._sockets: list[socket.socket] = []
         """For the next BUILD or INSTALL."""
         self._courier: Courier | None = None
+        self._reporter: Reporter | None = None
         self._forming: dict[int, asyncio.Task[Any] | None] = {}
         """Graphs that wait for their process groups."""
         self._build: asyncio.Future[tuple[int, Setup]] = self._hub.loop.create_future()
@@ -91,6 +93,8 @@ class Worker:
             if self._courier is not None:
                 self._courier.stop()
             self._hub.close()
+            if self._reporter is not None:
+                self._reporter.stop()
 
     async def _enter(self, stack: contextlib.AsyncExitStack) -> bool:
         question, name = 0, "the actor"
@@ -156,6 +160,8 @@ class Worker:
             from aiodag.tensors.courier import Courier
 
             self._courier = Courier(socket.socket(fileno=link.take_descriptor()))
+        elif kind == frames.REPORTER:
+            self._reporter = Reporter(socket.socket(fileno=link.take_descriptor()), self._graphs, self._scheduler)
         elif kind == frames.INSTALL:
             self._forming[graph] = None
             sockets, self._sockets = self._sockets, []

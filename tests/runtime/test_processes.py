@@ -12,7 +12,7 @@ import pytest
 
 import aiodag
 from tests.kit import Kit
-from tests.support import PATIENCE, blocking_until, is_running, until
+from tests.support import PATIENCE, ROOT, blocking_until, is_running, until
 
 PROGRAM = """
 import asyncio, os, sys, time
@@ -134,3 +134,24 @@ asyncio.run(main())
 
 def test_a_script_may_use_cached_functions():
     assert subprocess.check_output([sys.executable, "-c", CACHING_SCRIPT]) == b"23416728348467685\n"
+
+
+LARGE_ECHO = """
+import asyncio, aiodag
+from tests.kit import Kit
+
+async def main():
+    with aiodag.InputNode() as inp:
+        graph = Kit.bind().echo.bind(Kit.bind().echo.bind(inp))
+    async with aiodag.compile(graph) as dag:
+        print(len(await dag.execute(bytes(100_000_000))))
+
+asyncio.run(main())
+"""
+
+
+def test_large_values_need_no_room_in_dev_shm():
+    small_shm = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
+    if subprocess.run([*small_shm, "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    assert subprocess.check_output([*small_shm, sys.executable, "-c", LARGE_ECHO], cwd=ROOT) == b"100000000\n"

@@ -110,4 +110,4 @@ async def test_an_actor_that_cannot_start_again_is_given_up(journal):
         assert not dag.stats().ready
         with pytest.raises(aiodag.ActorDiedError, match="failed to restart: OSError: the weights are gone"):
             await dag.execute(str)
-    assert len(journal.entries) == 4
+    assert len(journal.entries) == 6
