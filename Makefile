@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 STAGES ?= 2
 
-.PHONY: setup serve test test-gpu lint bench
+.PHONY: setup serve test test-gpu lint bench chaos
 
 setup: $(VENV)/.installed
 
@@ -29,5 +29,5 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench:
-	$(MAKE) -C loadtest bench
+bench chaos:
+	$(MAKE) -C loadtest $@

@@ -82,7 +82,7 @@ async def generation() -> dict[str, float]:
         return len(generate())
 
     expected = tokenizer.decode(generate(), skip_special_tokens=True)
-    with server(OURS, "/health") as url:
+    with server(OURS, "/health") as (url, _):
         async with aiohttp.ClientSession(url) as session:
 
             async def served(topic: str) -> int:
@@ -94,7 +94,7 @@ async def generation() -> dict[str, float]:
             }
             figures = await medians_in_turns(work, 3, 1)
         figures["loaded"] = await under_load(url, expected)
-    with server(THEIRS + TUNING, "/health", os.environ | _OFFLINE) as url:
+    with server(THEIRS + TUNING, "/health", os.environ | _OFFLINE) as (url, _):
         return figures | {"loaded_baseline": await under_load(url, expected)}
 
 

@@ -30,7 +30,7 @@ end
 
 
 def run(contender: str, environment: Mapping[str, str]) -> dict[str, float]:
-    with server(_SERVERS[contender], _PROBES[contender], environment) as root:
+    with server(_SERVERS[contender], _PROBES[contender], environment) as (root, _):
         _check(url := f"{root}/graphs/echo")
         _wrk(url, CONNECTIONS, 1)
         figures = {"http_p50": _wrk(url, 1, 3)[0], "http_throughput": _wrk(url, CONNECTIONS, 3)[1]}

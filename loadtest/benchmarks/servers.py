@@ -13,8 +13,10 @@ _START_SECONDS = 300
 
 
 @contextlib.contextmanager
-def server(arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None) -> Iterator[str]:
-    """Runs `python -m ARGUMENTS`, and gives its URL once a GET of `probe` succeeds."""
+def server(
+    arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[str, int]]:
+    """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -28,7 +30,7 @@ def server(arguments: Sequence[str], probe: str, environment: Mapping[str, str] 
                     log.seek(0)
                     raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield url
+            yield url, process.pid
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

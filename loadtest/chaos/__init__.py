@@ -1,0 +1,1 @@
+"""Kills actors under checked load: `python -m chaos`."""
