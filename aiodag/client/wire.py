@@ -7,6 +7,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -18,11 +19,13 @@ ARGUMENTS_HEADER = "aiodag-arguments"
 """With the value `split`, says that a request's body is `[args, kwargs]`."""
 STREAM_HEADER = "aiodag-stream"
 """Says that a reply is a run of `{"item": ...}` maps, and then `{"end": true}` or `{"error": problem}`."""
+RETRY_HEADER = "x-should-retry"
+"""With the value `false`, says that a failed request may have run. OpenAI's SDK honours it too."""
 
 _ARRAY = 1
 _TENSOR = 2
 _ARRAY_DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,9}\])?")
-_decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray]).decode
+_decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], memoryview]).decode
 
 
 def simplify(value: Any) -> Any:
@@ -55,16 +58,25 @@ def _encode_other(value: Any) -> Any:
     return simplify(value)
 
 
-def decode_extension(code: int, data: Any) -> Any:
+def decode_extension(code: int, data: Any, check_size: Callable[[int], None] | None = None) -> Any:
+    """`check_size` is told the bytes of its elements, and may raise."""
     if code not in (_ARRAY, _TENSOR):
         raise ValueError(f"extension type {code} is neither an array (1) nor a tensor (2)")
-    name, shape, raw = _decode_array(data)
+    name, shape, view = _decode_array(data)
+    if check_size is not None:
+        check_size(len(view))
     dtype = _array_dtype(name) if code == _ARRAY else _tensor_dtype(name)
     if len(shape) > 64 or not all(0 <= size < 2**40 for size in shape):
         raise ValueError("a shape has at most 64 sizes, none of them negative or above 2**40")
-    if math.prod(shape) * dtype.itemsize != len(raw):
-        raise ValueError(f"{len(raw)} bytes do not fill the shape {shape} of {name}")
+    if math.prod(shape) * dtype.itemsize != len(view):
+        raise ValueError(f"{len(view)} bytes do not fill the shape {shape} of {name}")
+    raw = bytearray(view)
     if code == _ARRAY:
+        if (
+            dtype.kind == "U"
+            and sys.modules["numpy"].frombuffer(raw, f"{dtype.str[0]}u4").max(initial=0) > sys.maxunicode
+        ):
+            raise ValueError("an array of text holds a character beyond Unicode")
         return sys.modules["numpy"].frombuffer(raw, dtype).reshape(shape)
     torch = sys.modules["torch"]
     return torch.frombuffer(raw, dtype=dtype).view(shape) if raw else torch.empty(shape, dtype=dtype)

@@ -7,8 +7,11 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aiodag.client import wire
+from aiodag_server.access import ErrorReply, route_path
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem, problem_for
 from aiodag_server.protocols import inference, openai
@@ -16,6 +19,11 @@ from aiodag_server.replies import close_stream, problem_reply, reply_to
 from aiodag_server.routes import make_router
 from aiodag_server.service import Service
 from aiodag_server.settings import Settings
+from aiodag_server.traffic import Traffic
+
+_DEFAULTS = Settings()
+_ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
+_EXPOSED_HEADERS = ("retry-after", wire.RETRY_HEADER, wire.STREAM_HEADER, "inference-header-content-length")
 
 
 class App(FastAPI):
@@ -24,16 +32,28 @@ class App(FastAPI):
         self._service = service
         self.include_router(make_router(service))
         self.add_exception_handler(HTTPException, _http_problem)
+        if service.settings.api_key is not None:
+            # Added first, it is the innermost, so a CORS middleware of the user's can answer preflights.
+            self.add_middleware(service.guard.middleware, _error_reply_for)
+        self._own_middleware = list(self.user_middleware)
 
     def build_middleware_stack(self) -> ASGIApp:
+        stack = super().build_middleware_stack()
+        if self.user_middleware == self._own_middleware:
+            stack = self._with_shortcut(stack)
+        if origins := self._service.settings.cors_origins:
+            stack = CORSMiddleware(
+                stack, origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=_EXPOSED_HEADERS
+            )
+        return stack
+
+    def _with_shortcut(self, framework: ASGIApp) -> ASGIApp:
         """Requests to graphs skip the framework, which is most of their cost, unless middleware must see them."""
-        framework = super().build_middleware_stack()
-        if self.user_middleware:
-            return framework
         direct = {f"/graphs/{name}": served for name, served in self._service.graphs.items()}
+        is_open, admits = self._service.settings.api_key is None, self._service.guard.admits
 
         async def route(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope.get("method") == "POST" and (served := direct.get(scope["path"])):
+            if scope.get("method") == "POST" and (served := direct.get(scope["path"])) and (is_open or admits(scope)):
                 await (await served.answer(scope, receive))(scope, receive, send)
             else:
                 await framework(scope, receive, send)
@@ -41,10 +61,13 @@ class App(FastAPI):
         return route
 
 
+def _error_reply_for(scope: Scope) -> ErrorReply:
+    return _ERROR_REPLIES.get(route_path(scope)[1:].partition("/")[0], problem_reply)
+
+
 async def _http_problem(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    shapes = {"/v1/": openai.error_reply, "/v2/": inference.error_reply}
-    reply = shapes.get(request.scope["path"][:4], problem_reply)(Problem(error.status_code, str(error.detail)))
+    reply = _error_reply_for(request.scope)(Problem(error.status_code, str(error.detail)))
     reply.headers.update(error.headers or {})
     return reply
 
@@ -52,21 +75,23 @@ async def _http_problem(request: Request, error: Exception) -> Response:
 def create_app(graphs: Any, **settings: Any) -> FastAPI:
     """Serve a dict of graphs, flows or compiled ones by name. They open and close with the app's lifespan.
 
-    The settings are `launcher`, `max_inflight`, `max_queued`, `max_body_bytes`, `timeout` and `drain_timeout`.
+    The settings are the flags of `aiodag serve`, such as `max_queued=64`, `api_key="..."` and `cors_origins=[...]`.
     """
     return App(Service(graphs, Settings(**settings)))
 
 
 def router(graphs: Any, **settings: Any) -> APIRouter:
     """The routes and the lifespan of `create_app`, for `app.include_router`."""
+    if settings.get("cors_origins"):
+        raise ValueError("a router cannot answer CORS preflights: add Starlette's CORSMiddleware to your app")
     return make_router(Service(graphs, Settings(**settings)))
 
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
-    exchange = Exchange(request.scope, request.receive)
+    exchange = Exchange(request.scope, request.receive, Traffic(_DEFAULTS))
     try:
-        exchange.set_deadline(None)
+        exchange.set_deadline()
         return await reply_to(exchange, outcome)
     except Exception as error:
         if isinstance(outcome, asyncio.Future):

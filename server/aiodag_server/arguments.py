@@ -13,6 +13,7 @@ import pydantic
 import aiodag
 from aiodag.client import wire
 from aiodag_server import formats, schemas
+from aiodag_server.decoding import Decoder
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
 
@@ -21,12 +22,14 @@ _MOST_ERRORS = 10
 
 
 class Arguments:
-    def __init__(self, plan: aiodag.Plan) -> None:
+    def __init__(self, plan: aiodag.Plan, decoder: Decoder) -> None:
+        self._decoder = decoder
         self._inputs = inputs = plan.inputs
         self._positional = [each for each in inputs if each.position is not None]
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
         self.schemas = {each.name: _input_schema(each) for each in inputs}
-        self._validators = {each.name: check for each in inputs if (check := schemas.validator(each.annotation))}
+        validators = {each.name: schemas.validator(each.annotation, decoder.check_size) for each in inputs}
+        self._validators = {name: validate for name, validate in validators.items() if validate}
         required = [each for each in inputs if each.required]
         takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
         self.raw_input = required[0] if takes_bytes else None
@@ -53,6 +56,7 @@ class Arguments:
             for keyword, value in self._from_query(query):
                 if keyword in kwargs:
                     raise Problem(422, f"{keyword!r} is given in both the body and the query")
+                self._decoder.check_nesting(value)
                 kwargs[keyword] = value
         return self.checked(args, kwargs)
 
@@ -77,7 +81,7 @@ class Arguments:
             if self._inputs.bare:
                 raise Problem(400, "the body is empty, but it is this graph's argument")
             return [], {}
-        value = formats.decode(body, media_type)
+        value = self._decoder.decode(body, media_type)
         if _ARGUMENTS_HEADER in exchange.headers:
             if type(value) is list and [type(each) for each in value] == [list, dict]:
                 return value[0], value[1]

@@ -23,7 +23,6 @@ _ALIASES = {"application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK
 _UNLABELLED = ("", "application/x-www-form-urlencoded", "text/plain")
 
 encode_json = msgspec.json.Encoder(enc_hook=wire.simplify).encode
-_decode_json = msgspec.json.Decoder().decode
 
 
 def _media_type(header: str) -> str:
@@ -56,18 +55,6 @@ def reply_format(accept: bytes, content_type: bytes) -> str:
         if name in (JSON, MSGPACK, RAW, EVENTS, LINES) and quality > best_quality:
             best, best_quality = name, quality
     return best
-
-
-def decode(body: bytes, media_type: str) -> Any:
-    try:
-        return _decode_json(body.decode("utf-8-sig")) if media_type == JSON else wire.decode(body)
-    except RecursionError:
-        raise Problem(400, "the body is nested too deeply") from None
-    except UnicodeDecodeError as error:
-        raise Problem(400, f"the body's text is not UTF-8: {error}") from None
-    except (msgspec.MsgspecError, ValueError, TypeError, RuntimeError) as error:
-        name = "JSON" if media_type == JSON else "MessagePack"
-        raise Problem(400, f"the body cannot be read as {name}: {error}") from None
 
 
 def _raw(value: Any) -> bytes:

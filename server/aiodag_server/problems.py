@@ -6,6 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 import aiodag
+from aiodag.client import wire
 
 logger = logging.getLogger("aiodag.server")
 
@@ -13,9 +14,11 @@ MEDIA_TYPE = "application/problem+json"
 
 
 class Problem(Exception):
-    def __init__(self, status: int, detail: str, **members: Any) -> None:
+    def __init__(self, status: int, detail: str, *, started: bool = False, **members: Any) -> None:
+        """`started` says that methods may have run, so that the request must not be sent again unasked."""
         super().__init__(detail)
         self.status = status
+        self.started = started
         # A detail may quote input that is not valid Unicode.
         text = detail.encode(errors="backslashreplace").decode()
         self.body: dict[str, Any] = {
@@ -27,6 +30,10 @@ class Problem(Exception):
         self.body |= members
 
     def headers(self) -> list[tuple[bytes, bytes]]:
+        if self.started:
+            return [(wire.RETRY_HEADER.encode(), b"false")]
+        if self.status == 408:
+            return [(b"connection", b"close")]
         return [(b"retry-after", b"1")] if self.status in (429, 503) else []
 
 
@@ -38,12 +45,26 @@ class Disconnected(Problem):
 def problem_for(error: Exception, path: str) -> Problem:
     if isinstance(error, Problem):
         return error
-    for kind, status in ((aiodag.InvalidInputError, 422), (aiodag.OverloadedError, 429), (aiodag.ClosedError, 503)):
-        if isinstance(error, kind):
-            return Problem(status, str(error))
-    request_id = uuid.uuid4().hex[:16]
+    if isinstance(error, aiodag.InvalidInputError):
+        return Problem(422, str(error), started=error.started)
+    if isinstance(error, aiodag.OverloadedError):
+        if not error.started:
+            return Problem(429, str(error))
+        return _logged(429, "the request had begun when something that it needs was overloaded", path, error)
+    if isinstance(error, aiodag.ClosedError):
+        if not error.started:
+            return Problem(503, str(error))
+        return _logged(503, "the request had begun when something that it needs was closed", path, error)
     if isinstance(error, aiodag.ActorDiedError):
+        return _logged(502, "an actor was lost", path, error, started=error.started)
+    return _logged(500, "the request failed", path, error)
+
+
+def _logged(status: int, summary: str, path: str, error: Exception, started: bool = True) -> Problem:
+    request_id = uuid.uuid4().hex[:16]
+    if status == 500:
+        logger.error("request %s to %r failed", request_id, path, exc_info=error)
+    else:
         logger.error("request %s to %r failed: %s", request_id, path, error)
-        return Problem(502, f"an actor was lost; the server's log has request {request_id}", request_id=request_id)
-    logger.error("request %s to %r failed", request_id, path, exc_info=error)
-    return Problem(500, f"the request failed; the server's log has request {request_id}", request_id=request_id)
+    detail = f"{summary}; the server's log has request {request_id}"
+    return Problem(status, detail, started=started, request_id=request_id)

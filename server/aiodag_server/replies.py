@@ -70,6 +70,7 @@ async def close_stream(items: Any) -> None:
 
 class StreamReply(Response):
     background = None
+    _has_begun = False
 
     def __init__(self, exchange: Exchange, framing: formats.Framing, first: bytes, rest: AsyncIterator[Any]) -> None:
         self.status_code = 200
@@ -88,9 +89,11 @@ class StreamReply(Response):
             return
         except Exception as error:
             problem = problem_for(error, scope["path"])
+            if not self._has_begun:
+                raise StreamAborted(problem) from None
             ending = framing.error(problem)
             if framing.aborts:
-                await send({"type": "http.response.body", "body": ending, "more_body": True})
+                await send(_part(ending))
                 # Starlette's BaseHTTPMiddleware would end the response cleanly before it passed the exception on.
                 # A message that ASGI does not have makes it fail first, and servers refuse it with an error.
                 with contextlib.suppress(Exception):
@@ -101,12 +104,20 @@ class StreamReply(Response):
             await self.background()
 
     async def _send_items(self, send: Send) -> None:
-        encode = self._framing.item
+        exchange, encode = self._exchange, self._framing.item
+        start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        exchange.traffic.enter(exchange)
         try:
-            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": self._first, "more_body": True})
-            with self._exchange:
+            with exchange:
+                await exchange.send_in_time(send, start)
+                self._has_begun = True
+                await exchange.send_in_time(send, _part(self._first))
                 async for item in self._rest:
-                    await send({"type": "http.response.body", "body": encode(item), "more_body": True})
+                    await exchange.send_in_time(send, _part(encode(item)))
         finally:
+            exchange.traffic.leave(exchange)
             await close_stream(self._rest)
+
+
+def _part(data: bytes) -> dict[str, Any]:
+    return {"type": "http.response.body", "body": data, "more_body": True}

@@ -1,9 +1,11 @@
 """A service's routes, and their OpenAPI descriptions."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 
 from aiodag_server import formats, problems
 from aiodag_server.problems import Problem
@@ -13,14 +15,14 @@ from aiodag_server.replies import json_reply, problem_reply
 from aiodag_server.service import ServedGraph, Service
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
-_PROBLEM = {
+_PROBLEM: dict[str, Any] = {
     "description": "An RFC 9457 problem",
     "content": {problems.MEDIA_TYPE: {"schema": {"type": "object", "required": ["title", "status", "detail"]}}},
 }
 
 
 def make_router(service: Service) -> APIRouter:
-    router = APIRouter(lifespan=lambda _: service.running())
+    router = APIRouter(lifespan=lambda _: service.running(), route_class=service.guard.route_class(problem_reply))
     for name, served in service.graphs.items():
         router.add_api_route(
             f"/graphs/{name}",
@@ -37,7 +39,7 @@ def make_router(service: Service) -> APIRouter:
         return json_reply({"graphs": [served.describe() for served in service.graphs.values()]})
 
     @router.post("/graphs/{name}", include_in_schema=False)
-    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures")
+    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures", responses={"default": _PROBLEM})
     async def describe_graph(name: str) -> Response:
         """A POST gets here only with a name that is not served."""
         try:
@@ -45,12 +47,9 @@ def make_router(service: Service) -> APIRouter:
         except Problem as problem:
             return problem_reply(problem)
 
-    @router.get("/healthz", summary="Whether the server answers")
     async def healthz() -> Response:
         return json_reply({"status": "ok"})
 
-    @router.get("/health", include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
-    @router.get("/readyz", summary="Whether every graph can take requests")
     async def readyz() -> Response:
         try:
             service.check_ready()
@@ -58,6 +57,10 @@ def make_router(service: Service) -> APIRouter:
             return problem_reply(problem)
         return json_reply({"status": "ok"})
 
+    add_probe = functools.partial(router.add_api_route, methods=["GET"], route_class_override=APIRoute)
+    add_probe("/healthz", healthz, summary="Whether the server answers")
+    add_probe("/readyz", readyz, summary="Whether every graph can take requests", responses={"default": _PROBLEM})
+    add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
     return router

@@ -23,12 +23,15 @@ def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(tuple[annotation], config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
-def validator(annotation: Any) -> Callable[[Any], Any] | None:
-    """A function that converts a decoded value or raises ValidationError. None if anything goes."""
+def validator(annotation: Any, check_size: Callable[[int], None]) -> Callable[[Any], Any] | None:
+    """A function that converts a decoded value or raises ValidationError. None if anything goes.
+
+    `check_size` is told the bytes of each array or tensor that it makes.
+    """
     if annotation is Any or annotation is object:
         return None
     try:
-        schema = _taught(_adapter(annotation).core_schema, _element_type(annotation))
+        schema = _taught(_adapter(annotation).core_schema, _element_type(annotation), check_size)
         # A model's own validator would be used for it otherwise, untaught.
         validate = SchemaValidator(schema, _use_prebuilt=False).validate_python
     except pydantic.PydanticUserError as error:
@@ -37,15 +40,15 @@ def validator(annotation: Any) -> Callable[[Any], Any] | None:
     return lambda value: validate((value,))[0]
 
 
-def _taught(schema: Any, element_type: Any) -> Any:
+def _taught(schema: Any, element_type: Any, check_size: Callable[[int], None]) -> Any:
     if isinstance(schema, list | tuple):
-        return type(schema)(_taught(each, element_type) for each in schema)
+        return type(schema)(_taught(each, element_type, check_size) for each in schema)
     if not isinstance(schema, dict):
         return schema
     kind = schema.get("type")
     is_schema = isinstance(kind, str)
     taught: Any = {
-        key: value if is_schema and key in _NOT_SCHEMAS else _taught(value, element_type)
+        key: value if is_schema and key in _NOT_SCHEMAS else _taught(value, element_type, check_size)
         for key, value in schema.items()
     }
     if kind == "list":
@@ -53,8 +56,16 @@ def _taught(schema: Any, element_type: Any) -> Any:
     elif kind == "bytes":
         return core_schema.no_info_before_validator_function(_from_base64, taught, ref=taught.pop("ref", None))
     elif kind == "is-instance" and (convert := _converter(schema["cls"], element_type)):
-        return core_schema.no_info_plain_validator_function(convert, ref=schema.get("ref"))
+        return core_schema.no_info_plain_validator_function(
+            functools.partial(_sized, convert, check_size), ref=schema.get("ref")
+        )
     return taught
+
+
+def _sized(convert: Callable[[Any], Any], check_size: Callable[[int], None], value: Any) -> Any:
+    tensor = convert(value)
+    check_size(tensor.nbytes)
+    return tensor
 
 
 def _element_type(annotation: Any) -> Any:

@@ -15,11 +15,13 @@ from starlette.types import Receive, Scope
 
 import aiodag
 from aiodag_server import schemas
+from aiodag_server.access import Guard
 from aiodag_server.arguments import Arguments
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem, problem_for
 from aiodag_server.replies import problem_reply, reply_to
 from aiodag_server.settings import Settings
+from aiodag_server.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,40 @@ class ServedGraph:
     name: str
     dag: aiodag.Dag
     arguments: Arguments
-    settings: Settings
+    traffic: Traffic
 
-    async def answer(self, scope: Scope, receive: Receive, body: bytes | None = None) -> Response:
+    async def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Response:
+        exchange = Exchange(scope, receive, self.traffic, received)
         try:
-            exchange = Exchange(scope, receive)
-            exchange.set_deadline(self.settings.timeout)
-            body = await exchange.read_body(self.settings.max_body_bytes, body)
-            args, kwargs = self.arguments.parse(exchange, body)
-            dag = self.open_dag()
-            return await reply_to(exchange, (dag.stream if dag.plan.streams else dag.execute)(*args, **kwargs))
+            self.check_room()
+            self.traffic.enter(exchange)
+            exchange.set_deadline()
+            # No variable holds the body or the arguments, so that a request that waits is in memory once.
+            return await reply_to(exchange, self._start(exchange, await exchange.read_body()))
         except Exception as error:
             return problem_reply(problem_for(error, scope["path"]))
+        finally:
+            self.traffic.leave(exchange)
+
+    def _start(self, exchange: Exchange, body: bytes) -> asyncio.Future[Any] | aiodag.Stream:
+        if exchange.held_bytes:
+            self._check_queue()  # It may have filled while a large body arrived.
+        args, kwargs = self.arguments.parse(exchange, body)
+        dag = self.open_dag()
+        return (dag.stream if dag.plan.streams else dag.execute)(*args, **kwargs)
+
+    def check_room(self) -> None:
+        """Before the body is read, so that a refusal costs next to nothing."""
+        if self.traffic.draining or self.dag.is_full:
+            self.traffic.check_open()
+            self._check_queue()
+
+    def _check_queue(self) -> None:
+        if self.dag.is_full:
+            options = self.open_dag().options
+            raise Problem(
+                429, f"the queue is full (max_inflight={options.max_inflight}, max_queued={options.max_queued})"
+            )
 
     def open_dag(self) -> aiodag.Dag:
         if not self.dag.is_open:
@@ -75,7 +99,9 @@ class Service:
         if not graphs:
             raise aiodag.GraphError("there is nothing to serve: the dict of graphs is empty")
         self.settings = settings
-        self.graphs = {name: _served(name, each, settings) for name, each in graphs.items()}
+        self.guard = Guard(settings.api_key)
+        self.traffic = Traffic(settings)
+        self.graphs = {name: _served(name, each, self.traffic) for name, each in graphs.items()}
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
@@ -83,19 +109,26 @@ class Service:
         return self.graphs[name]
 
     def check_ready(self) -> None:
+        self.traffic.check_open()
         if unready := [name for name, served in self.graphs.items() if not served.dag.stats().ready]:
-            raise Problem(503, f"not ready: {', '.join(unready)}")
+            # Anyone may ask, and names are for those who have the key.
+            raise Problem(503, f"not ready: {', '.join(unready)}" if self.settings.api_key is None else "not ready")
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Open the graphs that are not open yet, and close those afterwards."""
+        """Open the graphs that are not open yet, and afterwards drain the service and close those."""
         own = {served.dag for served in self.graphs.values() if not served.dag.is_open}
         opening = [asyncio.ensure_future(dag) for dag in own]
         grace = 0.0
+        self.traffic.draining = False
         try:
             await asyncio.gather(*opening)
             yield
-            grace = self.settings.drain_timeout
+            # The graphs stay open meanwhile, for a body that is still arriving and for a request of several runs.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.drain_timeout) as limit:
+                    await self.traffic.drain()
+                grace = max(0.0, (limit.when() or 0.0) - asyncio.get_running_loop().time())
         finally:
             for task in opening:
                 task.cancel()
@@ -103,7 +136,8 @@ class Service:
             await asyncio.gather(*(dag.close(grace) for dag in own), return_exceptions=True)
 
 
-def _served(name: Any, thing: Any, settings: Settings) -> ServedGraph:
+def _served(name: Any, thing: Any, traffic: Traffic) -> ServedGraph:
+    settings = traffic.settings
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
         raise aiodag.GraphError(f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}")
     dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
@@ -113,5 +147,7 @@ def _served(name: Any, thing: Any, settings: Settings) -> ServedGraph:
             options,
             launcher=settings.launcher if options.launcher == "auto" else options.launcher,
             max_queued=settings.max_queued if options.max_queued is None else options.max_queued,
+            retries=options.retries if options.retries or options.ordered else settings.retries,
+            call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
         )
-    return ServedGraph(name, dag, Arguments(dag.plan), settings)
+    return ServedGraph(name, dag, Arguments(dag.plan, traffic.decoder), traffic)

@@ -1,6 +1,10 @@
 """What can be set on a service. Each is a keyword of `create_app` and `router`, and a flag of `aiodag serve`."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\sA-Z/*?#]+")
 
 
 @dataclass(frozen=True)
@@ -11,10 +15,30 @@ class Settings:
     max_body_bytes: int = 64 << 20
     timeout: float | None = None
     drain_timeout: float = 30.0
+    retries: int = 0
+    call_timeout: float | None = None
+    max_queued_bytes: int = 1 << 30
+    max_nesting: int = 100
+    max_tensor_bytes: int = 256 << 20
+    body_timeout: float = 60.0
+    stall_timeout: float = 60.0
+    api_key: str | None = field(default=None, repr=False)
+    cors_origins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.timeout is not None and not self.timeout > 0:
-            raise ValueError(f"timeout must be a number of seconds above 0, not {self.timeout}")
-        for name in ("max_body_bytes", "drain_timeout"):
+        for name in ("timeout", "call_timeout", "body_timeout", "stall_timeout"):
+            if (seconds := getattr(self, name)) is not None and not seconds > 0:
+                raise ValueError(f"{name} must be a number of seconds above 0, not {seconds}")
+        for name in ("max_body_bytes", "max_queued_bytes", "max_tensor_bytes", "max_nesting", "drain_timeout"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(self, name)}: it must be 0 or more")
+        if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
+            raise ValueError("the API key must be one line of printable ASCII, and not empty")
+        if isinstance(self.cors_origins, str):
+            raise ValueError(f"cors_origins is a list, such as [{self.cors_origins!r}]")
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    f"{origin!r} would match no browser's request: a CORS origin is *, or a scheme and a host in "
+                    "lower case with no path, such as https://app.example:8443"
+                )

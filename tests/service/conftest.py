@@ -1,22 +1,14 @@
 import pytest
-from fastapi import FastAPI
 
-import aiodag_server
 from aiodag.client import Client
 from tests.service.graphs import all_graphs
-from tests.service.serving import serving
+from tests.service.serving import WAYS, app_of, serving
 
 
-@pytest.fixture(scope="module", params=["create_app", "router behind middleware"])
+@pytest.fixture(scope="module", params=WAYS)
 async def server(request):
     settings = {"launcher": "local", "max_inflight": 2, "max_queued": 8, "max_body_bytes": 8 << 20}
-    if request.param == "create_app":
-        app = aiodag_server.create_app(all_graphs(), **settings)
-    else:
-        app = FastAPI()
-        app.include_router(aiodag_server.router(all_graphs(), **settings))
-        app.middleware("http")(lambda request, call_next: call_next(request))
-    async with serving(app) as session_and_url:
+    async with serving(app_of(request.param, all_graphs(), **settings)) as session_and_url:
         yield session_and_url
 
 
@@ -27,5 +19,5 @@ def http(server):
 
 @pytest.fixture
 async def client(server):
-    async with Client(server[1]) as client:
+    async with Client(server[1], retry_budget=0) as client:
         yield client

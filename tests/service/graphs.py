@@ -55,7 +55,9 @@ class Worker:
             os._exit(1)
         if how == "unencodable":
             return object()
-        raise {"input": aiodag.InvalidInputError, "timeout": TimeoutError}.get(how, RuntimeError)(f"secret {how}")
+        kinds = {"input": aiodag.InvalidInputError, "timeout": TimeoutError}
+        kinds |= {"overloaded": aiodag.OverloadedError, "closed": aiodag.ClosedError}
+        raise kinds.get(how, RuntimeError)(f"secret {how}")
 
     async def wait(self, journal: str):
         log = Journal(journal)
@@ -65,6 +67,10 @@ class Worker:
             return "went"
         finally:
             log.write("ended")
+
+    async def hold(self, data: bytes, journal: str) -> int:
+        await self.wait(journal)
+        return len(data)
 
     async def endless(self, journal: str, pause: float = 0):
         try:
@@ -79,6 +85,21 @@ class Worker:
 def graph(method, *names):
     with aiodag.InputNode() as inp:
         return method.bind(*([inp[name] for name in names] or [inp]))
+
+
+def holding(worker):
+    """It takes a raw body, and keeps it until the journal that the query names says go."""
+
+    @aiodag.flow(hold=graph(worker.hold, "data", "journal"))
+    async def hold(hold, data: bytes, journal: str = "") -> int:
+        return await hold.execute(data=data, journal=journal) if journal else len(data)
+
+    return hold
+
+
+@aiodag.flow
+async def shout(prompt: str) -> str:
+    return prompt.upper()
 
 
 def all_graphs():
@@ -99,3 +120,4 @@ def all_graphs():
 
 served = all_graphs()
 repeat = served["repeat"]
+limited = served | {"hold": holding(Worker.bind())}

@@ -2,18 +2,32 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
 import uvicorn
+from fastapi import FastAPI
 
+import aiodag_server
 from tests.support import PATIENCE, blocking_until, until
 
 AIODAG = str(Path(sys.executable).with_name("aiodag"))
+WAYS = ["create_app", "router behind middleware"]
+
+
+def app_of(way, graphs, **settings):
+    if way == "create_app":
+        return aiodag_server.create_app(graphs, **settings)
+    app = FastAPI()
+    app.include_router(aiodag_server.router(graphs, **settings))
+    app.middleware("http")(lambda request, call_next: call_next(request))
+    return app
 
 
 class Server(uvicorn.Server):
@@ -29,12 +43,57 @@ async def serving(app):
         task = asyncio.create_task(server.serve([listener]))
         try:
             await until(lambda: server.started or task.done())
-            connector = aiohttp.TCPConnector(limit=0, force_close=True)
-            async with aiohttp.ClientSession(url, connector=connector) as session:
+            async with session_with(url) as session:
                 yield session, url
         finally:
             server.should_exit = True
             await task
+
+
+async def status(response):
+    async with response as reply:
+        return reply.status
+
+
+async def stats(http, name):
+    async with http.get(f"/graphs/{name}") as response:
+        return (await response.json())["stats"]
+
+
+async def status_becomes(request, expected):
+    """`request` makes a new one each time that it is called."""
+
+    async def reached():
+        return await status(request()) == expected
+
+    await until(reached)
+
+
+def session_with(url, **options):
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0, force_close=True), **options)
+
+
+@contextlib.asynccontextmanager
+async def connection(url, first_bytes=b""):
+    """A reader and a writer, for what no HTTP client would send."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+    try:
+        writer.write(first_bytes)
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+def post_head(path, length):
+    return b"POST %b HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n" % (path.encode(), length)
+
+
+async def read_reply(reader):
+    """The status and the JSON of the next reply on a connection."""
+    async with asyncio.timeout(PATIENCE):
+        head = await reader.readuntil(b"\r\n\r\n")
+        body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+    return int(head.split()[1]), json.loads(body)
 
 
 @contextlib.contextmanager
@@ -47,7 +106,7 @@ def serve_command(*arguments, log, command=(AIODAG,), patience=PATIENCE, **optio
         try:
             blocking_until(lambda: "curl" in log.read_text() or child.poll() is not None, patience)
             assert child.poll() is None, log.read_text()
-            yield child, re.search(r"at (http://\S+)", log.read_text())[1]
+            yield child, re.search(r"at (https?://\S+)", log.read_text())[1]
         finally:
             child.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -11,13 +11,8 @@ import aiodag
 import aiodag_server
 from aiodag.client import Client
 from tests.service.graphs import Worker, graph
-from tests.service.serving import serving
+from tests.service.serving import serving, status
 from tests.support import idle
-
-
-async def status(response):
-    async with response as reply:
-        return reply.status
 
 
 async def test_middleware_guards_the_graphs():
@@ -42,7 +37,7 @@ async def test_a_routers_dependencies_guard_the_graphs_and_may_read_the_body():
     app.include_router(routes, prefix="/api", dependencies=[Depends(check)])
     async with serving(app) as (_, url), Client(f"{url}/api", "right") as right, Client(f"{url}/api") as wrong:
         assert await right.execute("echo", 1) == 1
-        with pytest.raises(aiodag.AiodagError, match="wrong key"):
+        with pytest.raises(PermissionError, match="wrong key"):
             await wrong.execute("echo", 1)
 
 
@@ -80,6 +75,13 @@ async def test_a_compiled_graph_keeps_its_options_and_gets_a_finite_queue():
         assert (dag.options.launcher, dag.options.max_inflight, dag.options.max_queued) == ("inline", 3, 1024)
         assert await dag.execute(1) == 1
     assert not dag.is_open
+
+
+async def test_retries_and_the_call_timeout_go_to_graphs_that_have_none():
+    options = {"plain": {}, "own": {"retries": 1, "call_timeout": 9}, "ordered": {"ordered": True}}
+    dags = {name: aiodag.compile(graph(Worker.bind().echo), **each) for name, each in options.items()}
+    aiodag_server.create_app(dags, retries=3, call_timeout=5)
+    assert [(dag.options.retries, dag.options.call_timeout) for dag in dags.values()] == [(3, 5), (1, 9), (0, 5)]
 
 
 async def test_a_flows_inputs_are_converted_and_the_servers_deadline_holds():

@@ -1,17 +1,13 @@
 """The `aiodag` command."""
 
-import asyncio
 import os
-import signal
 import socket
 import subprocess
 
-import aiohttp
 import pytest
 
-from aiodag.client import Client
 from tests.service.serving import run_command, serve_command
-from tests.support import PATIENCE, ROOT, until
+from tests.support import ROOT
 
 TARGET = "tests.service.graphs:served"
 
@@ -27,25 +23,6 @@ def test_serve_prints_a_curl_line_that_works_and_call_reaches_its_graphs(tmp_pat
         assert (refused.returncode, refused.stderr) == (1, "error: the body is larger than the limit of 100 bytes\n")
         assert run_command("call", f"{url}/graphs/fail", "\nFORGED \x1b[2J").returncode == 1
     assert "\n    FORGED \\x1b[2J" in log.read_text()
-
-
-async def test_sigterm_fails_readiness_and_finishes_admitted_requests(tmp_path, journal, launcher, request):
-    environment = os.environ | (request.getfixturevalue("ray_cluster") if launcher == "ray" else {})
-    with serve_command(TARGET, f"--launcher={launcher}", log=tmp_path / "log", cwd=ROOT, env=environment) as served:
-        child, url = served
-
-        async def is_unready():
-            async with aiohttp.request("GET", f"{url}/readyz") as response:
-                return response.status == 503
-
-        async with Client(url) as client:
-            waiting = asyncio.create_task(client.execute("wait", str(journal.path)))
-            await journal.sees("started")
-            child.send_signal(signal.SIGTERM)
-            await until(is_unready)
-            journal.write("go")
-            assert await waiting == "went"
-        assert child.wait(PATIENCE) == 0
 
 
 def test_plan_draws_a_file_target():
@@ -65,6 +42,8 @@ def test_plan_draws_a_file_target():
         ("plan json:absent", "json has nothing named 'absent'"),
         ("plan json:loads", "expected a graph or a flow, not function"),
         (f"serve {TARGET} --timeout=0", "timeout must be"),
+        (f"serve {TARGET} --api-key=", "not empty"),
+        (f"serve {TARGET} --tls-cert=absent.pem", "cannot read --tls-cert absent.pem"),
         (f"serve {TARGET} --port=TAKEN", "cannot listen on 127.0.0.1"),
         ("call echo --url=127.0.0.1:TAKEN", "no aiodag server answers"),
     ],

@@ -9,6 +9,7 @@ import aiohttp
 import msgpack
 import pytest
 
+from tests.service.serving import stats, status
 from tests.support import until
 
 RAW = "application/octet-stream"
@@ -29,9 +30,8 @@ async def events(http, name, body):
 
 
 async def load(http, name):
-    async with http.get(f"/graphs/{name}") as response:
-        stats = (await response.json())["stats"]
-    return stats["inflight"], stats["queued"]
+    figures = await stats(http, name)
+    return figures["inflight"], figures["queued"]
 
 
 async def load_becomes(http, name, expected):
@@ -119,6 +119,15 @@ async def test_a_failure_is_in_the_log_and_not_in_the_reply(http, caplog, how):
     assert "Traceback" in caplog.text
 
 
+@pytest.mark.parametrize(("how", "status"), [("overloaded", 429), ("closed", 503)])
+async def test_a_methods_own_refusal_does_not_pass_for_the_servers(http, caplog, how, status):
+    async with http.post("/graphs/fail", json=how) as response:
+        assert (response.status, response.headers["x-should-retry"]) == (status, "false")
+        assert "retry-after" not in response.headers
+        assert "secret" not in await response.text()
+    assert f"secret {how}" in caplog.text
+
+
 async def test_msgpack_goes_both_ways(http):
     value = {"bytes": b"\x00\xff", "list": [1.5]}
     headers = {"content-type": "application/msgpack"}
@@ -182,6 +191,8 @@ async def test_a_burst_past_the_queue_is_refused_at_once(http, journal):
 
     requests = [asyncio.create_task(send()) for _ in range(100)]
     await until(lambda: sum(each.done() for each in requests) == 90)
+    for path in ("/graphs/wait", "/v2/models/wait/infer", "/v2/models/wait/generate"):
+        assert await status(http.post(path, data=b"it is refused unread")) == 429
     journal.write("go")
     assert sorted(await asyncio.gather(*requests)) == [(200, None)] * 10 + [(429, "1")] * 90
 

@@ -1,7 +1,9 @@
 """The `aiodag` command. Each subcommand imports what it needs when it runs, so that the others start quickly."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -93,16 +95,61 @@ def serve(
     drain_timeout: Annotated[
         float, _flag("drain-timeout", "Seconds that admitted requests get after SIGTERM or Ctrl-C.", min=0)
     ] = Settings.drain_timeout,
+    retries: Annotated[
+        int, _flag("retries", "Times that a request is run again after an actor's death.", min=0)
+    ] = Settings.retries,
+    call_timeout: Annotated[
+        float | None, _flag("call-timeout", "Seconds that one call may take before its actor is restarted.")
+    ] = Settings.call_timeout,
+    max_queued_bytes: Annotated[
+        int, _flag("max-queued-bytes", "Bytes of large bodies that may wait for an answer; more get a 429.", min=0)
+    ] = Settings.max_queued_bytes,
+    max_nesting: Annotated[
+        int, _flag("max-nesting", "Levels of arrays and objects in a body; more get a 400.", min=0)
+    ] = Settings.max_nesting,
+    max_tensor_bytes: Annotated[
+        int, _flag("max-tensor-bytes", "The largest array or tensor in a request; a larger one gets a 413.", min=0)
+    ] = Settings.max_tensor_bytes,
+    body_timeout: Annotated[
+        float, _flag("body-timeout", "Seconds to send the headers, and again the body; slower gets a 408.")
+    ] = Settings.body_timeout,
+    stall_timeout: Annotated[
+        float, _flag("stall-timeout", "Seconds that a reply may go unread before it is cancelled.")
+    ] = Settings.stall_timeout,
+    api_key: Annotated[str | None, _flag("api-key", "The key that every request but the probes must carry.")] = None,
+    tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain, to serve HTTPS.")] = None,
+    tls_key: Annotated[Path | None, _flag("tls-key", "Its PEM key, unless the same file holds it.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, _flag("cors-origin", "An origin whose pages may call the server, or *. May be repeated.")
+    ] = None,
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
-    from aiodag_server.cli import serving
+    from aiodag_server.cli import listening, serving
     from aiodag_server.service import Service
 
     with _errors_as_messages(ValueError):
-        settings = Settings(launcher, max_inflight, max_queued, max_body_bytes, timeout, drain_timeout)
-    with _errors_as_messages(), serving.reserve_port(host, port) as listener:
+        settings = Settings(
+            launcher=launcher,
+            max_inflight=max_inflight,
+            max_queued=max_queued,
+            max_body_bytes=max_body_bytes,
+            timeout=timeout,
+            drain_timeout=drain_timeout,
+            retries=retries,
+            call_timeout=call_timeout,
+            max_queued_bytes=max_queued_bytes,
+            max_nesting=max_nesting,
+            max_tensor_bytes=max_tensor_bytes,
+            body_timeout=body_timeout,
+            stall_timeout=stall_timeout,
+            # Typer takes an empty variable for an unset one, and a secret that failed to load must not open the server.
+            api_key=os.environ.get("AIODAG_API_KEY") if api_key is None else api_key,
+            cors_origins=cors_origin or (),
+        )
+        tls = listening.tls_context(tls_cert, tls_key)
+    with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
         graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens)
-        serving.run(Service(graphs, settings, aliases), listener)
+        serving.run(Service(graphs, settings, aliases), listener, tls)
 
 
 @app.command()
@@ -125,9 +172,10 @@ def call(
     name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
     inputs: Annotated[list[str] | None, typer.Argument(help="One JSON body, or keyword=value pairs.")] = None,
     url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, _flag("api-key", "The server's API key.")] = None,
 ) -> None:
     """Call a served graph, and print its result or its items as they come."""
     from aiodag_server.cli import calling
 
-    with _errors_as_messages(ConnectionError, TimeoutError):
-        calling.run(url, name, inputs or [])
+    with _errors_as_messages(ConnectionError, PermissionError, TimeoutError):
+        calling.run(url, name, inputs or [], api_key)

@@ -14,18 +14,22 @@ from aiodag_server.cli.targets import UsageError
 from aiodag_server.formats import encode_json
 
 
-def run(url: str, name: str, words: list[str]) -> None:
+def run(url: str, name: str, words: list[str], api_key: str | None) -> None:
     if "/graphs/" in name:
         url, _, name = name.rpartition("/graphs/")
-    asyncio.run(_call(url.rstrip("/") if "://" in url else f"http://{url}", name, words))
+    asyncio.run(_call(url.rstrip("/") if "://" in url else f"http://{url}", name, words, api_key))
 
 
-async def _call(url: str, name: str, words: list[str]) -> None:
-    graph = await _describe(url, name)
+async def _call(url: str, name: str, words: list[str], api_key: str | None) -> None:
+    try:
+        client = Client(url, api_key)
+    except ValueError as error:
+        raise UsageError(error) from None
+    graph = await _describe(url, name, api_key)
     args, kwargs = _arguments(graph, words)
     line_is_open = False
     try:
-        async with Client(url) as client:
+        async with client:
             async for item in client.stream(name, *args, **kwargs):
                 line_is_open = graph["streams"] and isinstance(item, str)
                 sys.stdout.buffer.write(item.encode() if line_is_open else encode_json(item) + b"\n")
@@ -35,12 +39,15 @@ async def _call(url: str, name: str, words: list[str]) -> None:
             print()
 
 
-async def _describe(url: str, name: str) -> Any:
+async def _describe(url: str, name: str, api_key: str | None) -> Any:
+    headers = {} if api_key is None else {"authorization": f"Bearer {api_key.strip()}"}
     try:
-        async with aiohttp.request("GET", f"{url}/graphs/{quote(name, safe='')}") as response:
+        async with aiohttp.request("GET", f"{url}/graphs/{quote(name, safe='')}", headers=headers) as response:
             answer = await response.json()
     except aiohttp.ClientError as error:
         raise UsageError(f"no aiodag server answers at {url}: {error}") from None
+    if response.status == 401:
+        raise UsageError(f"the API key is {'wrong' if api_key else 'missing'}: set --api-key or AIODAG_API_KEY")
     if response.status != 200:
         raise UsageError(answer.get("detail", f"{url} answered with status {response.status}"))
     return answer

@@ -4,31 +4,28 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import shlex
 import signal
 import socket
+import ssl
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
 from typing import Any
 
-import uvicorn
 import uvloop
 
 from aiodag_server.app import App
-from aiodag_server.cli.targets import UsageError
+from aiodag_server.cli.connections import Server
+from aiodag_server.cli.listening import exposure_warning
 from aiodag_server.replies import StreamAborted
 from aiodag_server.service import ServedGraph, Service
 
 _PROGRESS_SECONDS = 10
+_ABORT_SECONDS = 1.0
+"""How long a second signal leaves for an orderly stop. Actors do not outlive this process."""
 _SAMPLES = {"string": "Once upon a time", "integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 class _IndentingFormatter(logging.Formatter):
@@ -42,59 +39,51 @@ class _IndentingFormatter(logging.Formatter):
         return "\n    ".join(lines)
 
 
-def reserve_port(host: str, port: int) -> socket.socket:
-    """Before anything slow, so that a taken port is reported at once."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address[:2], family=family)
-    except OSError as error:
-        raise UsageError(f"cannot listen on {host} port {port}: {error.strerror}. Try --port or --host") from None
-
-
-def run(service: Service, listener: socket.socket) -> None:
+def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_IndentingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     # Its cause has been logged already.
     handler.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], StreamAborted)))
     logging.basicConfig(handlers=[handler])
-    uvloop.run(_serve(service, listener))
+    uvloop.run(_serve(service, listener, tls))
 
 
-async def _serve(service: Service, listener: socket.socket) -> None:
+async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     host, port = listener.getsockname()[:2]
+    if warning := exposure_warning(host, has_key=service.settings.api_key is not None):
+        _say(warning)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    config = uvicorn.Config(
-        App(service),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=2,
-    )
-    server = _Server(config)
+    url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    loop = asyncio.get_running_loop()
+    server = Server(App(service), service.settings.body_timeout, tls)
     ready, stopping = asyncio.Event(), asyncio.Event()
-    graphs = asyncio.create_task(_keep_open(service, url, ready, stopping))
+    graphs = asyncio.create_task(_keep_open(service, server, url, ready, stopping))
+    exit_status = 0
 
-    def on_signal() -> None:
-        if stopping.is_set() or not ready.is_set():
+    def on_signal(number: int) -> None:
+        nonlocal exit_status
+        if stopping.is_set():
+            exit_status = 128 + number
+            server.force_exit = True
             graphs.cancel()
-        else:
+            loop.call_later(_ABORT_SECONDS, os._exit, exit_status)
+        elif ready.is_set():
             _say("Finishing admitted requests; a second signal stops at once")
+        else:
+            graphs.cancel()
         stopping.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        loop.add_signal_handler(number, on_signal, number)
     graphs.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener])
     with contextlib.suppress(asyncio.CancelledError):
         await graphs
+    if exit_status:
+        sys.exit(exit_status)
 
 
-async def _keep_open(service: Service, url: str, ready: asyncio.Event, stopping: asyncio.Event) -> None:
+async def _keep_open(service: Service, server: Server, url: str, ready: asyncio.Event, stopping: asyncio.Event) -> None:
     names = dict.fromkeys(name for each in service.graphs.values() for name in each.dag.plan.actors.values())
     _say(f"Starting {', '.join(names) or 'the service'}")
     started = time.monotonic()
@@ -106,6 +95,10 @@ async def _keep_open(service: Service, url: str, ready: asyncio.Event, stopping:
             _say(f"Ready after {time.monotonic() - started:.1f} s at {url} (the API is at {url}/docs). Try:")
             print(textwrap.indent("\n".join(_curl(each, url) for each in service.graphs.values()), "  "), flush=True)
             await stopping.wait()
+            deadline = asyncio.get_running_loop().time() + service.settings.drain_timeout
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await server.flush()
     finally:
         progress.cancel()
 
@@ -122,7 +115,8 @@ def _say(message: str) -> None:
 
 def _curl(served: ServedGraph, url: str) -> str:
     body = json.dumps(_sample(served.arguments.body_schema()))
-    return f"curl {'-N ' if served.dag.plan.streams else ''}{url}/graphs/{served.name} -d {shlex.quote(body)}"
+    key = "" if served.traffic.settings.api_key is None else ' -H "Authorization: Bearer $AIODAG_API_KEY"'
+    return f"curl {'-N ' if served.dag.plan.streams else ''}{url}/graphs/{served.name}{key} -d {shlex.quote(body)}"
 
 
 def _sample(schema: dict[str, Any]) -> Any:

@@ -7,29 +7,29 @@ import msgspec
 from fastapi import Request, Response
 
 from aiodag_server import formats
+from aiodag_server.access import ErrorReply
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem, problem_for
-from aiodag_server.settings import Settings
+from aiodag_server.traffic import Traffic
 
 Body = TypeVar("Body")
-Handler = Callable[[Exchange, bytes], Awaitable[Response]]
+Handler = Callable[[Exchange], Awaitable[Response]]
 
 
-def endpoint(
-    handle: Handler, settings: Settings, error_reply: Callable[[Problem], Response]
-) -> Callable[[Request], Awaitable[Response]]:
-    """Gives `handle` the body, the deadline and the watch for a disconnect, and answers its errors."""
+def endpoint(handle: Handler, traffic: Traffic, error_reply: ErrorReply) -> Callable[[Request], Awaitable[Response]]:
+    """Gives `handle` the request as an exchange with its deadline, and answers its errors."""
 
     async def run(request: Request) -> Response:
+        # A dependency, such as a signature check, may have read the body already.
+        exchange = Exchange(request.scope, request.receive, traffic, getattr(request, "_body", None))
         try:
-            exchange = Exchange(request.scope, request.receive)
-            exchange.set_deadline(settings.timeout)
-            # A dependency, such as a signature check, may have read the body already.
-            return await handle(
-                exchange, await exchange.read_body(settings.max_body_bytes, getattr(request, "_body", None))
-            )
+            traffic.enter(exchange)
+            exchange.set_deadline()
+            return await handle(exchange)
         except Exception as error:
             return error_reply(problem_for(error, request.scope["path"]))
+        finally:
+            traffic.leave(exchange)
 
     return run
 
@@ -49,9 +49,9 @@ def converted(value: Any, kind: type[Body]) -> Body:
         raise Problem(400, f"{path.rstrip('`') or 'body'}: {message}"[:1000]) from None
 
 
-def json_object(body: bytes) -> dict[str, Any]:
+def json_object(exchange: Exchange, body: bytes) -> dict[str, Any]:
     """Without its nulls, which clients send for what is unset."""
-    value = formats.decode(body, formats.JSON)
+    value = exchange.traffic.decoder.decode(body, formats.JSON)
     if not isinstance(value, dict):
         raise Problem(400, f"the body must be a JSON object, not {type(value).__name__}")
     return {key: each for key, each in value.items() if each is not None}

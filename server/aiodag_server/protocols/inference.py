@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator
@@ -10,8 +11,11 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Response
+from fastapi.routing import APIRoute
 
+import aiodag
 from aiodag_server import formats
+from aiodag_server.access import PROBES
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
 from aiodag_server.protocols import inference_tensors as tensors
@@ -68,9 +72,11 @@ class Inference:
             routes += [("GET", model, self._metadata), ("GET", f"{model}/ready", self._model_ready)]
             routes += [("POST", f"{model}/infer", self._infer), ("POST", f"{model}/generate", self._generate)]
             routes += [("POST", f"{model}/generate_stream", self._generate_stream)]
+        guarded = self._service.guard.route_class(error_reply)
         for method, path, handle in routes:
-            run = endpoint(handle, self._service.settings, error_reply)
-            router.add_api_route(path, run, methods=[method], include_in_schema=False)
+            run = endpoint(handle, self._service.traffic, error_reply)
+            kind = APIRoute if path in PROBES else guarded
+            router.add_api_route(path, run, methods=[method], include_in_schema=False, route_class_override=kind)
 
     def _find(self, exchange: Exchange) -> ServedGraph:
         asked = exchange.scope["path_params"]
@@ -79,23 +85,24 @@ class Inference:
             raise Problem(404, f"{served.name} has only version {_VERSION}")
         return served
 
-    async def _server(self, exchange: Exchange, _: bytes) -> Response:
+    async def _server(self, exchange: Exchange) -> Response:
         extensions = ["binary_tensor_data", "generate"]
         return json_reply({"name": "aiodag", "version": version("aiodag-serve"), "extensions": extensions})
 
-    async def _live(self, exchange: Exchange, _: bytes) -> Response:
+    async def _live(self, exchange: Exchange) -> Response:
         return json_reply({"live": True})
 
-    async def _ready(self, exchange: Exchange, _: bytes) -> Response:
+    async def _ready(self, exchange: Exchange) -> Response:
         self._service.check_ready()
         return json_reply({"ready": True})
 
-    async def _model_ready(self, exchange: Exchange, _: bytes) -> Response:
+    async def _model_ready(self, exchange: Exchange) -> Response:
+        self._service.traffic.check_open()
         if not (served := self._find(exchange)).dag.stats().ready:
             raise Problem(503, f"not ready: {served.name}")
         return json_reply({"name": served.name, "ready": True})
 
-    async def _metadata(self, exchange: Exchange, _: bytes) -> Response:
+    async def _metadata(self, exchange: Exchange) -> Response:
         served = self._find(exchange)
         inputs = [tensors.describe(name, served.arguments.schemas[each.name]) for name, each in _inputs(served).items()]
         outputs = list(self._outputs[served.name].values())
@@ -103,24 +110,22 @@ class Inference:
             {"name": served.name, "versions": [_VERSION], "platform": "aiodag", "inputs": inputs, "outputs": outputs}
         )
 
-    async def _infer(self, exchange: Exchange, body: bytes) -> Response:
+    async def _infer(self, exchange: Exchange) -> Response:
         served = self._find(exchange)
-        request, binary = _split(exchange, body)
-        parts: list[Any] = [request, *request.inputs, *request.outputs]
-        for part in parts:
-            _refuse_unsupported(part.parameters or {})
-        _set_deadline(exchange, request.parameters)
-        args, kwargs = _arguments(served, _read_inputs(served, request, binary))
+        served.check_room()
+        request, future = _start_inference(served, exchange, await exchange.read_body())
         with exchange:
-            result = await served.open_dag().execute(*args, **kwargs)
+            result = await future
         declared, is_stream = self._outputs[served.name], served.dag.plan.streams
         named = {name: [] for name in declared} if is_stream and declared and not result else _named(result, is_stream)
         return _reply(_head(served, request.id), request, named, declared)
 
-    async def _generate(self, exchange: Exchange, body: bytes) -> Response:
-        served, head, args, kwargs = self._text_request(exchange, body)
+    async def _generate(self, exchange: Exchange) -> Response:
+        served, head, args, kwargs = await self._text_request(exchange)
+        future = served.open_dag().execute(*args, **kwargs)
+        del args, kwargs  # The request has its own copy.
         with exchange:
-            result = await served.open_dag().execute(*args, **kwargs)
+            result = await future
         if not served.dag.plan.streams:
             return json_reply(_text_fields(result) | head)
         if not all(isinstance(item, str | dict) for item in result):
@@ -129,18 +134,16 @@ class Inference:
         text = "".join(str(each.get("text_output", "")) for each in fields)
         return json_reply({key: value for each in fields for key, value in each.items()} | {"text_output": text} | head)
 
-    async def _generate_stream(self, exchange: Exchange, body: bytes) -> Response:
-        served, head, args, kwargs = self._text_request(exchange, body)
+    async def _generate_stream(self, exchange: Exchange) -> Response:
+        served, head, args, kwargs = await self._text_request(exchange)
+        events = _events(served.open_dag().stream(*args, **kwargs), head)
+        del args, kwargs
+        return await stream_reply(exchange, events, _EVENTS)
 
-        async def events() -> AsyncGenerator[dict[str, Any], None]:
-            async with contextlib.aclosing(served.open_dag().stream(*args, **kwargs)) as items:
-                async for item in items:
-                    yield _text_fields(item) | head
-
-        return await stream_reply(exchange, events(), _EVENTS)
-
-    def _text_request(self, exchange: Exchange, raw: bytes) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
-        served, body = self._find(exchange), json_object(raw)
+    async def _text_request(self, exchange: Exchange) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
+        served = self._find(exchange)
+        served.check_room()
+        body = json_object(exchange, await exchange.read_body())
         request, inputs = converted(body, _TextRequest), _inputs(served)
         _set_deadline(exchange, request.parameters)
         given = {key: value for key, value in (request.parameters | body).items() if value is not None}
@@ -153,6 +156,24 @@ class Inference:
                 raise Problem(400, f"text_input: {served.name} has no one input for it among {', '.join(inputs)}")
             values["prompt" if "prompt" in inputs else others[0]] = values.pop("text_input")
         return served, _head(served, request.id), *_arguments(served, values)
+
+
+def _start_inference(served: ServedGraph, exchange: Exchange, body: bytes) -> tuple[_Request, asyncio.Future[Any]]:
+    """Gives the request without its inputs, so that they are in memory once while it waits."""
+    request, binary = _split(exchange, body)
+    parts: list[Any] = [request, *request.inputs, *request.outputs]
+    for part in parts:
+        _refuse_unsupported(part.parameters or {})
+    _set_deadline(exchange, request.parameters)
+    args, kwargs = _arguments(served, _read_inputs(served, request, binary))
+    request.inputs = []
+    return request, served.open_dag().execute(*args, **kwargs)
+
+
+async def _events(items: aiodag.Stream, head: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+    async with contextlib.aclosing(items):
+        async for item in items:
+            yield _text_fields(item) | head
 
 
 def _inputs(served: ServedGraph) -> dict[str, Any]:
@@ -191,11 +212,11 @@ def _split(exchange: Exchange, body: bytes) -> tuple[_Request, memoryview]:
         raise Problem(
             400, f"Inference-Header-Content-Length: it must be a number of bytes, up to the body's {len(body)}"
         )
-    return converted(json_object(body[: int(length)]), _Request), memoryview(body)[int(length) :]
+    return converted(json_object(exchange, body[: int(length)]), _Request), memoryview(body)[int(length) :]
 
 
 def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> dict[str, Any]:
-    inputs, values = _inputs(served), {}
+    inputs, values, decoder = _inputs(served), {}, served.traffic.decoder
     for given in request.inputs:
         name = "input_0" if served.dag.plan.inputs.bare and given.name not in inputs else given.name
         if name not in inputs or name in values:
@@ -207,7 +228,7 @@ def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> 
                 raise Problem(400, f"{name}: its binary_data_size must be within the {len(binary)} bytes that are left")
             own, binary = binary[:size], binary[size:]
         schema = served.arguments.schemas[inputs[name].name]
-        values[name] = tensors.to_argument(name, tensors.read_input(given, own), schema)
+        values[name] = tensors.to_argument(name, tensors.read_input(given, own, decoder), schema, decoder)
     if binary:
         raise Problem(400, f"inputs: {len(binary)} bytes of binary data belong to none of them")
     return values

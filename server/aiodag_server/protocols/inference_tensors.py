@@ -12,6 +12,7 @@ import msgspec
 import numpy
 
 from aiodag_server import formats
+from aiodag_server.decoding import Decoder, check_shape
 from aiodag_server.problems import Problem
 
 _DTYPES = {
@@ -23,8 +24,6 @@ _DTYPES = {
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "u": {int}, "i": {int}, "f": {int, float}}
 _LENGTH = struct.Struct("<I")
-_MOST_ROWS = 1 << 24
-"""An empty tensor takes no bytes, however many rows of nothing its shape asks for."""
 
 
 class Input(msgspec.Struct):
@@ -57,15 +56,18 @@ class Tensor:
             raise Problem(400, f"{name}: it is not UTF-8 text, so ask for it with binary_data") from None
 
 
-def read_input(given: Input, binary: memoryview | None) -> Tensor:
+def read_input(given: Input, binary: memoryview | None, decoder: Decoder) -> Tensor:
     try:
         if given.datatype not in (*_DTYPES, "BYTES", "BF16"):
             raise ValueError(f"{given.datatype[:40]!r} is not a datatype")
-        if 0 in given.shape and math.prod(filter(None, given.shape)) > _MOST_ROWS:
-            raise ValueError(f"the shape {given.shape} is too large")
+        check_shape(given.shape)
         if binary is None and given.data is None:
             raise ValueError("it has neither data nor a binary_data_size")
-        flat = _from_json(given) if binary is None else _from_binary(given.datatype, binary)
+        if binary is not None:
+            decoder.check_size(len(binary))
+        flat = _from_json(given) if binary is None else _from_binary(given.datatype, binary, math.prod(given.shape))
+        if binary is None:
+            decoder.check_size(sum(map(len, flat)) if given.datatype == "BYTES" else flat.nbytes)
         if flat.size != math.prod(given.shape):
             raise ValueError(f"{flat.size} elements do not fill the shape {given.shape}")
         return Tensor(given.datatype, flat.reshape(given.shape))
@@ -90,7 +92,7 @@ def _from_json(given: Input) -> Any:
         )
 
 
-def _from_binary(datatype: str, data: memoryview) -> Any:
+def _from_binary(datatype: str, data: memoryview, count: int) -> Any:
     if datatype == "BF16":
         return (numpy.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
     if datatype == "BOOL":
@@ -100,6 +102,8 @@ def _from_binary(datatype: str, data: memoryview) -> Any:
     elements: list[bytes] = []
     at = 0
     while at < len(data):
+        if len(elements) == count:
+            raise ValueError(f"its binary data holds more than the {count} elements of its shape")
         start = at + _LENGTH.size
         if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
             raise ValueError(f"element {len(elements)} runs past the end of its binary data")
@@ -111,7 +115,7 @@ def _objects(elements: list[Any]) -> Any:
     return numpy.fromiter(elements, object, len(elements))
 
 
-def to_argument(name: str, tensor: Tensor, schema: dict[str, Any]) -> Any:
+def to_argument(name: str, tensor: Tensor, schema: dict[str, Any], decoder: Decoder) -> Any:
     """In the form that the input's JSON schema describes. An array if it describes none."""
     options = [each for each in schema.get("anyOf", [schema]) if each.get("type") != "null"]
     wants_list = any(each.get("type") == "array" for each in options)
@@ -129,14 +133,14 @@ def to_argument(name: str, tensor: Tensor, schema: dict[str, Any]) -> Any:
             texts = [each.decode() for each in array.flat]
         except UnicodeDecodeError as error:
             raise Problem(400, f"{name}: it is not UTF-8 text: {error}") from None
-        values = [_from_json_text(name, each) for each in texts] if element.get("type") == "object" else texts
+        values = [_from_json_text(name, each, decoder) for each in texts] if element.get("type") == "object" else texts
         array = _objects(values).reshape(array.shape)
     return array.item() if wants_one else numpy.atleast_1d(array).tolist()
 
 
-def _from_json_text(name: str, text: str) -> Any:
+def _from_json_text(name: str, text: str, decoder: Decoder) -> Any:
     try:
-        return formats.decode(text.encode(), formats.JSON)
+        return decoder.decode(text.encode(), formats.JSON)
     except Problem as problem:
         raise Problem(400, f"{name}: each element must be a JSON object, but {problem}") from None
 

@@ -42,8 +42,6 @@ def error_body(problem: Problem) -> dict[str, Any]:
 def error_reply(problem: Problem) -> Response:
     reply = json_reply(error_body(problem), status_of(problem))
     reply.raw_headers += problem.headers()
-    if problem.status in (500, 504):
-        reply.raw_headers.append((b"x-should-retry", b"false"))
     return reply
 
 
@@ -112,7 +110,9 @@ class _Completion:
                 self._choices.append(_Choice(served.arguments.checked([], settings | start | seed)[1], stop))
 
     def _start(self, choice: _Choice) -> Any:
-        return self._served.open_dag().stream(**choice.keywords)
+        stream = self._served.open_dag().stream(**choice.keywords)
+        choice.keywords = {}  # The request has its own copy.
+        return stream
 
     async def whole(self) -> dict[str, Any]:
         async def text_of(choice: _Choice) -> str:
@@ -165,6 +165,7 @@ class OpenAI:
         self._models |= {name: served for name, served in graphs.items() if name not in self._models}
 
     def add_routes(self, router: APIRouter) -> None:
+        guarded = self._service.guard.route_class(error_reply)
         for method, path, handle in (
             ("GET", "/v1/models", self._list_models),
             ("GET", "/v1/models/{name:path}", self._describe_model),
@@ -172,8 +173,9 @@ class OpenAI:
             ("POST", "/v1/completions", self._complete),
             ("POST", "/v1/embeddings", self._embed),
         ):
-            run = endpoint(handle, self._service.settings, error_reply)
-            router.add_api_route(path, run, methods=[method], name=handle.__name__.lstrip("_"), tags=["OpenAI"])
+            run = endpoint(handle, self._service.traffic, error_reply)
+            name = handle.__name__.lstrip("_")
+            router.add_api_route(path, run, methods=[method], name=name, tags=["OpenAI"], route_class_override=guarded)
 
     def _find(self, name: Any, needed: str | None = None) -> tuple[str, ServedGraph]:
         able = {model: served for model, served in self._models.items() if needed is None or needed in served.keywords}
@@ -191,31 +193,39 @@ class OpenAI:
     def _card(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "aiodag"}
 
-    async def _list_models(self, exchange: Exchange, _: bytes) -> Response:
+    async def _list_models(self, exchange: Exchange) -> Response:
         return json_reply({"object": "list", "data": [self._card(name) for name in self._models]})
 
-    async def _describe_model(self, exchange: Exchange, _: bytes) -> Response:
+    async def _describe_model(self, exchange: Exchange) -> Response:
         return json_reply(self._card(self._find(exchange.scope["path_params"]["name"])[0]))
 
-    async def _chat(self, exchange: Exchange, body: bytes) -> Response:
-        return await self._generate(exchange, json_object(body), is_chat=True)
+    async def _read(self, exchange: Exchange, needed: str) -> tuple[str, ServedGraph, dict[str, Any]]:
+        """The model's name, its graph and the body."""
+        self._service.traffic.check_open()
+        able = [served for served in self._models.values() if needed in served.keywords]
+        if able and all(served.dag.is_full for served in able):
+            able[0].check_room()  # Whichever the body names, it need not be read.
+        body = json_object(exchange, await exchange.read_body())
+        return *self._find(body.get("model"), needed), body
 
-    async def _complete(self, exchange: Exchange, body: bytes) -> Response:
-        return await self._generate(exchange, json_object(body), is_chat=False)
+    async def _chat(self, exchange: Exchange) -> Response:
+        return await self._generate(exchange, _Completion(*await self._read(exchange, "messages"), is_chat=True))
 
-    async def _generate(self, exchange: Exchange, body: dict[str, Any], is_chat: bool) -> Response:
-        completion = _Completion(*self._find(body.get("model"), "messages" if is_chat else "prompt"), body, is_chat)
+    async def _complete(self, exchange: Exchange) -> Response:
+        return await self._generate(exchange, _Completion(*await self._read(exchange, "prompt"), is_chat=False))
+
+    async def _generate(self, exchange: Exchange, completion: _Completion) -> Response:
         if completion.options.stream:
             return await stream_reply(exchange, completion.chunks(), _CHUNKS)
         with exchange:
             return json_reply(await completion.whole())
 
-    async def _embed(self, exchange: Exchange, raw: bytes) -> Response:
-        body = json_object(raw)
-        model, served = self._find(body.get("model"), "texts")
+    async def _embed(self, exchange: Exchange) -> Response:
+        model, served, body = await self._read(exchange, "texts")
         request = converted(body, requests.Embedding)
         texts = [request.input] if isinstance(request.input, str) else request.input
         _, keywords = served.arguments.checked([], requests.settings_for(body, served.keywords) | {"texts": texts})
+        del body  # Fields that are ignored can be large.
         with exchange:
             result = await served.open_dag().execute(**keywords)
         vectors, tokens = (

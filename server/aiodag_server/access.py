@@ -1,0 +1,106 @@
+"""The API key: reading it from a request, and refusing the requests that lack it."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import hashlib
+import hmac
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aiodag_server.problems import Problem
+
+ErrorReply = Callable[[Problem], Response]
+
+PROBES = frozenset(("/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready"))
+
+_SCHEME = Depends(HTTPBearer(scheme_name="apiKey", description="The server's API key", auto_error=False))
+"""It only shows the key in OpenAPI."""
+
+
+class Guard:
+    """With no key, it admits everyone."""
+
+    def __init__(self, key: str | None) -> None:
+        # Digests are compared, so that the time taken does not even tell the key's length.
+        self._digest = None if key is None else hashlib.sha256(key.strip().encode()).digest()
+
+    def admits(self, scope: Scope) -> bool:
+        if self._digest is None:
+            return True
+        for name, value in scope["headers"]:
+            if name == b"authorization":
+                value = _credentials(value, scope)
+            elif name != b"x-api-key":
+                continue
+            if hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest):
+                return True
+        return False
+
+    def route_class(self, error_reply: ErrorReply) -> type[APIRoute]:
+        """Routes that check the key themselves, in whichever app they end up."""
+        if self._digest is None:
+            return APIRoute
+        admits = self.admits
+
+        class GuardedRoute(APIRoute):
+            def __init__(self, *args: Any, dependencies: Any = None, **options: Any) -> None:
+                super().__init__(*args, dependencies=[*(dependencies or ()), _SCHEME], **options)
+
+            def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+                handle = super().get_route_handler()
+
+                async def guarded(request: Request) -> Response:
+                    return await handle(request) if admits(request.scope) else _refusal(request.scope, error_reply)
+
+                return guarded
+
+        return GuardedRoute
+
+    def middleware(self, app: ASGIApp, error_reply_for: Callable[[Scope], ErrorReply]) -> ASGIApp:
+        """Guards a whole app but for its probes: the docs, routes that are added later, and paths that lead nowhere."""
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "lifespan" or route_path(scope) in PROBES or self.admits(scope):
+                await app(scope, receive, send)
+            elif scope["type"] == "websocket":
+                await send({"type": "websocket.close", "code": 1008})
+            else:
+                await _refusal(scope, error_reply_for(scope))(scope, receive, send)
+
+        return guarded
+
+
+def route_path(scope: Scope) -> str:
+    """The path within the app, wherever that is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if path.startswith(f"{root}/") else path
+
+
+def _credentials(header: bytes, scope: Scope) -> bytes:
+    scheme, _, credentials = header.strip().partition(b" ")
+    if scheme.lower() == b"bearer":
+        return credentials
+    # A browser adds Basic credentials to any page's requests, so they must not be able to run a graph.
+    if scheme.lower() == b"basic" and scope.get("method") == "GET":
+        try:
+            return base64.b64decode(credentials).partition(b":")[2]
+        except binascii.Error:
+            pass
+    return b""
+
+
+def _refusal(scope: Scope, error_reply: ErrorReply) -> Response:
+    detail = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
+    reply = error_reply(Problem(401, detail, code="invalid_api_key"))
+    reply.raw_headers.append((b"www-authenticate", b'Bearer realm="aiodag"'))
+    if scope["method"] == "GET":
+        reply.raw_headers.append((b"www-authenticate", b'Basic realm="aiodag"'))
+    return reply

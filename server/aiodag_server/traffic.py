@@ -1,0 +1,74 @@
+"""The exchanges that a service has under way: the bytes that they hold, the clients that they wait for, their end."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from aiodag_server.decoding import Decoder
+from aiodag_server.problems import Problem
+from aiodag_server.settings import Settings
+
+if TYPE_CHECKING:
+    from aiodag_server.exchange import Exchange
+
+SMALL_BODY_BYTES = 64 << 10
+"""Bodies below this are bounded by the queues' lengths, and are not refused because large ones fill the budget."""
+_DRAIN_CHECK_SECONDS = 0.02
+
+
+class Traffic:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.decoder = Decoder(settings.max_nesting, settings.max_tensor_bytes)
+        # A body that the whole budget cannot hold would be told to retry for ever.
+        self.largest_body = min(settings.max_body_bytes, max(settings.max_queued_bytes, SMALL_BODY_BYTES - 1))
+        self.draining = False
+        self._held_bytes = 0
+        self._exchanges: set[Exchange] = set()
+        self._sweep_seconds = min(1.0, settings.body_timeout / 4, settings.stall_timeout / 4)
+        self._sweeping_loop: asyncio.AbstractEventLoop | None = None
+
+    def check_open(self) -> None:
+        if self.draining:
+            raise Problem(503, "the server is stopping")
+
+    def enter(self, exchange: Exchange) -> None:
+        self._exchanges.add(exchange)
+        if self._sweeping_loop is not exchange.loop:
+            self._sweeping_loop = exchange.loop
+            exchange.loop.call_later(self._sweep_seconds, self._sweep, exchange.loop)
+
+    def leave(self, exchange: Exchange) -> None:
+        self._exchanges.discard(exchange)
+        if exchange.held_bytes:
+            self._held_bytes -= exchange.held_bytes
+            exchange.held_bytes = 0
+
+    def check_room(self, exchange: Exchange, size: int) -> None:
+        budget = self.settings.max_queued_bytes
+        if size >= SMALL_BODY_BYTES and self._held_bytes - exchange.held_bytes + size > budget:
+            raise Problem(429, f"the bodies that wait for an answer have reached the limit of {budget} bytes")
+
+    def hold(self, exchange: Exchange, size: int) -> None:
+        """Count a body as `size` bytes until its exchange leaves."""
+        if size >= SMALL_BODY_BYTES and size > exchange.held_bytes:
+            self.check_room(exchange, size)
+            self._held_bytes += size - exchange.held_bytes
+            exchange.held_bytes = size
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for those under way."""
+        self.draining = True
+        while self._exchanges:
+            await asyncio.sleep(_DRAIN_CHECK_SECONDS)
+
+    def _sweep(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One timer for all, because nearly every wait for a client is over at once."""
+        now = loop.time()
+        for exchange in self._exchanges:
+            exchange.check_client(now)
+        if self._exchanges:
+            loop.call_later(self._sweep_seconds, self._sweep, loop)
+        else:
+            self._sweeping_loop = None
