@@ -1,0 +1,1 @@
+"""A load tester for HTTP servers that reply at once or stream. Its interface is the `aiodag-loadtest` command."""
