@@ -18,6 +18,11 @@ class Durations:
         self._histogram = HdrHistogram(1, _LONGEST_MICROSECONDS, _SIGNIFICANT_FIGURES)
         self._sum = 0.0
 
+    def __del__(self) -> None:
+        # A histogram and its encoder refer to each other. Left to the collector, which goes by the number of objects
+        # and not their size, hundreds of them would pile up.
+        self._histogram.encoder = None
+
     def __len__(self) -> int:
         return int(self._histogram.get_total_count())
 
