@@ -89,6 +89,9 @@ class Exchange:
                 if size >= SMALL_BODY_BYTES or size > traffic.largest_body:
                     self._count(size)
                 if not message.get("more_body"):
+                    if not size and b"upgrade" in self.headers and (announced or b"transfer-encoding" in self.headers):
+                        # httptools drops such a body, and a graph whose inputs have defaults would run without it.
+                        raise Problem(400, "a request with an Upgrade header loses its body: send it as plain HTTP/1.1")
                     return b"".join(chunks)
             raise Disconnected
         except asyncio.CancelledError:

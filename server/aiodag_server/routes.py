@@ -81,7 +81,7 @@ def _operation(served: ServedGraph) -> dict[str, Any]:
         bodies[formats.RAW] = _BINARY
     result = served.result_schema()
     if served.dag.plan.streams:
-        replies = {formats.EVENTS: {"schema": {"type": "string"}}, formats.LINES: {"schema": result}}
+        replies = {formats.EVENTS: {}, formats.LINES: {"schema": result}}
     else:
         replies = {formats.JSON: {"schema": result}}
     return {

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import functools
+import itertools
 import logging
 import typing
 from collections.abc import Callable
@@ -98,19 +99,31 @@ def _from_base64(value: Any) -> Any:
 
 
 def _to_array(element_type: Any, value: Any) -> Any:
-    # Looked at as objects first, because numpy pads every string in a list to the longest.
-    if not hasattr(value, "dtype") and not set(map(type, numpy.array(value, object).ravel())) <= {bool, int, float}:
+    if not hasattr(value, "dtype") and not _holds_only_numbers(value):
         raise ValueError("expected nested lists of numbers, of equal lengths")
     try:
         array = numpy.asarray(value)
-        converted = array if element_type is None else array.astype(element_type)
-    except (TypeError, OverflowError) as error:
+        if element_type is not None and array.dtype.kind == "c" and numpy.dtype(element_type).kind != "c":
+            raise ValueError(f"complex numbers do not fit {numpy.dtype(element_type)}")
+        with numpy.errstate(invalid="ignore"):  # What does not fit is refused below.
+            converted = array if element_type is None else array.astype(element_type)
+    except (TypeError, OverflowError, RuntimeError) as error:
         raise ValueError(str(error)) from None
     if converted.dtype == object:
         raise ValueError("a whole number does not fit 64 bits")
     if converted is not array and converted.dtype.kind in "biu" and not numpy.array_equal(converted, array):
         raise ValueError(f"the numbers do not all fit {converted.dtype}")
     return converted
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    """Checked before numpy sees it, which pads every string in a list to the longest, and unrolls arrays in it."""
+    level = [value]
+    while (kinds := set(map(type, level))) and kinds <= {list, tuple}:
+        if len(set(map(len, level))) > 1:
+            return False
+        level = list(itertools.chain.from_iterable(level))
+    return kinds <= {bool, int, float}
 
 
 def _to_tensor(value: Any) -> Any:
@@ -145,17 +158,18 @@ def json_schema(annotation: Any, mode: JsonSchemaMode = "validation") -> dict[st
         schema = _adapter(annotation).json_schema(schema_generator=_Generator, mode=mode, ref_template="{model}")
     except pydantic.PydanticUserError:
         return {}
-    return dict(_inlined(schema["prefixItems"][0], schema.get("$defs", {})))
+    return dict(inlined(schema["prefixItems"][0], schema.get("$defs", {})))
 
 
-def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+def inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """With each reference replaced by the definition that it names."""
     if isinstance(schema, list):
-        return [_inlined(each, definitions) for each in schema]
+        return [inlined(each, definitions) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    own = {key: _inlined(value, definitions) for key, value in schema.items() if key not in ("$ref", "discriminator")}
+    own = {key: inlined(value, definitions) for key, value in schema.items() if key not in ("$ref", "discriminator")}
     if "$ref" not in schema:
         return own
     # A type that holds itself is cut off where it recurs.
     others = {name: each for name, each in definitions.items() if name != schema["$ref"]}
-    return _inlined(definitions.get(schema["$ref"], {}), others) | own
+    return inlined(definitions.get(schema["$ref"], {}), others) | own

@@ -9,8 +9,10 @@ from tests.support import Journal
 
 @aiodag.actor
 class Stage(Worker):
+    def __init__(self, journal):
+        self.journal = Journal(journal)
+
     async def __aenter__(self):
-        self.journal = Journal(os.environ["JOURNAL"])
         if "hold starts" in self.journal.entries:
             await self.journal.sees("go")
         return self
@@ -35,7 +37,8 @@ class Stage(Worker):
         self.journal.block_until("never")
 
 
-a, b, c = (Stage.options(name=name).bind() for name in "abc")
+# Ray's workers import this module too, without the server's environment.
+a, b, c = (Stage.options(name=name).bind(os.environ.get("JOURNAL")) for name in "abc")
 with aiodag.InputNode() as inp:
     pipeline = c.note.bind(b.note.bind(a.first.bind(inp)))
 with aiodag.InputNode():

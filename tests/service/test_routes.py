@@ -99,10 +99,26 @@ async def test_bad_input_gets_a_problem_that_names_the_cause(http, name, body, h
     assert detail in problem["detail"]
 
 
-@pytest.mark.parametrize("dtype, shape, data", [("|O8", [1], bytes(8)), ("<f4", [3], bytes(4)), ("<f3", [0], b"")])
+@pytest.mark.parametrize(
+    "dtype, shape, data", [("|O8", [1], bytes(8)), ("<f4", [3], bytes(4)), ("<f3", [0], b""), ("<U1", [1], b"\xff" * 4)]
+)
 async def test_a_malformed_array_is_refused(http, dtype, shape, data):
     body = msgpack.packb(msgpack.ExtType(1, msgpack.packb([dtype, shape, data])))
     assert (await post(http, "echo", data=body, headers={"content-type": "application/msgpack"}))[0] == 400
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        msgpack.ExtType(2, msgpack.packb(["bfloat16", [1], bytes(2)])),
+        msgpack.ExtType(1, msgpack.packb(["<c8", [1], bytes(8)])),
+        [msgpack.ExtType(2, msgpack.packb(["complex32", [1], bytes(4)]))],
+    ],
+)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+async def test_an_array_that_cannot_become_the_annotated_type_is_invalid_input(http, value):
+    body = msgpack.packb({"array": value})
+    assert (await post(http, "double", data=body, headers={"content-type": "application/msgpack"}))[0] == 422
 
 
 @pytest.mark.parametrize("chunked", [None, True])

@@ -19,6 +19,8 @@ _TICKS_PER_SWEEP = 5
 
 
 class _Connection(HttpToolsProtocol):
+    """Its base is called by name, because every request would pay for `super()` four times."""
+
     _framing_bytes = 0
     """What has arrived since the headers last ended or a body last grew."""
     _is_lingering = False
@@ -28,7 +30,7 @@ class _Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._framing_bytes += len(data)
-        super().data_received(data)
+        HttpToolsProtocol.data_received(self, data)
         if self._framing_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
         elif (cycle := self.cycle) is not None and cycle.more_body and not cycle.keep_alive:
@@ -42,14 +44,14 @@ class _Connection(HttpToolsProtocol):
                 self._refuse_headers()
                 raise ValueError("the headers are too large")  # This stops the parser.
         self._framing_bytes = 0
-        super().on_headers_complete()
+        HttpToolsProtocol.on_headers_complete(self)
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
-        super().on_body(body)
+        HttpToolsProtocol.on_body(self, body)
 
     def on_message_complete(self) -> None:
-        super().on_message_complete()
+        HttpToolsProtocol.on_message_complete(self)
         if self._is_lingering:
             self._is_lingering = self.cycle.keep_alive = False
             if self.cycle.response_complete:

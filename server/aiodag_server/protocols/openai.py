@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
+import copy
 import re
 import time
 import uuid
@@ -166,16 +167,32 @@ class OpenAI:
 
     def add_routes(self, router: APIRouter) -> None:
         guarded = self._service.guard.route_class(error_reply)
-        for method, path, handle in (
-            ("GET", "/v1/models", self._list_models),
-            ("GET", "/v1/models/{name:path}", self._describe_model),
-            ("POST", "/v1/chat/completions", self._chat),
-            ("POST", "/v1/completions", self._complete),
-            ("POST", "/v1/embeddings", self._embed),
+        named = {"parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]}
+        for method, path, handle, operation in (
+            ("GET", "/v1/models", self._list_models, {}),
+            ("GET", "/v1/models/{name:path}", self._describe_model, named),
+            ("POST", "/v1/chat/completions", self._chat, self._operation("messages")),
+            ("POST", "/v1/completions", self._complete, self._operation("prompt")),
+            ("POST", "/v1/embeddings", self._embed, self._operation("texts")),
         ):
-            run = endpoint(handle, self._service.traffic, error_reply)
-            name = handle.__name__.lstrip("_")
-            router.add_api_route(path, run, methods=[method], name=name, tags=["OpenAI"], route_class_override=guarded)
+            router.add_api_route(
+                path,
+                endpoint(handle, self._service.traffic, error_reply),
+                methods=[method],
+                name=handle.__name__.lstrip("_"),
+                tags=["OpenAI"],
+                openapi_extra=operation,
+                route_class_override=guarded,
+            )
+
+    def _operation(self, needed: str) -> dict[str, Any]:
+        schema = copy.deepcopy(requests.BODY_SCHEMAS[needed])
+        if names := [name for name, served in self._models.items() if needed in served.keywords]:
+            schema["properties"]["model"]["enum"] = names
+        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {formats.JSON: {"schema": schema}}}}
+        if "stream" in schema["properties"]:
+            operation["responses"] = {"200": {"content": {formats.EVENTS: {}}}}
+        return operation
 
     def _find(self, name: Any, needed: str | None = None) -> tuple[str, ServedGraph]:
         able = {model: served for model, served in self._models.items() if needed is None or needed in served.keywords}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from aiodag_server import schemas
 from aiodag_server.problems import Problem
 from aiodag_server.protocols.base import converted
 
@@ -86,6 +87,24 @@ class _Completion(msgspec.Struct):
 class Embedding(msgspec.Struct):
     input: str | Annotated[list[str], msgspec.Meta(min_length=1, max_length=2048)]
     encoding_format: Literal["float", "base64"] = "float"
+
+
+def _body_schema(*parts: type) -> dict[str, Any]:
+    described, definitions = msgspec.json.schema_components(parts, ref_template="{name}")
+    properties: dict[str, Any] = {"model": {"type": "string"}}
+    required = []
+    for part in schemas.inlined(list(described), definitions):
+        properties |= part["properties"]
+        required += part["required"]
+    return {"type": "object", "properties": properties, "required": required}
+
+
+BODY_SCHEMAS = {
+    "messages": _body_schema(_Chat, Generation),
+    "prompt": _body_schema(_Completion, Generation),
+    "texts": _body_schema(Embedding),
+}
+"""For OpenAPI, by the input that a route's graphs have."""
 
 
 def settings_for(body: dict[str, Any], inputs: Collection[str]) -> dict[str, Any]:
