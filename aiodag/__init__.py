@@ -22,6 +22,7 @@ from aiodag.graph.hints import TorchTensorType
 from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
 from aiodag.graph.rounds import ReduceOp
 from aiodag.graph.skipping import SKIP
+from aiodag.launchers.ray.attached import attach
 from aiodag.worker.barriers import barrier
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "Stream",
     "TorchTensorType",
     "actor",
+    "attach",
     "barrier",
     "batch",
     "collective",

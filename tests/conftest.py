@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import signal
 import sys
 import threading
 
@@ -14,6 +15,8 @@ from tests.kit import Kit
 from tests.support import Journal, until
 
 os.environ.pop("RAY_ADDRESS", None)
+# A shell's background job ignores Ctrl-C, and so would the programs that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):

@@ -31,12 +31,21 @@ Slab = tuple[int, int]
 """A segment's index and an offset in it."""
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def split(slab: memoryview, sizes: list[int]) -> list[memoryview]:
+    """A value's parts, which lie one after another and are each aligned."""
+    parts, offset = [], 0
+    for length in sizes:
+        parts.append(slab[offset : offset + length])
+        offset += aligned(length)
+    return parts
+
+
 def _slab_size(sizes: list[int]) -> int:
-    return 1 << (sum(map(_aligned, sizes)) - 1).bit_length()
+    return 1 << (sum(map(aligned, sizes)) - 1).bit_length()
 
 
 class SendingArena:
@@ -61,7 +70,7 @@ class SendingArena:
         for chunk in value.chunks:
             memory.write(chunk)
         for buffer in value.buffers:
-            memory.seek(_aligned(memory.tell()))
+            memory.seek(aligned(memory.tell()))
             memory.write(buffer)
         return [index, start, sizes]
 
@@ -147,12 +156,7 @@ class ReceivingArena:
 
     def view(self, index: int, start: int, sizes: list[int]) -> list[memoryview]:
         memory, size = self._segments[index], _slab_size(sizes)
-        slab = lease(memory, start, size, functools.partial(self._release, memory, index, start, size))
-        parts, offset = [], 0
-        for length in sizes:
-            parts.append(slab[offset : offset + length])
-            offset += _aligned(length)
-        return parts
+        return split(lease(memory, start, size, functools.partial(self._release, memory, index, start, size)), sizes)
 
     def _release(self, memory: mmap.mmap, index: int, start: int, size: int) -> None:
         if os.getpid() != self._owner:

@@ -15,6 +15,8 @@ import socket
 import tempfile
 from dataclasses import dataclass, field
 
+from aiodag.channels.tcp import family_of, tune
+
 _TOKEN_BYTES = 32
 _MOST_CALLERS = 64
 
@@ -24,10 +26,6 @@ class Invitation:
     address: str | tuple[str, int]
     """A Unix socket's path, or a host and a port."""
     secret: bytes = field(repr=False)
-
-
-def family_of(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 class Door:
@@ -89,6 +87,8 @@ async def knock(invitation: Invitation) -> socket.socket:
             socket.socket(socket.AF_UNIX if isinstance(address, str) else family_of(address[0]))
         )
         sock.setblocking(False)
+        if not isinstance(address, str):
+            tune(sock)
         await asyncio.get_running_loop().sock_connect(sock, address)
         await _prove(sock, invitation.secret, b"guest", b"door")
         on_failure.pop_all()

@@ -32,14 +32,13 @@ PASS: Final = 21  # answers the ARRIVE whose ticket is in `edge`: false if a ran
 
 # From the caller to an actor. One with a number as its `request` gets a REPLY with that number.
 BUILD: Final = 30  # construct the object
-CONNECT: Final = 31  # the descriptor is a link to the actor whose number is in `edge`
-SOCKET: Final = 32  # the descriptor is for the next BUILD or INSTALL
-COURIER: Final = 33  # the descriptor is a link from the caller to the actor's courier
+WIRE: Final = 31  # a step in making a socket, or in putting it to use: a method of the switchboard, with its arguments
+SOCKET: Final = 32  # the descriptor is the socket whose ticket is in `edge`
+DISCARD: Final = 33  # that ticket is no longer needed
 INSTALL: Final = 34  # a graph's program
 UNINSTALL: Final = 35
 DISBAND: Final = 36  # abort a graph's process groups
 STOP: Final = 37
-REPORTER: Final = 38  # the descriptor is a link from the caller to the actor's reporter
 
 # From an actor to the caller. `edge` holds a ticket where an answer is due.
 READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
@@ -50,6 +49,7 @@ FIGURES: Final = 44  # what a graph's calls have done since the last, for `stats
 REPLY: Final = 45  # a value, or a packed exception
 DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
 PROGRESS: Final = 47  # from the reporter, which answers a PROBE
+SEVERED: Final = 48  # the link to the actor whose number is in `edge` is closed or cut
 
 # From the caller to a courier.
 GO: Final = 50
@@ -63,3 +63,4 @@ PROBE: Final = 55  # how far have these requests got?
 # Between the two ends of a link.
 SEGMENT: Final = 60  # the descriptor is more shared memory
 FREE: Final = 61  # the receiver is done with these slabs
+BULK: Final = 62  # holds another frame's kind and the sizes of its large value, whose bytes follow the packet

@@ -1,7 +1,8 @@
-"""A link joins two processes over one Unix socket, and carries every edge between them.
+"""A link joins two processes over one Unix or TCP socket, and carries every edge between them.
 
 Frames arrive in the order in which they were sent. All that a flush finds goes out as one *packet*:
-an 8-byte length, then the frames as a MessagePack list.
+an 8-byte length, then the frames as a MessagePack list. A large value goes through shared memory or, where there is
+none, as raw bytes right after its packet.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from aiodag.channels import arena
-from aiodag.channels.frames import FREE, SEGMENT, Frame
+from aiodag.channels import arena, tcp
+from aiodag.channels.frames import BULK, FREE, SEGMENT, Frame
+from aiodag.channels.pool import pool
 from aiodag.channels.sockets import Sender, keep_private
-from aiodag.channels.values import Packed, size_of
+from aiodag.channels.values import Large, Packed
 
 if TYPE_CHECKING:
     from aiodag.channels.hub import Hub
@@ -37,12 +39,19 @@ _decode = msgspec.msgpack.Decoder(list[Frame]).decode
 class Link:
     def __init__(self, hub: Hub, sock: socket.socket) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        self.is_local = sock.family == socket.AF_UNIX
+        if self.is_local:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        else:
+            tcp.tune(sock)
         self._hub = hub
         self._socket = keep_private(sock)
         self._sender = Sender(sock)
         self._unsent: list[Frame] = []
         self._partial = bytearray()
+        self._bulk: tuple[Frame, memoryview] | None = None
+        """A frame whose large value is arriving, and the part of that which is still to be filled."""
+        self._read_error: OSError | None = None
         self._descriptors: deque[int] = deque()
         self._outgoing = arena.SendingArena(lambda segment: self.send_descriptor((SEGMENT, 0, 0, 0, None), segment))
         self._incoming = arena.ReceivingArena(self._free_from_any_thread)
@@ -50,6 +59,13 @@ class Link:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the other host has stopped answering. Safe on any thread."""
+        errors = (self._read_error, self._sender.error)
+        timed_out = any(error and not isinstance(error, ConnectionError) for error in errors)
+        return not self.is_local and (timed_out or tcp.is_unanswered(self._socket))
 
     def send(self, kind: int, graph: int = 0, request: int = 0, edge: int = 0, payload: Any = None) -> None:
         """Queue a frame for the hub's next flush. A closed link drops it."""
@@ -67,14 +83,21 @@ class Link:
             return len(packed)
         if self.closed:
             return 0
-        if arena.AVAILABLE:
-            payload = self._outgoing.store(packed)
-            size = sum(payload[2])
-        else:
-            payload = packed.parts()
-            size = size_of(payload)
+        if not (self.is_local and arena.AVAILABLE):
+            return self._send_bulk(kind, graph, request, edge, packed)
+        payload = self._outgoing.store(packed)
         self.send(kind, graph, request, edge, payload)
-        return size
+        return sum(payload[2])
+
+    def _send_bulk(self, kind: int, graph: int, request: int, edge: int, value: Large) -> int:
+        sizes = value.sizes()
+        parts = [packet([(BULK, graph, request, edge, (kind, sizes))])]
+        for pieces, size in zip([value.chunks, *([each] for each in value.buffers)], sizes, strict=True):
+            parts += [*pieces, bytes(arena.aligned(size) - size)]
+        self.flush()
+        with self._sender.lock:
+            self._sender.send_lent(parts)
+        return sum(sizes)
 
     def send_descriptor(self, frame: Frame, descriptor: int) -> None:
         """Give `descriptor` away. Whoever handles the frame gets it from `take_descriptor`."""
@@ -103,11 +126,13 @@ class Link:
     def read(self, scratch: memoryview) -> bool:
         """Hand every frame that has arrived to the hub's endpoint. False once the peer is gone."""
         while True:
+            into = self._bulk[1] if self._bulk else scratch
             try:
-                count, ancillary, flags, _ = self._socket.recvmsg_into([scratch], _DESCRIPTOR_SPACE, _RECEIVE_FLAGS)
+                count, ancillary, flags, _ = self._socket.recvmsg_into([into], _DESCRIPTOR_SPACE, _RECEIVE_FLAGS)
             except BlockingIOError:
                 return True
-            except ConnectionError:
+            except OSError as error:
+                self._read_error = error.with_traceback(None)
                 return False
             for _, _, data in ancillary:
                 self._descriptors.extend(array.array("i", data))
@@ -115,7 +140,9 @@ class Link:
                 raise OSError("a descriptor was lost: this process has too many open files")
             if not count:
                 return False
-            if self._partial:
+            if self._bulk:
+                self._count_bulk(count)
+            elif self._partial:
                 self._partial += scratch[:count]
                 with memoryview(self._partial) as whole:
                     used = self._read_packets(whole, len(whole))
@@ -123,7 +150,7 @@ class Link:
             elif (used := self._read_packets(scratch, count)) < count:
                 self._partial += scratch[used:count]
             # The kernel ends a read early at a descriptor.
-            if self.closed or (count < len(scratch) and not ancillary):
+            if self.closed or (count < len(into) and not ancillary):
                 return True
 
     def _read_packets(self, data: memoryview, count: int) -> int:
@@ -135,22 +162,37 @@ class Link:
                 if end > _LONGEST_PACKET:
                     raise ValueError(f"a packet claims {end - used} bytes, so the link is damaged")
                 break
-            for kind, graph, request, edge, payload in _decode(data[used + 8 : end]):
+            body, used = data[used + 8 : end], end
+            for kind, graph, request, edge, payload in _decode(body):
                 if kind < SEGMENT:
                     if type(payload) is list:
-                        payload = self._large_value(payload)
+                        payload = self._incoming.view(*payload)
                     on_frame(self, kind, graph, request, edge, payload)
                 elif kind == FREE:
                     self._outgoing.free(*payload)
+                elif kind == BULK:
+                    used += self._begin_bulk(graph, request, edge, payload, data[used:count])
                 else:
                     self._incoming.add_segment(self.take_descriptor())
-            used = end
         return used
 
-    def _large_value(self, payload: list[Any]) -> list[Any]:
-        if isinstance(payload[0], int):
-            return self._incoming.view(*payload)
-        return [payload[0], *map(bytearray, payload[1:])]
+    def _begin_bulk(self, graph: int, request: int, edge: int, header: Any, at_hand: memoryview) -> int:
+        """Gives how many of the bytes `at_hand` were the value's. The rest is read straight into place."""
+        kind, sizes = header
+        if not 0 < (size := sum(map(arena.aligned, sizes))) < _LONGEST_PACKET:
+            raise ValueError(f"a value claims {size} bytes, so the link is damaged")
+        room, count = pool.take(size), min(size, len(at_hand))
+        room[:count] = at_hand[:count]
+        self._bulk = ((kind, graph, request, edge, arena.split(room, sizes)), room)
+        self._count_bulk(count)
+        return count
+
+    def _count_bulk(self, count: int) -> None:
+        assert self._bulk is not None
+        frame, room = self._bulk
+        self._bulk = (frame, room[count:]) if count < len(room) else None
+        if self._bulk is None:
+            self._hub.endpoint.on_frame(self, *frame)
 
     def finish(self, timeout: float) -> None:
         """Block until the peer can read all that was sent."""
@@ -162,6 +204,7 @@ class Link:
         self.closed = True
         self._sender.close()
         self._unsent.clear()
+        self._bulk = None
         self._outgoing.close()
         self._incoming.close()
         while self._descriptors:

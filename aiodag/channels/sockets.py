@@ -9,6 +9,13 @@ import socket
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from aiodag.channels.pool import pool
+
+_MOST_PARTS = 512
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -28,6 +35,14 @@ def _close_private_sockets() -> None:
 os.register_at_fork(after_in_child=_close_private_sockets)
 
 
+def _joined(parts: deque[memoryview]) -> memoryview:
+    whole, offset = pool.take(sum(map(len, parts))), 0
+    for part in parts:
+        whole[offset : offset + len(part)] = part
+        offset += len(part)
+    return whole
+
+
 class Sender:
     """Writes to a non-blocking socket. What does not fit is finished by a thread, even if the loop blocks.
 
@@ -39,8 +54,9 @@ class Sender:
         self.lock = threading.Lock()
         self._backlog: deque[tuple[bytes | memoryview, int | None]] = deque()
         self._thread: threading.Thread | None = None
+        self.error: OSError | None = None
 
-    def send(self, data: bytes, descriptor: int | None = None) -> None:
+    def send(self, data: bytes | memoryview, descriptor: int | None = None) -> None:
         """`descriptor` crosses with the data, and is then closed here."""
         if self._backlog:
             self._backlog.append((data, descriptor))
@@ -48,6 +64,22 @@ class Sender:
             self._backlog.append(rest)
             self._thread = threading.Thread(target=self._send_backlog, name="aiodag-sender", daemon=True)
             self._thread.start()
+
+    def send_lent(self, parts: Iterable[Any]) -> None:
+        """The kernel reads the parts where they are. Only what it has no room for now is copied, to follow."""
+        rest = deque(view for part in parts if (view := memoryview(part)))
+        try:
+            with contextlib.suppress(BlockingIOError):
+                while rest and not self._backlog:
+                    sent = self._socket.sendmsg(islice(rest, _MOST_PARTS))
+                    while rest and sent >= len(rest[0]):
+                        sent -= len(rest.popleft())
+                    if sent:
+                        rest[0] = rest[0][sent:]
+            if rest:
+                self.send(_joined(rest))
+        except OSError as error:  # Half a value may have gone, so nothing can follow it.
+            self._fail(error)
 
     def _send_some(
         self, data: bytes | memoryview, descriptor: int | None
@@ -58,9 +90,9 @@ class Sender:
             )
         except BlockingIOError:
             return data, descriptor
-        except OSError:
+        except OSError as error:
             sent = len(data)
-            self._shut_down()
+            self._fail(error)
         if descriptor is not None:
             os.close(descriptor)
         return None if sent == len(data) else (memoryview(data)[sent:], None)
@@ -75,6 +107,10 @@ class Sender:
                     self._backlog.appendleft(rest)
                 if not self._backlog:
                     return
+
+    def _fail(self, error: OSError) -> None:
+        self.error = self.error or error.with_traceback(None)
+        self._shut_down()
 
     def _shut_down(self) -> None:
         with contextlib.suppress(OSError):

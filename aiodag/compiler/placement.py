@@ -19,8 +19,12 @@ class GroupSetup:
     places: tuple[int, ...]
     """In the order of their ranks."""
     backends: tuple[str, ...]
+    addresses: tuple[str, ...]
+    """Where the others reach each rank."""
     port: int
     """Where rank 0 serves the store."""
+    ticket: int
+    """Of the store's listener."""
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,10 @@ class Plan:
     def name(self) -> str:
         return "graph"
 
+    def stages(self) -> list[Actor]:
+        """The actors, in the order of their first calls."""
+        raise NotImplementedError
+
     def mermaid(self) -> str:
         return drawing.mermaid(self)
 
@@ -181,6 +185,10 @@ class GraphPlan(Plan):
     input_hints: tuple[tuple[int, Hint], ...]
     """Each with the index of its input."""
 
+    def stages(self) -> list[Actor]:
+        actors = list(self.actors)
+        return list(dict.fromkeys(actors[call.place] for call in self.calls))
+
     def source_name(self, source: int) -> str:
         return "the input" if source == INPUT else self.calls[source - 1].name
 
@@ -197,3 +205,6 @@ class FlowPlan(Plan):
     @property
     def name(self) -> str:
         return self.flow.name
+
+    def stages(self) -> list[Actor]:
+        return list(dict.fromkeys(actor for graph in self.graphs.values() for actor in graph.stages()))

@@ -14,7 +14,7 @@ from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.choices import ChoiceMethod
 from aiodag.graph.flows import Flow
-from aiodag.graph.functions import result_annotation
+from aiodag.graph.functions import item_annotation, result_annotation
 from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import Argument, BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
 from aiodag.graph.rounds import RoundMethod
@@ -109,9 +109,8 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
 
 
 def _result_annotation(method: Method) -> Any:
-    return (
-        method.annotation(method.signature.return_annotation) if method.batching else result_annotation(method.function)
-    )
+    annotation = method.annotation(method.signature.return_annotation)
+    return item_annotation(annotation) if method.kind.yields else annotation
 
 
 def _wire_call(

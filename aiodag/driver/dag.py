@@ -23,6 +23,8 @@ from aiodag.driver.together import all_or_none
 from aiodag.driver.watch import Waiting
 from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Method
+from aiodag.launchers.ray import dags
+from aiodag.launchers.ray.attached import AttachedActor
 
 _CLEAN_UP_SECONDS = 2.0
 """How long cancelled flows may take to end before their graphs stop."""
@@ -30,7 +32,7 @@ _CLEAN_UP_SECONDS = 2.0
 
 def plan(graph: Any) -> Plan:
     """What `compile` would run, with nothing started. `str()` and `.mermaid()` draw it."""
-    return graph.plan if isinstance(graph, Dag) else make_plan(graph)
+    return graph.plan if isinstance(graph, Dag) else compile(graph).plan
 
 
 def compile(
@@ -44,8 +46,15 @@ def compile(
     call_timeout: float | None = None,
 ) -> Dag:
     """Check a graph or a flow. Awaiting the result, or entering it with `async with`, starts its actors."""
+    if dags.is_ray_graph(graph_or_flow):
+        graph_or_flow, ordered = dags.convert(graph_or_flow), True
     options = Options(launcher, max_inflight, max_queued, retries, ordered, call_timeout)
-    return Dag(make_plan(graph_or_flow, ordered=ordered), options)
+    planned = make_plan(graph_or_flow, ordered=ordered)
+    if any(isinstance(actor, AttachedActor) for actor in planned.actors):
+        if launcher not in ("auto", "ray"):
+            raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray" or "auto", not {launcher!r}')
+        options = dataclasses.replace(options, launcher="ray")
+    return Dag(planned, options)
 
 
 class Dag:
@@ -112,7 +121,7 @@ class Dag:
         async with contextlib.AsyncExitStack() as stack:
             lease = Lease(options.launcher)
             stack.push_async_callback(lease.release)
-            await lease.take(plan.actors)
+            await lease.take({actor: plan.actors[actor] for actor in plan.stages()})
             self._lease, self._graphs, self._calls = lease, {}, {}
             self._directory = {actor: (name, lease.crews[actor].replicas) for actor, name in plan.actors.items()}
             stack.push_async_callback(self._stop_inner)

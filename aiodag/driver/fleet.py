@@ -50,15 +50,15 @@ class Fleet:
         if handle := self.graphs.get(graph):
             handle(link, kind, request, edge, payload)
         elif kind == frames.REPLY:
-            self.by_link[link].on_reply(request, payload)
+            self.by_link[link].on_reply(request, edge, payload)
+        elif kind == frames.SEVERED:
+            self.by_link[link].on_severed(edge)
         elif kind == frames.DIVERGED:
             member = self.by_link[link]
             member.kill(f"the actor {member.name.rpartition(' rank ')[0]} was stopped: {payload}")
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
-        # The link to a courier or a reporter closes with its actor's own, which tells more.
-        if member := self.by_link.get(link):
-            member.on_lost(error)
+        self.by_link[link].on_lost(link, error)
 
     def work(self) -> bool:
         """Results wake their own tasks."""

@@ -16,14 +16,13 @@ from aiodag.driver.fleet import Fleet
 from aiodag.driver.graph_requests import GraphRequest
 from aiodag.driver.installations import Installation, Route
 from aiodag.driver.meetings import Directory
+from aiodag.driver.members import DEATH_SECONDS
 from aiodag.driver.options import Options
 from aiodag.driver.reruns import Reruns
+from aiodag.driver.wiring import UnreachableError
 from aiodag.errors import ActorDiedError, CollectiveError
 
 logger = logging.getLogger("aiodag")
-
-_DEATH_SECONDS = 0.25
-"""A process group notices a death before the caller does. So long is left for the real cause to be reported."""
 
 
 class OpenGraph:
@@ -132,7 +131,7 @@ class OpenGraph:
 
         if installation.breakage is None:
             installation.disband(cause)
-            self.hub.loop.call_later(_DEATH_SECONDS, give_up)
+            self.hub.loop.call_later(DEATH_SECONDS, give_up)
             self._on_change()
 
     def _on_change(self) -> None:
@@ -174,7 +173,10 @@ class OpenGraph:
         try:
             newer = await self._install()
         except Exception as error:
-            await asyncio.sleep(_DEATH_SECONDS)
+            await asyncio.sleep(DEATH_SECONDS)
+            if isinstance(error, UnreachableError):
+                error.members[0].part_from(error.members[1])
+                return
             if self._liveness() == restarts:
                 logger.exception("a graph could not be installed again")
                 self._lose(f"the graph could not be installed again: {summarize(error)}")

@@ -6,19 +6,21 @@ surviving replicas has ended. So nothing from before a death can be mistaken for
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import itertools
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
-from aiodag.channels.channel import BROKEN_OFF
+from aiodag.channels.channel import BROKEN_OFF, Way
 from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.link import Link
 from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
 from aiodag.compiler.plan import CALLER, Program
+from aiodag.driver import wiring
 from aiodag.driver.meetings import Meetings
 from aiodag.driver.members import Member
 from aiodag.driver.remains import Remains
@@ -82,7 +84,6 @@ class Installation:
         self._replicas = replicas
         self._replica_of = {each.leader.link: each for choices in replicas for each in choices if each.leader}
         self._turn = 0
-        self._listeners: dict[int, list[socket.socket]] = {}
         self.placement = self._place()
         self.routes = self.placement.routes
         if self.routes > _MOST_ROUTES:
@@ -90,23 +91,19 @@ class Installation:
         self._route = functools.lru_cache(1024)(self._make_route)
         self.only_route = self._route(0) if self.routes == 1 else None
         self.meetings = Meetings(self.number, plan, graph.directory, graph.fleet.barriers, graph.is_call)
-        couriers: dict[int, Any] = {place: self.members[place][0].courier() for place in self.placement.couriers}
-        self.sequencer = Sequencer(self.number, plan, couriers, [bool(each[0].gpu) for each in self.members])
+        self._couriers: dict[int, Way] = {}
+        self.sequencer = Sequencer(self.number, plan, self._couriers, [bool(each[0].gpu) for each in self.members])
         self.watch = Watch(self, plan, graph.call_timeout)
 
     def _place(self) -> Placement:
         gpus = [members[0].gpu for members in self.members]
         transports = resolve_transports(self._plan, gpus, self._graph.fleet.launcher.shares_memory)
-        groups = []
-        for places, backends in needed_groups(self._plan, transports, gpus).items():
-            listener = socket.create_server(("127.0.0.1", 0))
-            self._listeners.setdefault(places[0], []).append(listener)
-            groups.append(GroupSetup(places, tuple(sorted(backends)), listener.getsockname()[1]))
+        self._backends = needed_groups(self._plan, transports, gpus)
         edges = [self._plan.edges[number] for number in transports]
         couriers = {place for edge in edges for place in (edge.sender, edge.receiver)}
-        couriers |= {place for group in groups for place in group.places}
+        couriers |= {place for places in self._backends for place in places}
         numbers = [[member.number for member in members] for members in self.members]
-        return Placement(numbers, transports, groups, frozenset(couriers))
+        return Placement(numbers, transports, [], frozenset(couriers))
 
     def _make_route(self, number: int) -> Route:
         picks = list(enumerate(self.placement.replicas_on(number)))
@@ -132,27 +129,37 @@ class Installation:
 
     async def install(self) -> None:
         self._graph.fleet.graphs[self.number] = self._on_frame
-        await all_or_none(
-            self._install(program, member) for program in self._plan.programs for member in self.members[program.place]
-        )
+        everyone = [(program, member) for program in self._plan.programs for member in self.members[program.place]]
+        await all_or_none(self._wire(program, member) for program, member in everyone)
+        with contextlib.ExitStack() as tickets:
+            groups = []
+            for places, backends in self._backends.items():
+                ranks = [self.members[place][0] for place in places]
+                ticket = tickets.enter_context(wiring.new_ticket(ranks[0]))
+                groups.append(
+                    GroupSetup(places, tuple(sorted(backends)), *await wiring.open_store(ranks, ticket), ticket)
+                )
+            self.placement = dataclasses.replace(self.placement, groups=groups)
+            await all_or_none(self._install(program, member) for program, member in everyone)
+
+    async def _wire(self, program: Program, member: Member) -> None:
+        places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
+        await all_or_none(member.join(peer) for place in places for peer in self.members[place])
+        if program.place in self.placement.couriers:
+            await member.start_courier()
+            self._couriers[program.place] = member.courier
 
     async def _install(self, program: Program, member: Member) -> None:
-        places = {place for edge in program.edges for place in (edge.sender, edge.receiver)}
-        for place in places - {CALLER, program.place}:
-            for peer in self.members[place]:
-                member.join(peer)
         try:
             packed = member.hub.packer.pack((program, self.placement))
         except Exception as error:
             raise GraphError(f"a constant bound on {member.name} cannot be pickled: {summarize(error)}") from error
-        await member.ask(frames.INSTALL, self.number, packed, self._listeners.pop(program.place, []))
+        await member.ask(frames.INSTALL, self.number, packed)
 
     def uninstall(self) -> None:
         self.retired = False
         self._graph.fleet.graphs.pop(self.number, None)
         self._graph.installations.discard(self)
-        for listener in itertools.chain(*self._listeners.values()):
-            listener.close()
         self.sequencer.close()
         for link in self._replica_of:
             link.send(frames.UNINSTALL, self.number)

@@ -5,24 +5,37 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import socket
-from collections.abc import Callable, Sequence
-from typing import Any
+import pickle
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
+from aiodag.channels.tcp import CUT_SECONDS
 from aiodag.channels.values import Packed, pickle_with_code
+from aiodag.driver import wiring
 from aiodag.errors import ActorDiedError, GraphError
 from aiodag.launchers.base import Launcher, Process, Seat
 from aiodag.worker.worker import RankSetup, Setup
 
+DEATH_SECONDS = 0.25
+"""Others may notice a death before the caller does. So long is left for the real cause to be reported."""
 _ANSWER_SECONDS = 1.0
 """An actor that has not answered STOP by then is inside a `def` that nobody waits for."""
 _EXIT_SECONDS = 30.0
+_FIRST_ANSWER_SECONDS = 60.0
 
 _numbers = itertools.count(1)
+
+
+class Grounds(Protocol):
+    """What the members of one fleet share."""
+
+    launcher: Launcher
+    hub: Hub
+    by_link: dict[Link, Member]
 
 
 class Member:
@@ -30,75 +43,90 @@ class Member:
 
     link: Link
     reporter: Link
-    """To the thread that tells how far requests have got."""
+    courier: Link
+    host: str | None
+    address: str
 
-    def __init__(
-        self,
-        seat: Seat,
-        launcher: Launcher,
-        hub: Hub,
-        by_link: dict[Link, Member],
-        ranks: RankSetup | None,
-        sockets: Sequence[socket.socket],
-        on_death: Callable[[Member], None],
-    ) -> None:
-        """`sockets` are for the other ranks, and are given away."""
-        self.name = name = seat.name
-        self.hub = hub
+    def __init__(self, seat: Seat, grounds: Grounds, on_death: Callable[[Member], None]) -> None:
+        self.name = seat.name
+        self.hub = grounds.hub
         self.number = next(_numbers)
         self.pid: int | None = None
         self.gpu: str | None = None
         self.death: str | None = None
         self._seat = seat
-        self._ranks = ranks
-        self._sockets = sockets
+        self._blueprint: bytes | None = None
+        self._grounds = grounds
         self._on_death = on_death
-        self._courier: Link | None = None
-        self._by_link = by_link
-        self._peers: set[int] = set()
+        self._links: list[Link] = []
+        self._wirings: dict[Member | str, asyncio.Task[None]] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
-        self._start_error: Exception | None = None
+        self._launch_error: Exception | None = None
         self._link_error: Exception | None = None
-        self._started = asyncio.Event()
+        self._launched = asyncio.Event()
         self._ending = asyncio.Event()
         self._lost = asyncio.Event()
-        self.life = asyncio.create_task(self._live(launcher), name=f"aiodag actor {name}")
-        self.life.add_done_callback(self._after_life)
+        self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")
+        self.life.add_done_callback(lambda _: self._declare_dead(f"the actor {self.name} died: it was stopped"))
 
-    def _after_life(self, _: object) -> None:
-        for sock in self._sockets:
-            sock.close()
-        self._declare_dead(f"the actor {self.name} died: it was stopped")
-
-    async def started(self) -> None:
-        await self._started.wait()
-        if self._start_error is not None:
-            raise self._start_error
+    async def launched(self) -> None:
+        """Until its process runs and can be wired."""
+        await self._launched.wait()
+        if self._launch_error is not None:
+            raise self._launch_error
         if self.death is not None:
             raise ActorDiedError(self.death)
+        async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
+            self.reporter = self._adopt(await wiring.side_socket(self, "reporter"))
 
-    def join(self, other: Member) -> None:
+    async def build(self, ranks: RankSetup | None) -> None:
+        setup = self.hub.packer.pack(Setup(self.name, self._blueprint, ranks))
+        self._blueprint = None
+        self.pid, gpu = await self.ask(frames.BUILD, 0, setup)
+        self.gpu = gpu and f"GPU {gpu} of {self.address}"
+
+    async def join(self, other: Member) -> None:
         """Give the two actors a link, unless they have one."""
-        if other.number not in self._peers:
-            for one, peer, end in zip((self, other), (other, self), socket.socketpair(), strict=True):
-                one._peers.add(peer.number)
-                one.link.send_descriptor((frames.CONNECT, 0, 0, peer.number, None), end.detach())
+        if other not in self._wirings:
+            other._wirings[self] = self._begin_wiring(other, wiring.join(self, other))
+        await asyncio.shield(self._wirings[other])
 
-    def courier(self) -> Link:
-        """The link for orders to launch transfers and collectives. The actor starts its courier on first need."""
-        if self._courier is None:
-            self._courier = self._side_link(frames.COURIER)
-        return self._courier
+    async def start_courier(self) -> None:
+        """The thread that launches transfers and collectives, unless it runs."""
 
-    def _side_link(self, kind: int) -> Link:
-        ours, theirs = socket.socketpair()
-        self.link.send_descriptor((kind, 0, 0, 0, None), theirs.detach())
-        return self.hub.connect(ours)
+        async def connect() -> None:
+            self.courier = self._adopt(await wiring.side_socket(self, "courier"))
 
-    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"", sockets: Sequence[socket.socket] = ()) -> Any:
+        if "courier" not in self._wirings:
+            self._begin_wiring("courier", connect())
+        await asyncio.shield(self._wirings["courier"])
+
+    def _begin_wiring(self, key: Member | str, steps: Awaitable[None]) -> asyncio.Task[None]:
+        """As a task, because several graphs may wait for it. Either end's death ends it."""
+
+        def forget_if_failed(task: asyncio.Task[None]) -> None:
+            if task.cancelled() or task.exception():
+                self._unwire(key)
+
+        task = self._wirings[key] = asyncio.ensure_future(steps)
+        task.add_done_callback(forget_if_failed)
+        return task
+
+    def _unwire(self, key: Member | str) -> None:
+        self._wirings.pop(key, None)
+        if isinstance(key, Member):
+            key._wirings.pop(self, None)
+
+    def _adopt(self, sock: Any) -> Link:
+        if self.death is not None:
+            sock.close()
+            raise ActorDiedError(self.death)
+        self._links.append(link := self.hub.connect(sock))
+        self._grounds.by_link[link] = self
+        return link
+
+    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"") -> Any:
         """Send a frame and return its REPLY, or raise the exception that it carries."""
-        for sock in sockets:
-            self.link.send_descriptor((frames.SOCKET, 0, 0, 0, None), sock.detach())
         if self.death is not None:
             raise ActorDiedError(self.death)
         number = next(_numbers)
@@ -108,72 +136,86 @@ class Member:
             reply = await answer
         finally:
             del self._questions[number]
-        if isinstance(reply, bytes):
-            raise unpack_failure(reply)
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    def on_reply(self, number: int, reply: Any) -> None:
+    def on_reply(self, number: int, has_failed: int, payload: bytes) -> None:
         if (answer := self._questions.get(number)) and not answer.done():
-            answer.set_result(reply)
+            answer.set_result(unpack_failure(payload) if has_failed else pickle.loads(payload))
 
-    def on_lost(self, error: Exception | None) -> None:
-        self._link_error = error
-        self._lost.set()
-        self._ending.set()
+    def check_links(self) -> None:
+        if self.death is None and any(link.is_cut for link in self._links):
+            self._grounds.launcher.shun(self.host)
+            self.kill(f"the actor {self.name} died: its host, {self.address}, did not answer for {CUT_SECONDS} s")
+
+    def on_lost(self, link: Link, error: Exception | None) -> None:
+        self.check_links()
+        if link is self.link or error is not None:
+            self._link_error = error
+            self._lost.set()
+            self._ending.set()
+        else:
+            # Its own link should close next, and may carry a last word before it does.
+            self.hub.loop.call_later(DEATH_SECONDS, self._kill_unless_ending, "a link to one of its threads closed")
+
+    def on_severed(self, number: int) -> None:
+        if peer := next((each for each in self._wirings if isinstance(each, Member) and each.number == number), None):
+            self.hub.loop.call_later(DEATH_SECONDS, self.part_from, peer)
+
+    def part_from(self, peer: Member) -> None:
+        """Two that live and cannot reach each other: one must start again, if possible elsewhere."""
+        victim, other = (self, peer) if peer.link.is_local else (peer, self)
+        if not (victim._ending.is_set() or other._ending.is_set()):
+            self._grounds.launcher.shun(victim.host)
+            victim._kill_unless_ending(f"its link to {other.name} was cut")
+
+    def _kill_unless_ending(self, cause: str) -> None:
+        if not self._ending.is_set():
+            self.kill(f"the actor {self.name} was stopped: {cause}")
 
     def stop(self) -> None:
         """`life` ends once nothing of it is left."""
         self._ending.set()
-        if not self._started.is_set():
+        if self.pid is None and self.death is None:
             self.life.cancel()
 
     def kill(self, death: str) -> None:
         self._ending.set()
         self._declare_dead(death)
 
-    async def _live(self, launcher: Launcher) -> None:
+    async def _live(self) -> None:
         try:
-            setup = Setup(self.name, None if launcher.shares_memory else self._pickle_blueprint(), self._ranks)
-            process = await launcher.start(self._seat)
+            self._blueprint = self._pickle_blueprint()
+            process = await self._grounds.launcher.start(self._seat)
         except Exception as error:
-            self._start_error = error
+            self._launch_error = error
             return
-        self.link = self.hub.connect(process.socket)
-        self._by_link[self.link] = self
-        self.reporter = self._side_link(frames.REPORTER)
-        building = asyncio.create_task(self._build(setup))
+        self.host, self.address = process.host, process.address
         try:
+            self.link = self._adopt(process.socket)
+            self._launched.set()
             await self._ending.wait()
             if self._lost.is_set():
                 self._declare_dead(f"the actor {self.name} died: {await self._cause_of_death(process)}")
             elif self.death is None:
                 await self._stop_in_order(process)
         finally:
-            building.cancel()
-            self.hub.disconnect(self.link)
-            self.hub.disconnect(self.reporter)
-            if self._courier is not None:
-                self.hub.disconnect(self._courier)
-            del self._by_link[self.link]
+            for link in self._links:
+                self.hub.disconnect(link)
+                del self._grounds.by_link[link]
+            self._declare_dead(f"the actor {self.name} died: it was stopped")
             await process.kill()
 
-    def _pickle_blueprint(self) -> bytes:
+    def _pickle_blueprint(self) -> bytes | None:
+        if not self._grounds.launcher.needs_blueprint(self._seat):
+            return None
         try:
             return pickle_with_code(self._seat.actor._blueprint)
         except Exception as error:
             raise GraphError(
                 f"the class or the constructor's arguments of {self.name} cannot be pickled: {summarize(error)}"
             ) from error
-
-    async def _build(self, setup: Setup) -> None:
-        try:
-            facts = await self.ask(frames.BUILD, 0, self.hub.packer.pack(setup), self._sockets)
-            self.pid, self.gpu = facts["pid"], facts["gpu"]
-        except Exception as error:
-            self._start_error = error
-        self._started.set()
 
     async def _cause_of_death(self, process: Process) -> str:
         if self._link_error is not None:
@@ -191,7 +233,10 @@ class Member:
     def _declare_dead(self, death: str) -> None:
         if self.death is None:
             self.death = death
-            for number in self._questions:
-                self.on_reply(number, ActorDiedError(self.death))
-            self._started.set()
+            for answer in self._questions.values():
+                if not answer.done():
+                    answer.set_result(ActorDiedError(death))
+            for key in list(self._wirings):
+                self._unwire(key)
+            self._launched.set()
             self._on_death(self)

@@ -5,18 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import socket
 from collections.abc import Callable
-from typing import Protocol
 
 from aiodag.channels.failures import summarize
-from aiodag.channels.hub import Hub
-from aiodag.channels.link import Link
-from aiodag.driver.members import Member
+from aiodag.driver import wiring
+from aiodag.driver.members import Grounds, Member
 from aiodag.driver.together import all_or_none
 from aiodag.errors import ActorDiedError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Seat
+from aiodag.launchers.base import Seat
 from aiodag.worker.worker import RankSetup
 
 logger = logging.getLogger("aiodag")
@@ -30,21 +27,13 @@ _PAUSES_AFTER_FAILED_STARTS = (0.25, 0.5, 1.0, 2.0)
 """It is given up when one more start in a row fails."""
 
 
-class Grounds(Protocol):
-    """What the replicas of one fleet share."""
-
-    launcher: Launcher
-    hub: Hub
-    by_link: dict[Link, Member]
-
-
 def seats_for(actor: Actor, name: str) -> list[list[Seat]]:
     """By replica and rank."""
     options = actor._options
     replicas = [f"{name}[{index}]" for index in range(options.replicas)] if options.replicas > 1 else [name]
     return [
-        [Seat(actor, f"{replica} rank {rank}" if options.ranks > 1 else replica) for rank in range(options.ranks)]
-        for replica in replicas
+        [Seat(actor, f"{label} rank {n}" if options.ranks > 1 else label, index) for n in range(options.ranks)]
+        for index, label in enumerate(replicas)
     ]
 
 
@@ -113,12 +102,12 @@ class Replica:
         grounds = self._grounds
         self._ending.clear()
         if self.restarts:
-            await grounds.launcher.prepare(self._seats)
-        self._members = [
-            Member(seat, grounds.launcher, grounds.hub, grounds.by_link, ranks, sockets, self._on_death)
-            for seat, (ranks, sockets) in zip(self._seats, _join_ranks(len(self._seats)), strict=True)
-        ]
-        await all_or_none(member.started() for member in self._members)
+            await grounds.launcher.prepare(self._seats, is_restart=True)
+        self._members = members = [Member(seat, grounds, self._on_death) for seat in self._seats]
+        await all_or_none(member.launched() for member in members)
+        with contextlib.ExitStack() as tickets:
+            setups = await _join_ranks(members, tickets)
+            await all_or_none(member.build(setup) for member, setup in zip(members, setups, strict=True))
         for member in self._members:
             if member.death is not None:
                 raise ActorDiedError(member.death)
@@ -172,11 +161,15 @@ class Replica:
                 await asyncio.wait(lives)
 
 
-def _join_ranks(size: int) -> list[tuple[RankSetup | None, list[socket.socket]]]:
-    """What each rank needs to find the others. Rank 0 gets the store's listener, and a link to each of the rest."""
-    if size == 1:
-        return [(None, [])]
-    listener = socket.create_server(("127.0.0.1", 0))
-    pairs = [socket.socketpair() for _ in range(size - 1)]
-    sockets = [[listener, *(ours for ours, _ in pairs)], *([theirs] for _, theirs in pairs)]
-    return [(RankSetup(rank, size, listener.getsockname()[1]), sockets[rank]) for rank in range(size)]
+async def _join_ranks(members: list[Member], stack: contextlib.ExitStack) -> list[RankSetup | None]:
+    """What each rank needs to find the others."""
+    if len(members) == 1:
+        return [None]
+    tickets = [stack.enter_context(wiring.new_ticket(*members)) for _ in members]
+    addresses, port = await wiring.open_store(members, tickets[0])
+    for follower, ticket in zip(members[1:], tickets[1:], strict=True):
+        await wiring.connect(members[0], follower, ticket)
+    return [
+        RankSetup(rank, len(members), (addresses[0], port), address, [tickets[rank]] if rank else tickets)
+        for rank, address in enumerate(addresses)
+    ]

@@ -90,6 +90,7 @@ class Watch:
         self._asked = set(slow)
         question = pickle.dumps(self._asked)
         for member in {member for request in slow.values() for member in request.route.members}:
+            member.check_links()
             if member in self._silent:
                 self._on_silence(member)
             else:

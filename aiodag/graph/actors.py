@@ -77,7 +77,7 @@ class Blueprint:
     kwargs: dict[str, Any]
 
 
-class _NoSuchMethodError(GraphError, AttributeError):
+class NoSuchMethodError(GraphError, AttributeError):
     """Also an AttributeError, so that `hasattr` works on an actor."""
 
 
@@ -89,7 +89,7 @@ class ActorReference:
     _label: str
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _NoSuchMethodError(f"the actor {self} cannot be called from a method: bind its methods into the graph")
+        raise NoSuchMethodError(f"the actor {self} cannot be called from a method: bind its methods into the graph")
 
     def __repr__(self) -> str:
         return str(vars(self).get("_label"))
@@ -124,7 +124,7 @@ class Method:
         if isinstance(member, _ClassOnly):
             member = member.hidden
         if not inspect.isroutine(member) or isinstance(member, functools.cached_property):
-            raise _NoSuchMethodError(f"{cls.__name__} has no method {name!r}")
+            raise NoSuchMethodError(f"{cls.__name__} has no method {name!r}")
         self.actor = actor
         self.name = name
         self.function: Callable[..., Any] = getattr(member, "__func__", member)

@@ -50,6 +50,8 @@ def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
 def result_annotation(function: Callable[..., Any]) -> Any:
     """The type that `function` returns or, for a generator, yields."""
     annotation = resolve_annotation(function, inspect.signature(function).return_annotation)
-    if kind_of(function).yields:
-        return next(iter(typing.get_args(annotation)), Any)
-    return annotation
+    return item_annotation(annotation) if kind_of(function).yields else annotation
+
+
+def item_annotation(iterator: Any) -> Any:
+    return next(iter(typing.get_args(iterator)), Any)

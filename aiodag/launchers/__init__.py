@@ -7,7 +7,7 @@ from aiodag.errors import GraphError
 from aiodag.launchers.base import Launcher
 from aiodag.launchers.inline import InlineLauncher
 from aiodag.launchers.local import LocalLauncher
-from aiodag.launchers.ray import RayLauncher
+from aiodag.launchers.ray.launcher import RayLauncher
 
 _LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher, "inline": InlineLauncher}
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from aiodag.channels.polling import configured_window
 from aiodag.graph.actors import Actor
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True, eq=False)
 class Seat:
@@ -18,6 +20,7 @@ class Seat:
 
     actor: Actor
     name: str
+    replica: int
 
 
 class Process(abc.ABC):
@@ -25,6 +28,10 @@ class Process(abc.ABC):
 
     socket: socket.socket
     """Leads to its worker."""
+    host: str | None = None
+    """Equal for processes that can share memory."""
+    address = LOOPBACK
+    """Where other hosts reach it."""
     reason_seconds = 0.05
     """How long the news of its death may wait for `exit_reason`."""
 
@@ -46,14 +53,21 @@ class Process(abc.ABC):
 
 class Launcher(abc.ABC):
     shares_memory = False
-    """Whether workers live in this process, so that a blueprint needs no pickling."""
+    """Whether workers live in this process."""
 
     def __init__(self) -> None:
         self.poll_window = configured_window()
 
+    def needs_blueprint(self, seat: Seat) -> bool:
+        """Whether the worker must be sent the class and its constructor's arguments."""
+        return not self.shares_memory
+
+    def shun(self, host: str | None) -> None:  # noqa: B027
+        """That host, or a link to it, has failed. Most launchers have only one."""
+
     @abc.abstractmethod
-    async def prepare(self, seats: Sequence[Seat]) -> None:
-        """Get ready to start these, or raise a GraphError that says why they cannot all run."""
+    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
+        """Get ready to start these, which are in the order of their stages, or raise a GraphError that says why not."""
 
     @abc.abstractmethod
     async def start(self, seat: Seat) -> Process:

@@ -39,7 +39,7 @@ class InlineLauncher(Launcher):
     def __init__(self) -> None:
         self.poll_window = 0  # Polling would only keep the GIL from the actors.
 
-    async def prepare(self, seats: Sequence[Seat]) -> None:
+    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
         """Resources are ignored."""
         for seat in seats:
             if seat.actor._options.ranks > 1:

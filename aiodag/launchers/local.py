@@ -121,7 +121,7 @@ class LocalLauncher(Launcher):
         self._nursery: Nursery | None = None
         self._shares: dict[Seat, gpus.Shares] = {}
 
-    async def prepare(self, seats: Sequence[Seat]) -> None:
+    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
         if wanted := {seat: seat.actor._options.num_gpus for seat in seats if seat.actor._options.num_gpus}:
             taken = [*_gpus_in_use.values(), *self._shares.values()]
             self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})

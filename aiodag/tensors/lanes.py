@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from aiodag.tensors.pool import Pool
+from aiodag.channels.pool import pool
 
 _POOLED_FROM = 256 << 10
-_pool = Pool()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,7 +26,7 @@ class Lane:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if (size := math.prod(shape) * dtype.itemsize) < _POOLED_FROM:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return _pool.take(size).view(dtype).view(shape)
+        return torch.frombuffer(pool.take(size), dtype=dtype).view(shape)
 
     def room_for(self, tensor: torch.Tensor) -> torch.Tensor:
         """For a contiguous copy."""

@@ -43,9 +43,9 @@ def form_groups(place: int, placement: Placement, listeners: list[socket.socket]
     for setup in placement.groups:
         if place in setup.places:
             rank = setup.places.index(place)
-            store = open_store(setup.port, None if rank else listeners.pop(0))
+            store = open_store((setup.addresses[0], setup.port), None if rank else listeners.pop(0))
             for backend in setup.backends:
-                groups[backend, setup.places] = Group(backend, store, rank, len(setup.places))
+                groups[backend, setup.places] = Group(backend, store, rank, len(setup.places), setup.addresses[rank])
     return groups
 
 

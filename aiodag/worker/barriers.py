@@ -13,6 +13,7 @@ from aiodag.channels import frames
 from aiodag.channels.link import Link
 from aiodag.errors import CollectiveError
 from aiodag.graph.actors import Actor, ActorReference
+from aiodag.worker.loops import run_on
 
 if TYPE_CHECKING:
     from aiodag.worker.tasks import CallTask
@@ -29,6 +30,9 @@ async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
     """
     if (task := current_call.get()) is None:
         raise CollectiveError("aiodag.barrier works only in an async method that a graph or dag.call has called")
+    if task.loop is not asyncio.get_running_loop():
+        await run_on(task.loop, lambda: barrier(names, timeout))
+        return
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise CollectiveError(f"a barrier's timeout must be a number of seconds, or None; not {timeout!r}")
     listed: list[Any] = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [None]

@@ -16,7 +16,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from aiodag.channels import frames
-from aiodag.channels.link import packet, read_frames
+from aiodag.channels.link import Link, packet, read_frames
 from aiodag.channels.sockets import keep_private
 from aiodag.graph.functions import Kind
 from aiodag.worker.runs import Run
@@ -42,10 +42,13 @@ class Progress:
 
 
 class Reporter:
-    def __init__(self, sock: socket.socket, graphs: Mapping[int, InstalledGraph], scheduler: Scheduler) -> None:
+    def __init__(
+        self, sock: socket.socket, graphs: Mapping[int, InstalledGraph], peers: dict[int, Link], scheduler: Scheduler
+    ) -> None:
         sock.setblocking(True)
         self._socket = keep_private(sock)
         self._graphs = graphs
+        self._peers = peers
         self._scheduler = scheduler
         self._thread = threading.Thread(target=self._serve, name="aiodag reporter", daemon=True)
         self._thread.start()
@@ -53,8 +56,10 @@ class Reporter:
     def _serve(self) -> None:
         for _, number, _, member, payload in read_frames(self._socket):
             progress = self._progress(self._graphs.get(number), pickle.loads(payload))
+            news: list[frames.Frame] = [(frames.PROGRESS, number, 0, member, pickle.dumps(progress))]
+            news += [(frames.SEVERED, 0, 0, peer, None) for peer, link in self._peers.copy().items() if link.is_cut]
             with contextlib.suppress(OSError):
-                self._socket.sendall(packet([(frames.PROGRESS, number, 0, member, pickle.dumps(progress))]))
+                self._socket.sendall(packet(news))
 
     def _progress(self, graph: InstalledGraph | None, asked: set[int]) -> Progress:
         if graph is None:

@@ -30,6 +30,8 @@ logger = logging.getLogger("aiodag")
 
 _AGREE_SECONDS = 3.0
 """How long a rank that has raised waits for the others to raise too."""
+_DEATH_SECONDS = 1.0
+"""If a link is lost because its rank died, the caller has noticed by then, and knows the cause."""
 
 
 def _place(error: BaseException) -> str:
@@ -177,11 +179,13 @@ class Leader(_Rank):
     def _hear_from_all(self, deadline: float | None) -> list[dict[str, str] | None]:
         """What each follower raised. None if it did not, or has not by the deadline."""
         while len(self._outcomes) < len(self._followers):
-            if any(follower.closed for follower in self._followers):
+            if any(follower.closed or follower.is_cut for follower in self._followers):
+                time.sleep(_DEATH_SECONDS)
+                self._caller.send(frames.DIVERGED, payload="rank 0 lost its link to another rank")
                 self._await_the_end()
             if deadline is not None and time.monotonic() > deadline:
                 break
-            self._hub.wait(deadline and deadline - time.monotonic())
+            self._hub.wait(1.0 if deadline is None else deadline - time.monotonic())
         return [self._outcomes.pop(follower, None) for follower in self._followers]
 
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:

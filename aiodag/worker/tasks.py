@@ -16,6 +16,7 @@ from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
 from aiodag.worker.barriers import current_call
 from aiodag.worker.batches import Entry
+from aiodag.worker.loops import run_on
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
 
@@ -44,6 +45,8 @@ class WholeStream:
         return self
 
     async def __anext__(self) -> Any:
+        if self._task.loop is not asyncio.get_running_loop():
+            return await run_on(self._task.loop, self.__anext__)
         with self._task.waiting_for(self._wait):
             try:
                 while (item := (await self._reader.read())[self._part]) is SKIP:
@@ -54,13 +57,17 @@ class WholeStream:
                 return await asyncio.get_running_loop().create_future()
 
     async def aclose(self) -> None:
-        self._reader.leave()
+        if self._task.loop is not asyncio.get_running_loop():
+            await run_on(self._task.loop, self.aclose)
+        else:
+            self._reader.leave()
 
 
 class CallTask:
     def __init__(self, scheduler: Scheduler, run: Run, step: Step, turn_seconds: float) -> None:
         self._scheduler = scheduler
         self.run = run
+        self.loop = scheduler.hub.loop
         self._step = step
         self._turn_seconds = turn_seconds
         self._give_way_at = 0.0

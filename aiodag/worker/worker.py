@@ -24,6 +24,7 @@ from aiodag.worker.progress import Reporter
 from aiodag.worker.ranks import Follower, Host, Leader
 from aiodag.worker.scheduler import Scheduler
 from aiodag.worker.states import States
+from aiodag.worker.switchboard import Switchboard
 
 if TYPE_CHECKING:
     from aiodag.tensors.courier import Courier
@@ -39,8 +40,12 @@ _CLEAN_UP_SECONDS = 2.0
 class RankSetup:
     rank: int
     size: int
-    port: int
-    """Where rank 0 serves the store."""
+    store: tuple[str, int]
+    """Where rank 0 serves it."""
+    address: str
+    """Where the other ranks reach this one."""
+    tickets: list[int]
+    """For rank 0, the store's listener and a link to each of the others. For those, the link to rank 0."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +60,15 @@ class Setup:
 
 class Worker:
     def __init__(
-        self, sock: socket.socket, *, poll_window: float, has_gpu: bool, blueprint: Blueprint | None = None
+        self,
+        sock: socket.socket,
+        *,
+        poll_window: float,
+        has_gpu: bool,
+        blueprint: Blueprint | None = None,
+        host: Host | None = None,
     ) -> None:
-        """Make it on the loop that it will serve on. `sock` leads to the caller."""
+        """Make it on the loop that it will serve on. `sock` leads to the caller. With a `host`, it builds nothing."""
         tensors.has_gpu.set(has_gpu)
         self._hub = Hub(self, poll_window)
         self._caller = self._hub.connect(sock)
@@ -65,10 +76,9 @@ class Worker:
         self._peers: dict[int, Link] = {}
         self._graphs: dict[int, InstalledGraph] = {}
         self._scheduler = Scheduler(self._hub)
-        self._host = Host(None)
+        self._host = host or Host(None)
         self._poll_window = poll_window
-        self._sockets: list[socket.socket] = []
-        """For the next BUILD or INSTALL."""
+        self._switchboard = Switchboard()
         self._courier: Courier | None = None
         self._reporter: Reporter | None = None
         self._forming: dict[int, asyncio.Task[Any] | None] = {}
@@ -90,6 +100,7 @@ class Worker:
         finally:
             self._caller.finish(_CLEAN_UP_SECONDS)
             self._host.close()
+            self._switchboard.close()
             if self._courier is not None:
                 self._courier.stop()
             self._hub.close()
@@ -101,29 +112,34 @@ class Worker:
         try:
             question, setup = await self._build
             name = setup.name
-            sockets, self._sockets = self._sockets, []
-            if setup.ranks is not None:
-                self._form_default_group(setup.ranks, sockets)
-            blueprint = self._blueprint or pickle.loads(setup.blueprint or b"")
-            instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
-            if isinstance(instance, contextlib.AbstractAsyncContextManager):
-                await stack.enter_async_context(instance)
+            if self._host.instance is None:
+                await self._construct(setup, stack)
         except BaseException as error:
-            self._caller.send(frames.REPLY, 0, question, 0, pack_failure(error, f"the start of {name}"))
+            self._refuse(question, error, f"the start of {name}")
             return False
         finally:
             self._entering = None
         self._scheduler.adopt_context()
-        self._host = self._make_host(instance, setup.ranks, sockets)
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if tensors.has_gpu.get() else None
-        self._caller.send(frames.REPLY, 0, question, 0, {"pid": os.getpid(), "gpu": gpu})
+        self._reply(question, (os.getpid(), gpu))
         return True
+
+    async def _construct(self, setup: Setup, stack: contextlib.AsyncExitStack) -> None:
+        sockets = []
+        if setup.ranks is not None:
+            sockets = [await self._switchboard.take(ticket) for ticket in setup.ranks.tickets]
+            self._form_default_group(setup.ranks, sockets)
+        blueprint = self._blueprint or pickle.loads(setup.blueprint or b"")
+        instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
+        if isinstance(instance, contextlib.AbstractAsyncContextManager):
+            await stack.enter_async_context(instance)
+        self._host = self._make_host(instance, setup.ranks, sockets)
 
     def _form_default_group(self, ranks: RankSetup, sockets: list[socket.socket]) -> None:
         from aiodag.tensors.groups import form_default_group, open_store
 
-        store = open_store(ranks.port, None if ranks.rank else sockets.pop(0))
-        form_default_group(store, ranks.rank, ranks.size, tensors.has_gpu.get())
+        store = open_store(ranks.store, None if ranks.rank else sockets.pop(0))
+        form_default_group(store, ranks.rank, ranks.size, ranks.address, tensors.has_gpu.get())
 
     def _make_host(self, instance: object, ranks: RankSetup | None, sockets: list[socket.socket]) -> Host:
         if ranks is None:
@@ -152,43 +168,69 @@ class Worker:
                     self._send_figures_later()
         elif kind == frames.BUILD:
             self._build.set_result((request, unpack(payload)))
-        elif kind == frames.CONNECT:
-            self._peers[edge] = self._hub.connect(socket.socket(fileno=link.take_descriptor()))
+        elif kind == frames.WIRE:
+            self._scheduler.spawn(self._wire(request, *unpack(payload)))
         elif kind == frames.SOCKET:
-            self._sockets.append(socket.socket(fileno=link.take_descriptor()))
-        elif kind == frames.COURIER:
-            from aiodag.tensors.courier import Courier
-
-            self._courier = Courier(socket.socket(fileno=link.take_descriptor()))
-        elif kind == frames.REPORTER:
-            self._reporter = Reporter(socket.socket(fileno=link.take_descriptor()), self._graphs, self._scheduler)
+            self._switchboard.put(edge, socket.socket(fileno=link.take_descriptor()))
+        elif kind == frames.DISCARD:
+            # After the steps that have been spawned, one of which may be about to use the ticket.
+            self._hub.loop.call_soon(self._switchboard.discard, edge)
         elif kind == frames.INSTALL:
             self._forming[graph] = None
-            sockets, self._sockets = self._sockets, []
-            self._scheduler.spawn(self._answer_install(request, graph, payload, sockets))
+            self._scheduler.spawn(self._answer_install(request, graph, payload))
         elif kind == frames.UNINSTALL:
             self._uninstall(graph)
         elif kind == frames.DISBAND and self._courier is not None:
             self._courier.close_port(graph)
         elif kind == frames.STOP:
-            link.send(frames.REPLY, 0, request)
+            self._reply(request, None)
             link.flush()
             self._stop()
 
-    async def _answer_install(self, question: int, number: int, payload: Payload, sockets: list[socket.socket]) -> None:
-        failure = None
+    def _reply(self, question: int, answer: Any) -> None:
+        self._caller.send(frames.REPLY, 0, question, 0, pickle.dumps(answer))
+
+    def _refuse(self, question: int, error: BaseException, where: str) -> None:
+        self._caller.send(frames.REPLY, 0, question, 1, pack_failure(error, where))
+
+    async def _wire(self, question: int, step: str, ticket: int, *arguments: Any) -> None:
+        try:
+            if step == "use":
+                self._use(await self._switchboard.take(ticket), *arguments)
+                self._reply(question, None)
+            else:
+                self._reply(question, getattr(self._switchboard, step)(ticket, *arguments))
+        except Exception as error:
+            self._refuse(question, error, "an actor, while it made a link")
+
+    def _use(self, sock: socket.socket, purpose: str | int) -> None:
+        """`purpose` is one of this actor's threads, or the number of the actor that the socket leads to."""
+        if isinstance(purpose, int):
+            self._peers[purpose] = self._hub.connect(sock)
+        elif purpose == "reporter":
+            self._reporter = Reporter(sock, self._graphs, self._peers, self._scheduler)
+        else:
+            from aiodag.tensors.courier import Courier
+
+            self._courier = Courier(sock)
+
+    async def _answer_install(self, question: int, number: int, payload: Payload) -> None:
+        sockets: list[socket.socket] = []
         try:
             if number in self._forming:
                 self._forming[number] = asyncio.current_task()
                 program, placement = unpack(payload)
+                for group in placement.groups:
+                    if group.places[0] == program.place:
+                        sockets.append(await self._switchboard.take(group.ticket))
                 await self._install(number, program, placement, sockets)
+            self._reply(question, None)
         except Exception as error:
-            failure = pack_failure(error, f"{type(self._host.instance).__name__}, while it loaded the graph")
+            self._refuse(question, error, f"{type(self._host.instance).__name__}, while it loaded the graph")
         finally:
             self._forming.pop(number, None)
             for sock in sockets:
                 sock.close()
-        self._caller.send(frames.REPLY, 0, question, 0, failure)
 
     async def _install(self, number: int, program: Program, placement: Placement, sockets: list[socket.socket]) -> None:
         places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
@@ -214,7 +256,9 @@ class Worker:
         if link is self._caller or error is not None:
             self._hub.disconnect(self._caller)
             self._stop()
-        self._peers = {number: peer for number, peer in self._peers.items() if peer is not link}
+        for number in [number for number, peer in self._peers.items() if peer is link]:
+            del self._peers[number]
+            self._caller.send(frames.SEVERED, edge=number)
         for graph in self._graphs.values():
             graph.on_lost(link)
 

@@ -7,8 +7,12 @@ a cluster file), and reports to its makers even that statistics are off.
 import contextlib
 import logging
 import os
+import signal
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -51,3 +55,42 @@ def private_ray(**options: Any) -> Iterator[dict[str, str]]:
             yield environment | {"RAY_ADDRESS": context.address_info["gcs_address"]}
         finally:
             ray.shutdown()
+
+
+@contextlib.contextmanager
+def ray_node(environment: Mapping[str, str], *options: str, prefix: Sequence[str] = ()) -> Iterator[int]:
+    """Runs `ray start`, and gives the process group that holds all of the node. The caller waits for it to join."""
+    command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
+    command += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0", *options]
+    with subprocess.Popen(
+        command, env=os.environ | dict(environment), stdout=subprocess.DEVNULL, start_new_session=True
+    ) as node:
+        try:
+            yield node.pid
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(node.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def second_node(cluster: Mapping[str, str]) -> Iterator[str]:
+    """Adds a node with two CPUs and the resource `far` to this process's cluster, and gives its id."""
+    import ray
+
+    def found() -> list[str]:
+        return [node["NodeID"] for node in ray.nodes() if node["Alive"] and "far" in node["Resources"]]
+
+    options = [f"--address={cluster['RAY_ADDRESS']}", "--num-cpus=2", '--resources={"far": 100}']
+    with ray_node(cluster, *options) as group:
+        _wait_until(found)
+        yield found()[0]
+        os.killpg(group, signal.SIGTERM)  # So that it signs off, and Ray does not go on placing actors there.
+        _wait_until(lambda: not found())
+
+
+def _wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 90
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("Ray's list of nodes did not change")
+        time.sleep(0.1)

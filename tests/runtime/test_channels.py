@@ -9,6 +9,7 @@ import pytest
 
 from aiodag.channels import arena, frames
 from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter
+from aiodag.channels.doors import Door, knock
 from aiodag.channels.hub import Hub
 from aiodag.channels.values import Packer
 from tests.support import until
@@ -53,16 +54,22 @@ class BothEnds:
         self.hub.disconnect(self.links[0])
 
 
-@pytest.fixture(params=["in process", "socket", "shared memory"])
+@pytest.fixture(params=["in process", "socket", "shared memory", "TCP"])
 async def channel(request, monkeypatch):
     if request.param == "in process":
         writer = LocalWriter(CAPACITY)
         yield SimpleNamespace(writer=writer, inbox=writer.inbox, sever=lambda: writer.inbox.end(ConnectionError()))
         return
-    monkeypatch.setattr(arena, "AVAILABLE", request.param == "shared memory")
-    ends = BothEnds(socket.socketpair())
+    monkeypatch.setattr(arena, "AVAILABLE", request.param != "socket")
+    if request.param == "TCP":
+        door = Door("127.0.0.1")
+        ends = BothEnds(await asyncio.gather(door.admit(), knock(door.invitation)))
+    else:
+        ends = BothEnds(socket.socketpair())
     yield ends
     ends.hub.close()
+    for reader in list(ends.inbox._readers):
+        reader.leave()
 
 
 @pytest.fixture(params=[8, 100_000], ids=["small", "large"])

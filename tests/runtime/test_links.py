@@ -19,7 +19,9 @@ quick = settings(max_examples=300, derandomize=True, database=None, deadline=Non
 numbers = st.integers(0, 2**64 - 1)
 sound_frames = st.tuples(st.integers(0, frames.SEGMENT - 1), numbers, numbers, numbers, st.none() | st.binary())
 anything = st.recursive(st.none() | st.integers(-(2**63), 2**63) | st.binary(), st.lists, max_leaves=8)
-odd_frames = st.tuples(st.sampled_from([frames.VALUE, frames.SEGMENT, frames.FREE, 99]), *[numbers] * 3, anything)
+odd_frames = st.tuples(
+    st.sampled_from([frames.VALUE, frames.SEGMENT, frames.FREE, frames.BULK, 99]), *[numbers] * 3, anything
+)
 
 
 class Recorder:
@@ -64,7 +66,7 @@ def test_frames_survive_any_split(packets, size):
 
 @quick
 @given(sound_frames, st.lists(sound_frames | odd_frames, max_size=3), st.dictionaries(numbers, st.integers(0, 255)))
-@example((0, 0, 0, 0, None), [(frames.VALUE, 0, 0, 0, [b"", 2**40])], {})
+@example((0, 0, 0, 0, None), [(frames.BULK, 0, 0, 0, [0, [2**40]])], {})
 def test_damage_ends_the_link_once_and_keeps_what_came_before(first, rest, damage):
     data = bytearray(packet(rest))
     for at, byte in damage.items():

@@ -7,8 +7,6 @@ import functools
 import mmap
 from collections import deque
 
-import torch
-
 from aiodag.channels.arena import lease
 
 _MOST_KEPT = 128 << 20
@@ -20,12 +18,11 @@ class Pool:
     def __init__(self) -> None:
         self._free: deque[mmap.mmap] = deque()
 
-    def take(self, size: int) -> torch.Tensor:
+    def take(self, size: int) -> memoryview:
         """Bytes that come back when the last view of them dies."""
         rounded = 1 << (size - 1).bit_length()
         memory = self._reuse(rounded) or mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE)
-        leased = lease(memory, 0, rounded, functools.partial(self._give_back, memory))
-        return torch.frombuffer(leased, dtype=torch.uint8, count=size)
+        return lease(memory, 0, rounded, functools.partial(self._give_back, memory))[:size]
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         for memory in reversed(self._free.copy()):
@@ -42,3 +39,6 @@ class Pool:
         with contextlib.suppress(IndexError):
             while sum(map(len, self._free.copy())) > _MOST_KEPT:
                 self._free.popleft()
+
+
+pool = Pool()

@@ -1,0 +1,115 @@
+"""Ray actors that exist already. A worker joins one on a thread, and leaves it as it was.
+
+`__ray_call__` is one of Ray's developer APIs, and is used only here.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from aiodag.errors import GraphError
+from aiodag.graph.actors import Actor, ActorOptions, Blueprint, Method, NoSuchMethodError
+from aiodag.graph.batching import Batching, batching_of
+from aiodag.graph.functions import Kind, kind_of, resolve_annotation
+from aiodag.launchers.ray.host import Whereabouts, admit_caller, open_door
+from aiodag.worker.guests import Guest
+from aiodag.worker.worker import Worker
+
+_attached: weakref.WeakValueDictionary[str, AttachedActor] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class _Description:
+    kind: Kind
+    signature: inspect.Signature
+    batching: Batching | None
+
+
+class AttachedMethod(Method):
+    def __init__(self, actor: Actor, name: str, description: _Description) -> None:
+        self.actor = actor
+        self.name = name
+        self.kind = description.kind
+        self.signature = description.signature
+        self.function = _describe
+        """Only lends a scope to annotations, which have been resolved already."""
+        self._batching = description.batching
+
+    @property
+    def batching(self) -> Batching | None:
+        return self._batching
+
+
+class AttachedActor(Actor):
+    def __init__(self, handle: Any, name: str, gpus: int, methods: dict[str, _Description]) -> None:
+        super().__init__(
+            Blueprint(type(name, (), {}), (), {}), ActorOptions(num_gpus=gpus), (handle._actor_id.hex(), 0)
+        )
+        self._handle = handle
+        self._methods = methods
+
+    def __getattr__(self, name: str) -> Method:
+        if name not in self._methods:
+            raise NoSuchMethodError(f"{self} has no method {name!r}")
+        return AttachedMethod(self, name, self._methods[name])
+
+
+def attach(handle: Any) -> Any:
+    """Make a live Ray actor bindable. Blocks until that actor has answered one call. Graphs leave it alive."""
+    import ray
+
+    if not isinstance(handle, ray.actor.ActorHandle):
+        raise GraphError(f"attach takes a Ray actor's handle, as `Class.remote()` gives; not {type(handle).__name__}")
+    if (actor := _attached.get(key := handle._actor_id.hex())) is None:
+        try:
+            actor = _attached[key] = AttachedActor(handle, *handle.__ray_call__.remote(_describe).future().result())
+        except ray.exceptions.RayError as error:
+            raise GraphError(f"{handle} cannot be attached: {error}") from error
+    return actor
+
+
+def _describe(instance: Any) -> tuple[str, int, dict[str, _Description]]:
+    """In the actor. Its class stays there, with whatever globals that refers to."""
+    import ray
+
+    methods = {}
+    for name, function in inspect.getmembers(type(instance), inspect.isroutine):
+        if (name == "__call__" or not name.startswith("__")) and hasattr(function, "__code__"):
+            signature = inspect.signature(getattr(instance, name))
+            parameters = [
+                each.replace(annotation=resolve_annotation(function, each.annotation))
+                for each in signature.parameters.values()
+                if each.name != "_ray_trace_ctx"
+            ]
+            result = resolve_annotation(function, signature.return_annotation)
+            description = _Description(
+                kind_of(function), inspect.Signature(parameters, return_annotation=result), batching_of(function)
+            )
+            methods[name] = description
+    return type(instance).__name__, len(ray.get_gpu_ids()), methods
+
+
+def start_worker(actor: AttachedActor, callers_node: str | None, poll_window: float) -> Any:
+    """Gives a reference to the worker's Whereabouts."""
+    return actor._handle.__ray_call__.remote(_start_thread, callers_node, poll_window, bool(actor._options.num_gpus))
+
+
+def _start_thread(instance: Any, callers_node: str | None, poll_window: float, has_gpu: bool) -> Whereabouts:
+    own_loop = None
+    with contextlib.suppress(RuntimeError):  # It has no async method.
+        own_loop = asyncio.get_running_loop()
+    door, whereabouts = open_door(callers_node)
+
+    async def serve(sock: Any) -> None:
+        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, own_loop)).serve()
+
+    threading.Thread(target=lambda: uvloop.run(serve(admit_caller(door))), name="aiodag worker", daemon=True).start()
+    return whereabouts

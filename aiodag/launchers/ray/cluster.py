@@ -1,0 +1,61 @@
+"""Connects to a Ray cluster, and reads what its nodes have to offer."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiodag.errors import GraphError
+from aiodag.launchers.ray.placement import Node
+
+_ANSWER_SECONDS = 0.5
+
+
+def connect() -> str:
+    """Gives this process's node. For a thread: it blocks, and Ray replaces SIGTERM's handler from the main one."""
+    import ray
+
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto", ignore_reinit_error=True)
+        except ConnectionError as error:
+            raise GraphError(
+                "cannot connect to a Ray cluster, and aiodag never starts one: run `ray start --head`, call "
+                f'ray.init() first, or use launcher="local". Ray says: {error}'
+            ) from error
+    if ray.util.client.ray.is_connected():
+        raise GraphError(
+            "the caller links to its actors directly, so it must run on a node of the cluster, not on ray://"
+        )
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def read_nodes(here: str, shunned: Collection[str], distrust: bool) -> list[Node]:
+    """Blocks. Ray takes many seconds to give a node up, so with `distrust` each is asked whether it is there."""
+    import ray
+    from ray._private.state import available_resources_per_node
+
+    free = available_resources_per_node()
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    with ThreadPoolExecutor(64) as threads:
+        answers = list(threads.map(_answers, alive)) if distrust else [True] * len(alive)
+    return [
+        Node(
+            id=(name := node["NodeID"]),
+            total=node["Resources"],
+            free=free.get(name, node["Resources"]),
+            is_here=name == here,
+            is_shunned=name in shunned or not answered,
+        )
+        for node, answered in zip(alive, answers, strict=True)
+    ]
+
+
+def _answers(node: dict[str, Any]) -> bool:
+    try:
+        with socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), _ANSWER_SECONDS):
+            return True
+    except OSError:
+        return False

@@ -1,0 +1,52 @@
+"""What runs in a Ray actor before its worker does."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from aiodag.channels.doors import Door, Invitation
+from aiodag.launchers.ray.modules import Shipped, Source
+from aiodag.worker.process import run_worker
+
+HANDSHAKE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    address: str
+    invitation: Invitation
+
+
+def open_door(callers_node: str | None) -> tuple[Door, Whereabouts]:
+    import ray
+
+    node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    door = Door(None if node == callers_node else address)
+    return door, Whereabouts(node, address, door.invitation)
+
+
+def admit_caller(door: Door) -> socket.socket:
+    return asyncio.run(asyncio.wait_for(door.admit(), HANDSHAKE_SECONDS))
+
+
+class RayHost:
+    def listen(self, callers_node: str | None) -> Whereabouts:
+        self._door, whereabouts = open_door(callers_node)
+        return whereabouts
+
+    def serve(self, import_paths: list[str], folder: str, modules: dict[str, Source], **settings: Any) -> None:
+        import ray
+
+        if not ray.get_runtime_context().runtime_env.get("working_dir"):
+            with contextlib.suppress(OSError):  # Another host may not have it.
+                os.chdir(folder)  # So that a relative path means what it does in the caller.
+        sys.path += [path for path in import_paths if path not in sys.path]
+        sys.meta_path.insert(0, Shipped(modules))
+        run_worker(admit_caller(self._door), **settings)

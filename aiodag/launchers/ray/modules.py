@@ -1,0 +1,96 @@
+"""Takes the user's own Python modules to hosts that do not have them. Installed packages are not sent."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+_MOST_BYTES = 32 << 20
+"""Of modules that the caller has not imported, but that lie beside those which it has."""
+
+
+class Source(NamedTuple):
+    file: str
+    text: bytes
+
+
+def collect() -> dict[str, Source]:
+    installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    loaded = {}
+    for name, module in sys.modules.copy().items():
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.isabs(file) and file.endswith(".py"):  # noqa: SIM102
+            if not (file.startswith(installed) or "site-packages" in file or name.partition(".")[0] == "aiodag"):
+                loaded[name] = Path(file)
+    sources: dict[str, Source] = {}
+    room = _MOST_BYTES
+    for name, path in [*loaded.items(), *_neighbours(loaded)]:
+        if name not in sources and not name.startswith("__") and (name in loaded or room > 0):
+            with contextlib.suppress(OSError):
+                sources[name] = Source(str(path), path.read_bytes())
+                room -= len(sources[name].text)
+    for name in list(sources):
+        while (name := name.rpartition(".")[0]) and name not in sources:  # A package with no __init__.py.
+            sources[name] = Source(os.path.join(*name.split("."), "__init__.py"), b"")
+    return sources
+
+
+def _neighbours(loaded: dict[str, Path]) -> Iterator[tuple[str, Path]]:
+    """What a method could import once it runs: the rest of each package, and what lies beside a script."""
+    for name, path in loaded.items():
+        if "." not in name and path.name == "__init__.py":
+            yield from _package(name, path.parent)
+    for folder in {path.parent for name, path in loaded.items() if "." not in name and path.name != "__init__.py"}:
+        for path in [*folder.glob("*.py"), *folder.glob("*/__init__.py")]:
+            name = path.parent.name if path.name == "__init__.py" else path.stem
+            if name.isidentifier() and name not in sys.modules:
+                spec = importlib.util.find_spec(name)
+                if spec and spec.origin == str(path):
+                    yield from _package(name, path.parent) if path.name == "__init__.py" else [(name, path)]
+
+
+def _package(name: str, folder: Path) -> Iterator[tuple[str, Path]]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = filter(str.isidentifier, folders)
+        for path in (Path(parent, file) for file in files if file.endswith(".py")):
+            yield ".".join([name, *path.relative_to(folder).with_suffix("").parts]).removesuffix(".__init__"), path
+
+
+class Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """A file that this host has, with the same text, is used instead, so that data beside it can be found."""
+
+    def __init__(self, sources: dict[str, Source]) -> None:
+        self.sources = sources
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if (source := self.sources.get(name)) is None:
+            return None
+        own = importlib.machinery.PathFinder.find_spec(name, path)
+        if own and (Path(own.origin).read_bytes() if own.origin else b"") == source.text:
+            return own
+        folders = [os.path.dirname(source.file)] if source.file.endswith("__init__.py") else None
+        return importlib.util.spec_from_file_location(
+            name,
+            source.file,
+            loader=self,
+            submodule_search_locations=(own and own.submodule_search_locations) or folders,
+        )
+
+    def exec_module(self, module: ModuleType) -> None:
+        file, text = self.sources[module.__name__]
+        # For tracebacks. With no time of change, it is never checked against the disk.
+        linecache.cache[file] = (len(text), None, importlib.util.decode_source(text).splitlines(keepends=True), file)
+        exec(compile(text, file, "exec", dont_inherit=True), vars(module))

@@ -1,0 +1,90 @@
+"""Chooses a node for each process: neighbouring stages together where they fit, and replicas apart. Pure."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aiodag.launchers.base import Seat
+from aiodag.launchers.gpus import NO_GPU_ADVICE
+
+Resources = Mapping[str, float]
+
+_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    total: Resources
+    free: Resources
+    is_here: bool = False
+    is_shunned: bool = False
+
+
+def _fits(demand: Resources, room: Resources) -> bool:
+    return all(amount <= room.get(name, 0) + _SLACK for name, amount in demand.items())
+
+
+def less(room: Resources, demand: Resources) -> Resources:
+    return {name: amount - demand.get(name, 0) for name, amount in room.items()}
+
+
+def choose_nodes(
+    demands: Mapping[Seat, Resources], nodes: Sequence[Node], placed: Mapping[Seat, str]
+) -> dict[Seat, str]:
+    """`demands` is in the order of the stages, and `placed` holds earlier choices. What fits nowhere is left out."""
+    in_lanes = sorted(demands, key=lambda seat: seat.replica)
+    largest_first = sorted(
+        in_lanes, key=lambda seat: [-demands[seat].get(name, 0) for name in ("GPU", "CPU", "memory")]
+    )
+    return max((_in_turn(order, demands, nodes, placed) for order in (in_lanes, largest_first)), key=len)
+
+
+def _in_turn(
+    seats: Sequence[Seat], demands: Mapping[Seat, Resources], nodes: Sequence[Node], placed: Mapping[Seat, str]
+) -> dict[Seat, str]:
+    free = {node.id: node.free for node in nodes}
+    chosen: dict[Seat, str] = {}
+
+    def drawbacks(node: Node, seat: Seat, lane: Sequence[Seat]) -> tuple[int, ...]:
+        everyone = {**placed, **chosen}
+        siblings = sum(o.actor is seat.actor and o.replica != seat.replica for o in everyone if everyone[o] == node.id)
+        room, stages = free[node.id], 0
+        while stages < len(lane) and _fits(demands[lane[stages]], room):
+            room, stages = less(room, demands[lane[stages]]), stages + 1
+        # One that restarts goes back to where it was.
+        neighbours = [each for other, each in chosen.items() if other.replica == seat.replica] or [placed.get(seat, "")]
+        # A head or a front end that offers nothing is asking not to be given work.
+        offers_nothing = not (node.total.get("CPU") or node.total.get("GPU"))
+        return node.is_shunned, offers_nothing, siblings, node.id != neighbours[-1], -stages, not node.is_here
+
+    for index, seat in enumerate(seats):
+        lane = [each for each in seats[index:] if each.replica == seat.replica]
+        if able := [node for node in nodes if _fits(demands[seat], free[node.id])]:
+            best = chosen[seat] = min((drawbacks(node, seat, lane), node.id) for node in able)[1]
+            free[best] = less(free[best], demands[seat])
+    return chosen
+
+
+def describe(resources: Resources) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "nothing"
+
+
+def shortage(demands: Mapping[Seat, Resources], nodes: Sequence[Node]) -> str:
+    """Why these do not fit into what the nodes have free."""
+    wanted: Counter[str] = Counter()
+    for seat, demand in demands.items():
+        wanted.update(demand)
+        if not any(_fits(demand, node.free) for node in nodes):
+            lacks_gpus = "GPU" in demand and not any(node.total.get("GPU") for node in nodes)
+            advice = NO_GPU_ADVICE if lacks_gpus else ""
+            return f"{seat.name} asks for {describe(demand)}, but {_offers(nodes, demand)}{advice}"
+    names = ", ".join(seat.name for seat, demand in demands.items() if demand)
+    return f"the actors ({names}) ask for {describe(wanted)} in all, but {_offers(nodes, wanted)}"
+
+
+def _offers(nodes: Sequence[Node], demand: Resources) -> str:
+    offers = Counter(describe({name: max(node.free.get(name, 0), 0) for name in demand}) for node in nodes)
+    return " and ".join(f"{n} Ray {'node has' if n == 1 else 'nodes have'} {offer}" for offer, n in offers.items())

@@ -1,0 +1,136 @@
+"""Three hosts on a bridge with no route out, and faults between them. It must run in a network namespace of its own.
+
+It prints one line of JSON for each fault.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from benchmarks.private_ray import private_home, ray_node
+
+# Inside the namespaces, hosts must use their own addresses.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+del os.environ["GLOO_SOCKET_IFNAME"]
+
+import ray
+import torch
+
+import aiodag
+from tests.kit import Kit
+from tests.support import blocking_until, until
+
+HEAD, WORKERS = "10.77.0.1", ["10.77.0.2", "10.77.0.3"]
+
+
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def port_of(address):
+    return f"port{address[-1]}"
+
+
+def add_host(stack, address):
+    """Gives the prefix of a command that runs there."""
+    holder = stack.enter_context(
+        subprocess.Popen(["unshare", "-n", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    )
+    holder.stdout.readline()
+    prefix = f"nsenter -t {holder.pid} -n"
+    shell(f"ip link add {port_of(address)} type veth peer name eth0 netns {holder.pid}")
+    shell(f"ip link set {port_of(address)} master bridge0 up")
+    shell(f"{prefix} sh -c 'ip link set lo up && ip addr add {address}/24 dev eth0 && ip link set eth0 up'")
+    return prefix.split()
+
+
+def start_cluster(stack):
+    """Gives each worker's process group."""
+    shell("ip link set lo up && ip link add bridge0 address 02:00:00:00:00:01 type bridge")
+    shell(f"ip addr add {HEAD}/24 dev bridge0 && ip link set bridge0 up")
+    os.environ.update(stack.enter_context(private_home()))
+    ray.init(address="local", num_cpus=0, _node_ip_address=HEAD, include_dashboard=False, log_to_driver=False)
+    stack.callback(ray.shutdown)
+    options = [f"--address={ray.get_runtime_context().gcs_address}", "--num-cpus=2"]
+    groups = {
+        address: stack.enter_context(
+            ray_node({}, *options, f"--node-ip-address={address}", prefix=add_host(stack, address))
+        )
+        for address in WORKERS
+    }
+    blocking_until(lambda: len(ray.nodes()) == 3)
+    return groups
+
+
+@aiodag.actor
+class Ranked:
+    def total(self, value):
+        torch.distributed.all_reduce(value)
+        return value
+
+
+async def across_hosts():
+    with aiodag.InputNode() as inp:
+        total = Ranked.options(ranks=2, num_cpus=1.5).bind().total.bind(inp)
+        pair = [Kit.options(num_cpus=0.5).bind().echo.bind(total) for _ in range(2)]
+        graph = aiodag.MultiOutputNode(aiodag.collective.allreduce.bind(pair))
+    async with aiodag.compile(graph) as dag:
+        assert all(each.eq(4).all() for each in await dag.execute(torch.ones(300_000)))
+
+
+async def under_fault(name, apply, undo=lambda address: None):
+    # Two replicas are spread, and a request through both actors then often crosses between the workers.
+    first, second = Kit.options(replicas=2).bind(), Kit.bind()
+    with aiodag.InputNode() as inp:
+        graph = second.echo.bind(first.echo.bind(inp))
+
+    async def addresses():
+        return {each for actor in (first, second) for each in await dag.call(actor.apply, ray.util.get_node_ip_address)}
+
+    async with aiodag.compile(graph) as dag:
+        assert await addresses() == set(WORKERS)
+        (victim,) = await dag.call(second.apply, ray.util.get_node_ip_address)
+        apply(victim)
+        started = time.monotonic()
+        if name == "idle partition":
+            await until(lambda: not dag.stats().ready)
+        else:
+            results = await asyncio.gather(*map(dag.execute, [bytes(1 << 20)] * 4), return_exceptions=True)
+            assert {type(each) for each in results} - {bytes} == {aiodag.ActorDiedError}, results
+        noticed = time.monotonic() - started
+        await until(lambda: dag.stats().ready and all(all(each.pids) for each in dag.stats().actors.values()))
+        assert await asyncio.gather(*map(dag.execute, range(8))) == list(range(8))
+        figures = {
+            "fault": name,
+            "noticed": noticed,
+            "back": time.monotonic() - started,
+            "hosts": len(await addresses()),
+        }
+        print(json.dumps(figures), flush=True)
+        undo(victim)
+
+
+def isolate(setting):
+    return lambda _: [shell(f"bridge link set dev {port_of(each)} isolated {setting}") for each in WORKERS]
+
+
+def plug(setting):
+    return lambda address: shell(f"ip link set {port_of(address)} {setting}")
+
+
+async def main(groups):
+    await across_hosts()
+    await under_fault("cut between workers", isolate("on"), isolate("off"))
+    await under_fault("partition", plug("nomaster"), plug("master bridge0"))
+    await under_fault("idle partition", plug("nomaster"), plug("master bridge0"))
+    await under_fault("killed node", lambda address: os.killpg(groups[address], signal.SIGKILL))
+
+
+if __name__ == "__main__":
+    with contextlib.ExitStack() as stack:
+        asyncio.run(asyncio.wait_for(main(start_cluster(stack)), float(sys.argv[1])))

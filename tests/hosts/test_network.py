@@ -1,0 +1,25 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+# Its own processes and /proc too, so that nothing can outlive it.
+PRIVATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+@pytest.mark.timeout(400)
+def test_cut_links_partitions_and_a_killed_node_between_real_addresses():
+    trial = "ip link add a type veth peer name b && ip link add c type bridge && bridge link && nsenter --version"
+    if subprocess.run([*PRIVATE, "sh", "-c", trial], capture_output=True).returncode:
+        pytest.skip("network namespaces are not allowed here, or iproute2 is missing")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "loadtest")])}
+    command = [*PRIVATE, sys.executable, "-m", "tests.hosts.network", "300"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    faults = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    assert [each["hosts"] for each in faults] == [1, 1, 1, 1]

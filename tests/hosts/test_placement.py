@@ -1,0 +1,49 @@
+"""The choice of nodes, with no cluster."""
+
+from aiodag.driver.replicas import seats_for
+from aiodag.launchers.ray.placement import Node, choose_nodes, shortage
+from tests.kit import Kit
+
+
+def demands(*gpus, replicas=1):
+    actors = [(Kit.options(replicas=replicas).bind(), amount) for amount in gpus]
+    return {
+        seat: {"GPU": amount} if amount else {}
+        for index, (actor, amount) in enumerate(actors)
+        for (seat,) in seats_for(actor, f"s{index}")
+    }
+
+
+def nodes(**gpus):
+    resources = {name: {"GPU": count, "CPU": count} for name, count in gpus.items()}
+    return [
+        Node(name, each, each, is_here=name == "here", is_shunned=name == "lost") for name, each in resources.items()
+    ]
+
+
+def placed(wanted, cluster):
+    chosen = choose_nodes(wanted, cluster, {})
+    return [chosen.get(seat) for seat in wanted]
+
+
+def test_stages_go_where_most_of_them_fit_together():
+    assert placed(demands(0, 1, 1), nodes(here=1, big=2)) == ["big"] * 3
+    assert placed(demands(1, 1), nodes(big=4, here=2)) == ["here"] * 2
+
+
+def test_each_replica_gets_a_node_of_its_own_with_its_neighbours():
+    assert placed(demands(1, 1, replicas=2), nodes(here=4, other=4)) == ["here", "other"] * 2
+
+
+def test_packing_gives_way_to_fitting():
+    assert placed(demands(0.5, 2), nodes(here=2, small=1)) == ["small", "here"]
+
+
+def test_a_lost_node_or_one_that_offers_nothing_is_the_last_choice():
+    assert placed(demands(0), nodes(here=0, lost=4, other=1)) == ["other"]
+    assert placed(demands(2), nodes(here=0, lost=4, other=1)) == ["lost"]
+
+
+def test_a_shortage_is_named():
+    assert shortage(demands(1, 4), nodes(a=2, b=2)) == "s1 asks for 4 GPU, but 2 Ray nodes have 2 GPU"
+    assert shortage(demands(2, 2), nodes(a=3)) == "the actors (s0, s1) ask for 4 GPU in all, but 1 Ray node has 3 GPU"

@@ -1,0 +1,183 @@
+"""A Ray cluster of two nodes. They share this machine, and are linked as two hosts would be."""
+
+import asyncio
+import ctypes
+import importlib
+import os
+import signal
+import sys
+
+import numpy
+import psutil
+import pytest
+import torch
+
+import aiodag
+from aiodag.launchers.ray import launcher as ray_launcher
+from benchmarks.private_ray import second_node
+from tests.kit import Kit
+from tests.support import idle, until
+
+FAR = {"resources": {"far": 1}}
+
+
+@pytest.fixture(scope="module")
+def far(ray_cluster):
+    with second_node(ray_cluster) as node:
+        yield node
+
+
+@aiodag.actor
+class Placed(Kit):
+    def node(self):
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
+
+    def total(self, value):
+        torch.distributed.all_reduce(value)
+        return value
+
+
+def chain(*actors):
+    with aiodag.InputNode() as inp:
+        node = inp
+        for actor in actors:
+            node = actor.echo.bind(node)
+    return node
+
+
+@pytest.fixture(scope="module")
+async def spread(far):
+    """One actor on the caller's node, and two on the other."""
+    actors = [Kit.options(name=name, ray_options=FAR if name != "a" else {}).bind() for name in "abc"]
+    async with aiodag.compile(chain(*actors, actors[0], actors[2])) as dag:
+        yield actors, dag
+
+
+def connections(one, other):
+    ends = {each.laddr for each in psutil.Process(other).net_connections("tcp")}
+    return sum(each.raddr in ends for each in psutil.Process(one).net_connections("tcp"))
+
+
+async def test_each_edge_picks_its_way(spread):
+    _, dag = spread
+    values = [numpy.arange(size) for size in (0, 5, 9000, 5_000_000, 3)] + [[numpy.full(8193, n) for n in range(600)]]
+    for value, result in zip(values, await asyncio.gather(*map(dag.execute, values)), strict=True):
+        assert numpy.array_equal(value, result)
+    a, b, c = (dag.stats().actors[name].pid for name in "abc")
+    assert [connections(a, b), connections(a, c), connections(b, c), connections(os.getpid(), a)] == [1, 1, 0, 0]
+
+
+async def test_a_large_value_keeps_moving_and_stays_captured_while_its_sender_computes(spread, journal):
+    (a, b, _), _ = spread
+
+    def spoil(array):
+        array += 1
+        journal.block_until("0")
+
+    with aiodag.InputNode():
+        array = a.apply.bind(numpy.zeros, 10_000_000, "i4")
+        graph = b.note.bind(journal, b.apply.bind(numpy.max, array))
+        a.apply.bind(spoil, array)
+    async with aiodag.compile(graph) as dag:
+        assert await dag.execute() == 0
+
+
+async def test_streams_and_cancellation_cross_hosts(spread, journal):
+    (a, b, _), _ = spread
+    with aiodag.InputNode():
+        graph = a.add.bind(b.endless.bind(journal))
+    async with aiodag.compile(graph) as dag:
+        stream = dag.stream()
+        assert [await anext(stream) for _ in range(100)] == list(range(1, 101))
+        await stream.aclose()
+        await journal.sees("closed")
+        await idle(dag)
+
+
+async def test_collectives_transfers_and_barriers_cross_hosts(spread):
+    actors, _ = spread
+    with aiodag.InputNode() as inp:
+        sums = aiodag.collective.allreduce.bind([each.add.bind(inp, rank) for rank, each in enumerate(actors)])
+        met = [each.apply_async.bind(aiodag.barrier, ["a", "b", "c"]) for each in actors]
+        moved = actors[1].echo.bind(sums[0].with_type_hint(aiodag.TorchTensorType(transport="gloo")))
+        graph = aiodag.MultiOutputNode([moved, *sums, *met])
+    async with aiodag.compile(graph) as dag:
+        results = await dag.execute(torch.ones(100_000))
+    assert [set(each.tolist()) for each in results[:4]] + results[4:] == [{6}] * 4 + [None] * 3
+
+
+async def test_a_reader_too_busy_to_read_is_not_taken_for_dead(spread):
+    (a, b, _), dag = spread
+    before = dag.stats().actors["b"].restarts
+    with aiodag.InputNode():
+        graph = b.apply.bind(lambda _: ctypes.PyDLL(None).sleep(7), a.echo.bind(1))
+    async with aiodag.compile(graph) as blocking:
+        blocked = blocking.execute()
+        await until(lambda: blocking.stats().waiting)
+        assert len(await dag.execute(bytes(64 << 20))) == 64 << 20
+        await blocked
+    assert dag.stats().actors["b"].restarts == before
+
+
+async def test_an_actor_on_another_host_is_restarted(spread):
+    _, dag = spread
+    os.kill(dag.stats().actors["b"].pid, signal.SIGKILL)
+    await until(lambda: not dag.stats().ready)
+    assert await dag.execute(1) == 1
+
+
+async def test_neighbours_are_packed_replicas_spread_and_ranks_may_span_hosts(far):
+    stages = [Placed.options(num_cpus=cpus).bind() for cpus in (0, 1, 1, 1)]
+    pair = Placed.options(replicas=2).bind()
+    async with aiodag.compile(chain(*stages, pair)) as dag:
+        assert [await dag.call(each.node) == [far] for each in stages] == [False, False, False, True]
+        assert len(set(await dag.call(pair.node))) == 2
+        with pytest.raises(aiodag.GraphError, match=r"Placed asks for 2 CPU, but 1 Ray node has [01] CPU and 1"):
+            await aiodag.compile(chain(Placed.options(num_cpus=2).bind()))
+    with aiodag.InputNode() as inp:
+        graph = Placed.options(ranks=2, num_cpus=2).bind().total.bind(inp)
+    async with aiodag.compile(graph) as dag:
+        assert (await dag.execute(torch.ones(50_000))).eq(2).all()
+
+
+async def test_a_placement_group_is_honoured_and_a_wait_is_not_silent(far, monkeypatch, caplog):
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    group = ray.util.placement_group([{"far": 100}])
+    try:
+        options = FAR | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
+        async with aiodag.compile(chain(actor := Placed.options(ray_options=options).bind())) as dag:
+            assert await dag.call(actor.node) == [far]
+            monkeypatch.setattr(ray_launcher, "_PLACEMENT_SECONDS", 1)
+            monkeypatch.setattr(ray_launcher, "_PLACEMENT_NOTICE_SECONDS", 0.2)
+            with pytest.raises(aiodag.GraphError, match="Kit asks for 1 far, but 2 Ray nodes have 0 far free"):
+                await aiodag.compile(chain(Kit.options(ray_options=FAR).bind()))
+            assert "Kit waits for Ray: Kit asks for 1 far" in caplog.text
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+async def test_the_users_modules_reach_a_host_that_lacks_them(far, tmp_path, monkeypatch):
+    files = {
+        "shipped/stages.py": "import aiodag\n@aiodag.actor\nclass Stage:\n"
+        "    def echo(self, value):\n        from .late import TWO\n        return TWO / value\n",
+        "shipped/__init__.py": "",
+        "shipped/late.py": "TWO = 2\n",
+    }
+    (tmp_path / "shipped").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    stage = importlib.import_module("shipped.stages").Stage.options(ray_options=FAR).bind()
+    async with aiodag.compile(chain(stage)) as dag:
+        (tmp_path / "shipped").rename(tmp_path / "gone")
+        os.kill(dag.stats().actors["Stage"].pid, signal.SIGKILL)
+        await until(lambda: not dag.stats().ready)
+        assert await dag.execute(1) == 2
+        with pytest.raises(ZeroDivisionError) as caught:
+            await dag.execute(0)
+    assert "return TWO / value" in str(caught.value.__cause__)
+    del sys.modules["shipped"], sys.modules["shipped.stages"]
