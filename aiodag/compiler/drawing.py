@@ -1,12 +1,40 @@
-"""Draws a plan as text or as a Mermaid flowchart."""
+"""Draws a plan as text, as plain data of nodes and arrows, or as a Mermaid flowchart of that data."""
 
 from __future__ import annotations
 
 import re
 import textwrap
 from collections.abc import Iterator
+from typing import Literal, NotRequired, TypedDict
 
 from aiodag.compiler import plan as plans
+
+_IN_PROCESS = "in process"
+_MERMAID_ARROWS = {"value": "-->", "stream": "==>", "after": "-.->"}
+
+
+class Node(TypedDict):
+    name: str
+    """A call's is the one that it has in `dag.stats().nodes`."""
+    kind: Literal["input", "call", "output", "flow"]
+    label: str
+    actor: NotRequired[str]
+
+
+class Arrow(TypedDict):
+    source: str
+    target: str
+    kind: Literal["value", "stream", "after"]
+    transport: str | None
+    """As planned: the launcher may put TCP in the place of shared memory. An `after` carries nothing."""
+
+
+class Diagram(TypedDict):
+    """A node comes after all that it reads. A flow is one node, with a diagram for each of its graphs."""
+
+    nodes: list[Node]
+    arrows: list[Arrow]
+    graphs: dict[str, Diagram]
 
 
 def text(plan: plans.Plan) -> str:
@@ -52,7 +80,7 @@ def _kind(call: plans.Call) -> str:
 
 def _transport(edge: plans.Edge) -> str:
     if edge.sender == edge.receiver:
-        return "in process"
+        return _IN_PROCESS
     return "cuda_ipc on one GPU, else nccl" if edge.transport == "auto" else edge.transport
 
 
@@ -75,33 +103,58 @@ def _waited_for(plan: plans.GraphPlan, call: plans.Call) -> list[int]:
     return sorted(call.needs - read - {plans.INPUT})
 
 
-def mermaid(plan: plans.Plan) -> str:
-    return "\n".join(["flowchart LR", *(f"  {line}" for line in _flowchart(plan, "n"))])
-
-
-def _flowchart(plan: plans.Plan, prefix: str) -> Iterator[str]:
-    """Values are plain arrows, streams thick ones, and `after` dotted ones."""
+def diagram(plan: plans.Plan, prefix: str = "") -> Diagram:
     if isinstance(plan, plans.FlowPlan):
-        yield f"{prefix}([{_quoted(f'{plan.flow.name}({plan.inputs})')}])"
-        for index, (name, inner) in enumerate(plan.graphs.items()):
-            yield f"subgraph {prefix}_g{index}[{_quoted(name)}]"
-            yield from (f"  {line}" for line in _flowchart(inner, f"{prefix}_{index}_"))
-            yield "end"
-            yield f"{prefix} <--> {prefix}_g{index}"
-        return
+        flow = Node(name=f"{prefix}flow", kind="flow", label=f"{plan.flow.name}({plan.inputs})")
+        graphs = {name: diagram(inner, f"{prefix}{name}/") for name, inner in plan.graphs.items()}
+        return Diagram(nodes=[flow], arrows=[], graphs=graphs)
     assert isinstance(plan, plans.GraphPlan)
-    yield f"{prefix}{plans.INPUT}([{_quoted(f'input({plan.inputs})')}])"
+    actors = list(plan.actors.values())
+    nodes = [Node(name=f"{prefix}input", kind="input", label=f"input({plan.inputs})")]
+    nodes += [
+        Node(name=prefix + each.name, kind="call", label=each.name, actor=actors[each.place]) for each in plan.calls
+    ]
+    nodes.append(Node(name=f"{prefix}output", kind="output", label="output"))
+
+    def carrying(edge: plans.Edge, target: Node) -> Arrow:
+        source = nodes[edge.source]["name"]
+        return Arrow(
+            source=source, target=target["name"], kind="stream" if edge.stream else "value", transport=_transport(edge)
+        )
+
+    arrows = []
     for call in plan.calls:
-        yield f"{prefix}{call.number}[{_quoted(call.name)}]"
-        for edge in _read_by(plan, call):
-            label = "" if edge.transport == "shm" else f"|{_quoted(_transport(edge))}|"
-            yield f"{prefix}{edge.source} {'==>' if edge.stream else '-->'}{label} {prefix}{call.number}"
+        target = nodes[call.number]
+        arrows += [carrying(edge, target) for edge in _read_by(plan, call)]
         for source in _waited_for(plan, call):
-            yield f"{prefix}{source} -.-> {prefix}{call.number}"
-    yield f'{prefix}out(["output"])'
-    for edge in plan.edges:
-        if edge.receiver == plans.CALLER:
-            yield f"{prefix}{edge.source} {'==>' if edge.stream else '-->'} {prefix}out"
+            arrows.append(Arrow(source=nodes[source]["name"], target=target["name"], kind="after", transport=None))
+    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == plans.CALLER]
+    return Diagram(nodes=nodes, arrows=arrows, graphs={})
+
+
+def mermaid(plan: plans.Plan) -> str:
+    return "\n".join(["flowchart LR", *(f"  {line}" for line in _flowchart(diagram(plan), "n"))])
+
+
+def _flowchart(drawn: Diagram, prefix: str) -> Iterator[str]:
+    """Values are plain arrows, streams thick ones, and `after` dotted ones."""
+    ids: dict[str, str] = {}
+    for number, node in enumerate(drawn["nodes"]):
+        ids[node["name"]] = own = prefix + {"flow": "", "output": "out"}.get(node["kind"], str(number))
+        is_call, label = node["kind"] == "call", _quoted(node["label"])
+        yield f"{own}[{label}]" if is_call else f"{own}([{label}])"
+        for arrow in drawn["arrows"]:
+            if arrow["target"] == node["name"]:
+                transport = arrow["transport"]
+                note = (
+                    f"|{_quoted(transport)}|" if is_call and transport and transport not in ("shm", _IN_PROCESS) else ""
+                )
+                yield f"{ids[arrow['source']]} {_MERMAID_ARROWS[arrow['kind']]}{note} {own}"
+    for index, (name, inner) in enumerate(drawn["graphs"].items()):
+        yield f"subgraph {prefix}_g{index}[{_quoted(name)}]"
+        yield from (f"  {line}" for line in _flowchart(inner, f"{prefix}_{index}_"))
+        yield "end"
+        yield f"{prefix} <--> {prefix}_g{index}"
 
 
 def _quoted(label: str) -> str:

@@ -150,7 +150,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Plan:
-    """What will run. `str()` and `mermaid()` draw it."""
+    """What will run. `str()`, `mermaid()` and `diagram()` draw it."""
 
     inputs: Inputs
     streams: bool
@@ -166,6 +166,10 @@ class Plan:
     def stages(self) -> list[Actor]:
         """The actors, in the order of their first calls."""
         raise NotImplementedError
+
+    def diagram(self) -> drawing.Diagram:
+        """Its nodes and arrows, as dicts and lists."""
+        return drawing.diagram(self)
 
     def mermaid(self) -> str:
         return drawing.mermaid(self)
