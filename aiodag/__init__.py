@@ -23,6 +23,7 @@ from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
 from aiodag.graph.rounds import ReduceOp
 from aiodag.graph.skipping import SKIP
 from aiodag.launchers.ray.attached import attach
+from aiodag.logs import request_id
 from aiodag.worker.barriers import barrier
 
 __all__ = [
@@ -52,5 +53,6 @@ __all__ = [
     "either",
     "flow",
     "plan",
+    "request_id",
     "whole",
 ]

@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Protocol, Self
 
 from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
@@ -32,6 +33,12 @@ class Way(Protocol):
     def send(self, kind: int, graph: int = 0, request: int = 0, edge: int = 0, payload: Any = None) -> None: ...
 
     def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int: ...
+
+
+class Meter:
+    """Counts what an edge carries, for all requests."""
+
+    bytes = 0
 
 
 def _cost(size: int) -> int:
@@ -162,12 +169,13 @@ class Inbox:
 
 
 class _Entry:
-    __slots__ = ("cost", "item", "readers")
+    __slots__ = ("cost", "item", "readers", "since")
 
     def __init__(self, item: Any, cost: int, readers: int) -> None:
         self.item = item
         self.cost = cost
         self.readers = readers
+        self.since = perf_counter()
 
 
 class Reader:
@@ -200,6 +208,12 @@ class Reader:
     def is_local(self) -> bool:
         """Whether items come by reference, so that reading the next lets the writer change this one."""
         return not isinstance(self._inbox, LinkInbox)
+
+    @property
+    def arrived_at(self) -> float:
+        """Of the item that was just read."""
+        assert self._current is not None
+        return self._current.since
 
     def finish_item(self) -> None:
         if (entry := self._current) is not None:
@@ -238,13 +252,16 @@ class LocalWriter(Writer):
 class LinkWriter(Writer):
     """The sending end, over a link. Items are put packed. CREDIT frames go to `refund`, and LEFT to `desert`."""
 
-    def __init__(self, link: Way, address: Address) -> None:
+    def __init__(self, link: Way, address: Address, meter: Meter) -> None:
         super().__init__(CAPACITY)
+        self._meter = meter
         self._link = link
         self._address = address
 
     def _send(self, item: Any) -> int:
-        return _cost(self._link.send_value(ITEM, *self._address, item))
+        size = self._link.send_value(ITEM, *self._address, item)
+        self._meter.bytes += size
+        return _cost(size)
 
     def begin(self) -> None:
         self._link.send(BEGIN, *self._address)

@@ -13,6 +13,7 @@ BEGIN: Final = 1  # a stream's producer has started, so a LEFT will find it from
 ITEM: Final = 2  # the parts of one item of a stream
 END: Final = 3  # the stream has no more items; and how it ended
 TENSORS: Final = 4  # which buffers of the VALUE or ITEM before it come by the edge's own transport
+TAG: Final = 9  # before all else, for a request that has a name or a trace: those, pickled
 
 # Back along an edge.
 TAKEN: Final = 5  # a large VALUE, of this many bytes, no longer waits for a busy actor
@@ -39,17 +40,19 @@ INSTALL: Final = 34  # a graph's program
 UNINSTALL: Final = 35
 DISBAND: Final = 36  # abort a graph's process groups
 STOP: Final = 37
+RECORD: Final = 38  # answered, after this many seconds, by the calls that ran meanwhile
 
 # From an actor to the caller. `edge` holds a ticket where an answer is due.
 READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
 ARRIVE: Final = 41  # a call waits at a barrier
 WITHDRAW: Final = 42  # it no longer does
 BROKEN: Final = 43  # a process group failed, and why
-FIGURES: Final = 44  # what a graph's calls have done since the last, for `stats()`
+FIGURES: Final = 44  # for `stats()`: what a graph's calls have done since the last or, with no graph, busy seconds
 REPLY: Final = 45  # a value, or a packed exception
 DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
 PROGRESS: Final = 47  # from the reporter, which answers a PROBE
 SEVERED: Final = 48  # the link to the actor whose number is in `edge` is closed or cut
+SPAN: Final = 49  # a call of a traced request has ended
 
 # From the caller to a courier.
 GO: Final = 50

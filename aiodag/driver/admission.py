@@ -12,6 +12,7 @@ from typing import Any
 
 from aiodag.driver.requests import Request
 from aiodag.errors import ClosedError, OverloadedError
+from aiodag.logs import request_id
 
 _LET_GO_SECONDS = 5.0
 """How long a drain waits for calls whose requests have failed or been cancelled."""
@@ -54,7 +55,7 @@ class Admission:
     def enter(self, request: Request, values: Sequence[Any], *, hold: bool = False) -> None:
         """Start, queue or fail `request`. One that is held goes no further until `resume`."""
         request.admission = self
-        request.id = next(_ids)
+        request.id = request_id.get() or next(_ids)
         request.since = perf_counter()
         if self.on_enter is not None:
             self.on_enter(request)

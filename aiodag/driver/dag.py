@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from time import perf_counter
 from typing import Any, Self
 
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.compiler.planner import make_plan, plan_one_call
+from aiodag.driver import timeline
 from aiodag.driver.admission import Admission
 from aiodag.driver.fleet import Lease
 from aiodag.driver.flows import OpenFlow
@@ -17,7 +19,7 @@ from aiodag.driver.graphs import OpenGraph
 from aiodag.driver.meetings import Directory
 from aiodag.driver.options import Options
 from aiodag.driver.sequences import Sequence
-from aiodag.driver.stats import NodeStats, Stats, actor_stats, node_stats, waiting_at_entrance
+from aiodag.driver.stats import Stats, actor_stats, edge_stats, node_stats, waiting_at_entrance
 from aiodag.driver.streams import Stream
 from aiodag.driver.together import all_or_none
 from aiodag.driver.watch import Waiting
@@ -215,34 +217,44 @@ class Dag:
 
     def stats(self) -> Stats:
         if self._loop is None:
-            return Stats(0, 0, False, {}, {}, [])
-        nodes = self._node_stats()
+            return Stats(0, 0, False, {}, {}, [], [])
+        graphs = list(self._open_graphs(""))
+        nodes = {name: each for prefix, graph in graphs for name, each in node_stats(graph, prefix).items()}
+        edges = [each for prefix, graph in graphs for each in edge_stats(graph, prefix)]
         actors = {name: actor_stats(name, replicas, nodes) for name, replicas in self._directory.values()}
         ready = self._is_ready() and all(actor.alive for actor in actors.values())
-        return Stats(len(self._admission.inflight), self._admission.queued, ready, nodes, actors, self._waiting())
+        admission = self._admission
+        return Stats(
+            len(admission.inflight), admission.queued, ready, nodes, actors, self._waiting(perf_counter()), edges
+        )
 
-    def _waiting(self) -> list[Waiting]:
-        found = waiting_at_entrance(self._admission, self._target)
+    async def record(self, seconds: float) -> dict[str, Any]:
+        """What the actors do in the next seconds. Saved as JSON, it opens in Perfetto, with a track for each."""
+        self._own_loop()
+        replicas = [each for actor in self.plan.stages() for each in self._directory[actor][1]]
+        return await timeline.record(replicas, seconds)
+
+    def _waiting(self, now: float) -> list[Waiting]:
+        found = waiting_at_entrance(self._admission, self._target, now)
         if isinstance(self._target, OpenGraph):
-            found += [each for installation in self._target.installations for each in installation.watch.waiting()]
+            found += [each for installation in self._target.installations for each in installation.watch.waiting(now)]
         for name, graph in self._graphs.items():
-            found += [dataclasses.replace(each, node=each.node and f"{name}/{each.node}") for each in graph._waiting()]
-        found += [each for call in self._calls.values() if call.is_open for each in call._waiting()]
-        return sorted(found, key=lambda each: each.request)
+            found += [
+                dataclasses.replace(each, node=each.node and f"{name}/{each.node}") for each in graph._waiting(now)
+            ]
+        found += [each for call in self._calls.values() if call.is_open for each in call._waiting(now)]
+        return sorted(found, key=lambda each: -each.seconds)
 
     def _is_ready(self) -> bool:
         if isinstance(self._target, OpenGraph):
             return self.is_open and not self._admission.paused and self._target.loss is None
         return self.is_open and all(graph._is_ready() for graph in self._graphs.values())
 
-    def _node_stats(self) -> dict[str, NodeStats]:
+    def _open_graphs(self, prefix: str) -> Iterator[tuple[str, OpenGraph]]:
         if isinstance(self._target, OpenGraph):
-            return node_stats(self._target)
-        return {
-            f"{name}/{node}": figures
-            for name, graph in self._graphs.items()
-            for node, figures in graph._node_stats().items()
-        }
+            yield prefix, self._target
+        for name, graph in self._graphs.items():
+            yield from graph._open_graphs(f"{prefix}{name}/")
 
     async def close(self, timeout: float | None = None) -> None:
         """Let admitted requests end, then stop. Those left after `timeout` seconds fail with ClosedError."""

@@ -11,6 +11,7 @@ from aiodag import launchers
 from aiodag.channels import frames
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
+from aiodag.driver import tracing
 from aiodag.driver.barriers import Barriers
 from aiodag.driver.members import Member
 from aiodag.driver.replicas import Replica, seats_for
@@ -51,6 +52,10 @@ class Fleet:
             handle(link, kind, request, edge, payload)
         elif kind == frames.REPLY:
             self.by_link[link].on_reply(request, edge, payload)
+        elif kind == frames.SPAN:
+            tracing.export(self.by_link[link].name, payload)
+        elif kind == frames.FIGURES and not graph:
+            self.by_link[link].busy_seconds = payload
         elif kind == frames.SEVERED:
             self.by_link[link].on_severed(edge)
         elif kind == frames.DIVERGED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from aiodag.channels.channel import Inbox, LinkInbox, LocalWriter
 from aiodag.channels.failures import summarize, unreadable, unsendable
 from aiodag.channels.values import Packed, Payload, detach, unpack
 from aiodag.compiler.plan import CALLER, Edge, fill
+from aiodag.driver import tracing
 from aiodag.driver.remains import Remains
 from aiodag.driver.requests import Request
 from aiodag.errors import ActorDiedError, InvalidInputError
@@ -30,6 +32,7 @@ class GraphRequest(Request):
     items = 0
     """How many have come back, as a sign of progress."""
     _retries = 0
+    _tag: bytes | None = None
     _has_remains = False
     _late_error: Exception | None = None
     _late_timer: asyncio.TimerHandle | None = None
@@ -63,6 +66,8 @@ class GraphRequest(Request):
             values = (*values, self.sequence)
         if graph.retries and self.sequence is None:
             self._retries, starts_now = graph.retries, False
+        if graph.traces or type(self.id) is not int:
+            self._make_tag()
         packer = graph.hub.packer
         for edge, pick in graph.inputs:
             try:
@@ -79,6 +84,11 @@ class GraphRequest(Request):
                     self._unsent.append((edge, packed if starts_now else detach(packed)))
             except Exception as error:
                 raise unsendable(f"the input of {graph.plan.readers(edge)}", parts, error) from error
+
+    def _make_tag(self) -> None:
+        name = None if type(self.id) is int else str(self.id)
+        if (parent := tracing.current_parent() if self._graph.traces else None) or name:
+            self._tag = pickle.dumps((name, parent))
 
     def _check_hints(self, values: Sequence[Any]) -> None:
         for index, hint in self._graph.plan.input_hints:
@@ -109,7 +119,11 @@ class GraphRequest(Request):
             self._unsent = []
         try:
             for edge, packed in unsent:
-                route.links[edge.receiver].send_value(frames.VALUE, installation.number, number, edge.number, packed)
+                link = route.links[edge.receiver]
+                if self._tag is not None:
+                    link.send(frames.TAG, installation.number, number, 0, self._tag)
+                size = link.send_value(frames.VALUE, installation.number, number, edge.number, packed)
+                graph.edge_bytes[edge.number] += size
         except OSError as error:  # No memory or descriptor for a large value.
             self.fail(error)
         if not self._unfinished:

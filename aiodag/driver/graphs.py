@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize
 from aiodag.compiler.plan import CALLER, INPUT, GraphPlan
+from aiodag.driver import tracing
 from aiodag.driver.admission import Admission
 from aiodag.driver.fleet import Fleet
 from aiodag.driver.graph_requests import GraphRequest
@@ -48,7 +48,9 @@ class OpenGraph:
         self.current: Installation
         self.loss: str | None = None
         """Why no request can run any more."""
-        self.figures: dict[int, list[Any]] = defaultdict(lambda: [0, 0, 0.0])
+        self.figures: dict[int, list[Any]] = {call.number: [0, 0, 0.0, 0.0, 0] for call in plan.calls}
+        self.edge_bytes = {edge.number: 0 for edge in plan.edges}
+        self.traces = tracing.is_configured()
         self._admission = admission
         chosen = slice(None) if only_replica is None else slice(only_replica, only_replica + 1)
         self._replicas = [directory[actor][1][chosen] for actor in plan.actors]
@@ -106,9 +108,11 @@ class OpenGraph:
             route.installation.sequences -= 1
             route.installation.uninstall_if_unused()
 
-    def add_figures(self, figures: Mapping[int, Sequence[Any]]) -> None:
-        for call, added in figures.items():
+    def add_figures(self, figures: Mapping[str, Any]) -> None:
+        for call, added in figures["calls"].items():
             self.figures[call] = [old + new for old, new in zip(self.figures[call], added, strict=True)]
+        for edge, size in figures["bytes"].items():
+            self.edge_bytes[edge] += size
 
     async def _install(self) -> Installation:
         up = [[replica for replica in replicas if replica.leader] for replicas in self._replicas]

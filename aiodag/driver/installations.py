@@ -19,7 +19,7 @@ from aiodag.channels.channel import BROKEN_OFF, Way
 from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.link import Link
 from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
-from aiodag.compiler.plan import CALLER, Program
+from aiodag.compiler.plan import CALLER, Edge, Program
 from aiodag.driver import wiring
 from aiodag.driver.meetings import Meetings
 from aiodag.driver.members import Member
@@ -73,6 +73,8 @@ class Installation:
         self.number = next(_numbers)
         self.requests: dict[int, GraphRequest] = {}
         self.remains: dict[int, Remains] = {}
+        self.queued: dict[Link, dict[int, int]] = {}
+        """How many of each call wait for each process, as it last said."""
         self.sequences = 0
         self.retired = False
         self.breakage: str | None = None
@@ -122,6 +124,15 @@ class Installation:
             for replicas, members in zip(self._replicas, self.members, strict=True)
         ]
         return self._route(self.placement.route_through(picks))
+
+    def transport(self, edge: Edge) -> str:
+        """With replicas, "tcp" if any pair of them needs it."""
+        if edge.sender == edge.receiver:
+            return "in process"
+        ends = [place for place in (edge.sender, edge.receiver) if place != CALLER]
+        members = [member for place in ends for member in self.members[place]]
+        is_near = len({each.host for each in members}) == 1 if ends[1:] else all(each.link.is_local for each in members)
+        return self.placement.transports.get(edge.number, "shm" if is_near else "tcp")
 
     @property
     def usable(self) -> bool:
@@ -221,3 +232,4 @@ class Installation:
             self.watch.on_progress(ticket, payload)
         else:
             self._graph.add_figures(payload)
+            self.queued[link] = payload["queued"]

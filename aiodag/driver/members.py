@@ -54,6 +54,7 @@ class Member:
         self.pid: int | None = None
         self.gpu: str | None = None
         self.death: str | None = None
+        self.busy_seconds = 0.0
         self._seat = seat
         self._blueprint: bytes | None = None
         self._grounds = grounds

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 class Remains:
     """Takes the request's place in its installation until every actor has let go of it, and then calls `on_gone`."""
 
-    def __init__(self, route: Route, number: int, request_id: int, since: float, on_gone: Callable[[], None]) -> None:
+    def __init__(
+        self, route: Route, number: int, request_id: int | str, since: float, on_gone: Callable[[], None]
+    ) -> None:
         self.route = route
         self.id = request_id
         self.since = since

@@ -53,6 +53,7 @@ class Replica:
         self.watchers: set[Callable[[], None]] = set()
         """Told when it comes up, goes down or is lost."""
         self._seats = seats
+        self._busy_before = 0.0
         self._grounds = grounds
         self._members: list[Member] = []
         self._start_error: Exception | None = None
@@ -61,6 +62,10 @@ class Replica:
         self._stopping = False
         self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")
         self.life.add_done_callback(lambda _: self._lose(f"the actor {self.name} was stopped"))
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._busy_before + sum(member.busy_seconds for member in self._members[:1])
 
     async def started(self) -> None:
         while self.leader is None:
@@ -103,6 +108,7 @@ class Replica:
         self._ending.clear()
         if self.restarts:
             await grounds.launcher.prepare(self._seats, is_restart=True)
+        self._busy_before = self.busy_seconds
         self._members = members = [Member(seat, grounds, self._on_death) for seat in self._seats]
         await all_or_none(member.launched() for member in members)
         with contextlib.ExitStack() as tickets:

@@ -35,7 +35,8 @@ class Request(abc.ABC):
     """One is made for every call, so what most never change is a default on the class."""
 
     admission: Admission
-    id: int
+    id: int | str
+    """A number, unless the caller has named it."""
     since: float
     """When it was made, by `perf_counter`."""
     started = False

@@ -34,7 +34,7 @@ _NOTHING = Progress({}, {}, set(), None)
 
 @dataclass(frozen=True)
 class Waiting:
-    request: int
+    request: int | str
     seconds: float
     """Since it was made."""
     node: str | None
@@ -115,16 +115,16 @@ class Watch:
                     name = self._plan.source_name(call)
                     member.kill(f"the actor {member.name} was stopped: {name} ran past its call_timeout of {limit:g} s")
 
-    def waiting(self) -> list[Waiting]:
-        return [each for number, request in self._slow_requests().items() for each in self._waits(number, request)]
+    def waiting(self, now: float) -> list[Waiting]:
+        return [each for number, request in self._slow_requests().items() for each in self._waits(number, request, now)]
 
-    def _waits(self, number: int, request: Any) -> Iterator[Waiting]:
+    def _waits(self, number: int, request: Any, now: float) -> Iterator[Waiting]:
         if number in self._known:
             is_halted = number in self._installation.remains
             for call, cause in self._causes(number, request.route, is_halted):
                 actor = request.route.replicas[call.place].name
                 cause += ", though it has been cancelled" if is_halted else ""
-                yield Waiting(request.id, perf_counter() - request.since, call.name, actor, cause)
+                yield Waiting(request.id, now - request.since, call.name, actor, cause)
 
     def _causes(self, number: int, route: Route, is_halted: bool) -> Iterator[tuple[Call, str]]:
         """The calls that are open, and those that only their actor keeps from starting."""
@@ -159,7 +159,7 @@ class Watch:
         now, stuck, changed_at = perf_counter(), [], {}
         for number, request in slow.items():
             if now - request.since > _STUCK_SECONDS / 2:
-                waits = list(self._waits(number, request))
+                waits = list(self._waits(number, request, now))
                 state = ([(each.node, each.waits_for) for each in waits], getattr(request, "items", 0))
                 before, since = self._changed_at.get(number, (state, request.since))
                 since = since if before == state else now

@@ -7,9 +7,11 @@ import asyncio
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from aiodag.channels.polling import configured_window
 from aiodag.graph.actors import Actor
+from aiodag.logs import configured_format
 
 LOOPBACK = "127.0.0.1"
 
@@ -57,6 +59,17 @@ class Launcher(abc.ABC):
 
     def __init__(self) -> None:
         self.poll_window = configured_window()
+        self._log_format = configured_format()
+
+    def _settings(self, seat: Seat, has_gpu: bool) -> dict[str, Any]:
+        """The keywords of `run_worker`."""
+        return {
+            "name": seat.name,
+            "log_format": self._log_format,
+            "threads": seat.actor._options.threads,
+            "poll_window": self.poll_window,
+            "has_gpu": has_gpu,
+        }
 
     def needs_blueprint(self, seat: Seat) -> bool:
         """Whether the worker must be sent the class and its constructor's arguments."""

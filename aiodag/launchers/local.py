@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from typing import Any
 
 from aiodag.channels.sockets import keep_private
 from aiodag.launchers import gpus
@@ -56,13 +57,12 @@ def _import_path() -> list[str]:
 
 
 class LocalProcess(Process):
-    def __init__(self, nursery: Nursery, seat: Seat, shares: gpus.Shares, poll_window: float) -> None:
+    def __init__(self, nursery: Nursery, shares: gpus.Shares, settings: dict[str, Any]) -> None:
         order = {
-            "name": seat.name,
             "environment": os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(shares)} if shares else {}),
             "folder": os.getcwd(),
             "path": _import_path(),
-            "settings": {"threads": seat.actor._options.threads, "poll_window": poll_window, "has_gpu": bool(shares)},
+            "settings": settings,
         }
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
             on_failure.callback(nursery.close_if_unused)
@@ -129,4 +129,5 @@ class LocalLauncher(Launcher):
     async def start(self, seat: Seat) -> Process:
         if self._nursery is None or not self._nursery.is_open:
             self._nursery = Nursery()
-        return LocalProcess(self._nursery, seat, self._shares.pop(seat, {}), self.poll_window)
+        shares = self._shares.pop(seat, {})
+        return LocalProcess(self._nursery, shares, self._settings(seat, bool(shares)))

@@ -85,7 +85,7 @@ def become_actor(descriptors: dict[str, int]) -> None:
     os.chdir(order["folder"])
     sys.path[:] = order["path"]
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as shown_by_top:
-        shown_by_top.write(order["name"])
+        shown_by_top.write(order["settings"]["name"])
     run_worker(socket.socket(fileno=descriptors["link"]), **order["settings"])
     lifeline.detach()  # It guards this process to its very end.
 

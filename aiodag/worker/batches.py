@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from aiodag.errors import NodeError
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
+from aiodag.worker.tags import named_after, report_span
 
 if TYPE_CHECKING:
     from aiodag.worker.scheduler import Scheduler
@@ -28,6 +29,7 @@ class Entry:
 
     arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     cost: float | None = None
+    may_wait = True
     on_cancel: Callable[[], None] | None = None
 
     def __init__(self, run: Run, step: Step, future: asyncio.Future[Any] | None = None) -> None:
@@ -56,7 +58,7 @@ class Entry:
         if self.future is not None:
             self.future.set_result(outcome)
         else:
-            self.step.errors += 1
+            self.step.count_error(self.run, outcome)
             self.run.graph.fail(self.run, outcome, self.step.call.name)
 
     def _pass_on(self, result: Any) -> None:
@@ -100,7 +102,8 @@ class Batcher:
                 if attempt := self._still_wanted(attempts.popleft()):
                     started = self._note_start(attempt)
                     try:
-                        outcomes = self._outcomes(attempt, self._invoke(attempt))
+                        with named_after([entry.run for entry in attempt]):
+                            outcomes = self._outcomes(attempt, self._invoke(attempt))
                     except BaseException as error:
                         outcomes = self._blame(attempt, error, attempts)
                     self._settle(attempt, outcomes, started)
@@ -125,7 +128,8 @@ class Batcher:
                 if attempt := self._still_wanted(attempts.popleft()):
                     started = self._note_start(attempt)
                     try:
-                        outcomes = self._outcomes(attempt, await self._invoke(attempt))
+                        with named_after([entry.run for entry in attempt]):
+                            outcomes = self._outcomes(attempt, await self._invoke(attempt))
                     except BaseException as error:
                         outcomes = self._blame(attempt, error, attempts)
                     self._settle(attempt, outcomes, started)
@@ -177,7 +181,7 @@ class Batcher:
             room -= entry.cost
         if self._timer is not None:
             self._timer.cancel()
-        if batch and len(batch) < options.max_size and room > 0:  # noqa: SIM102
+        if batch and batch[0].may_wait and len(batch) < options.max_size and room > 0:  # noqa: SIM102
             if (delay := batch[0].since + options.max_wait - perf_counter()) > 0:
                 waiting.extend(batch)
                 self._timer = self._scheduler.hub.loop.call_later(max(delay, 0.001), self._ask_for_turn)
@@ -247,9 +251,16 @@ class Batcher:
         return []
 
     def _settle(self, attempt: list[Entry], outcomes: list[Any], started: float) -> None:
-        share = (perf_counter() - started) / len(attempt)
+        ended = perf_counter()
+        if (timesheet := self._scheduler.timesheet).recordings:
+            timesheet.note(self._name, [entry.run for entry in attempt], started, ended)
         for entry in attempt:
-            entry.step.seconds += share
+            entry.step.seconds += (ended - started) / len(attempt)
+        for step in {entry.step for entry in attempt} if outcomes else ():
+            step.batches += 1
         for entry, outcome in zip(attempt, outcomes, strict=False):
             entry.step.calls += 1
+            entry.step.wait_seconds += started - entry.since
             entry.settle(outcome)
+            if entry.future is None:
+                report_span(entry.run, entry.step, entry.since, started, len(attempt))

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import pickle
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ from aiodag.worker.ranks import Host
 from aiodag.worker.runs import Run, Streams
 from aiodag.worker.states import States
 from aiodag.worker.steps import Outlet, Step, mark_last_uses
+from aiodag.worker.tags import Tag
 
 if TYPE_CHECKING:
     from aiodag.tensors.port import Port
@@ -54,7 +56,7 @@ class InstalledGraph:
         self.number = number
         self.program = program
         self.edges = {edge.number: edge for edge in program.edges}
-        self.steps = [Step(call, self._method(call, host)) for call in program.calls]
+        self.steps = [Step(call, self._method(call, host), scheduler.timesheet) for call in program.calls]
         for step in self.steps:
             if step.call.batching:
                 step.batcher = scheduler.batcher_for(step, host.method(step.call.method))
@@ -87,6 +89,7 @@ class InstalledGraph:
                 step, outlet = steps[edge.source], Outlet(edge, way.packer if way else self._packer, way)
                 (step.stream_outlets if edge.stream else step.outlets).append(outlet)
                 self._outlets[edge.number] = (step, outlet)
+        self._readers = {outlet.receiver for _, outlet in self._outlets.values()} - {CALLER, program.place}
         mark_last_uses(self.steps)
 
     def _method(self, call: Call, host: Host) -> Callable[..., Any]:
@@ -118,6 +121,8 @@ class InstalledGraph:
                 handle(run or self._begin(request), kind, edge, payload)
         elif kind == frames.TENSORS:
             self._inlets[edge].on_frame(kind, payload, None)
+        elif kind == frames.TAG:
+            self._on_tag(run or self._begin(request), payload)
         elif kind == frames.CANCEL:
             self._on_cancel(run or self._begin(request), link)
         elif kind == frames.TAKEN:
@@ -143,6 +148,13 @@ class InstalledGraph:
             run.streams = self._open_streams(run)
         return run
 
+    def _on_tag(self, run: Run, payload: bytes) -> None:
+        """It is passed on before any value is, so it comes first on every link, and never after the request's end."""
+        if run.tag is None and not run.aborted:
+            run.tag = Tag(*pickle.loads(payload))
+            for place in self._readers:
+                run.links[place].send(frames.TAG, self.number, run.request, 0, payload)
+
     def _open_streams(self, run: Run) -> Streams:
         streams = Streams()
         for edge in self._stream_edges:
@@ -152,7 +164,7 @@ class InstalledGraph:
                 streams.inboxes[edge.number] = writer.inbox
             elif edge.sender == self.program.place:
                 outlet = self._outlets[edge.number][1]
-                streams.writers[edge.number] = LinkWriter(outlet.way or run.links[edge.receiver], address)
+                streams.writers[edge.number] = LinkWriter(outlet.way or run.links[edge.receiver], address, outlet)
             else:
                 streams.inboxes[edge.number] = LinkInbox().attach(run.links[edge.sender], address)
         for call in self.program.calls:
@@ -250,6 +262,7 @@ class InstalledGraph:
                 raise unsendable(f"the result of {step.call.name}", parts, error) from error
             link = run.links[outlet.receiver]
             size = (outlet.way or link).send_value(frames.VALUE, self.number, run.request, outlet.number, packed)
+            outlet.bytes += size
             if type(packed) is not bytes and link is not self.caller and not link.closed:
                 outlet.backlogs[link].append(size)
                 step.weigh_backlogs()

@@ -15,14 +15,15 @@ _EXHAUSTED = object()
 
 
 class Guest(Host):
-    def __init__(self, instance: object, own_loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, instance: object, loop_of: Callable[[Any], asyncio.AbstractEventLoop]) -> None:
         super().__init__(instance)
-        self._own_loop = own_loop
+        self._loop_of = loop_of
 
     def method(self, name: str) -> Callable[..., Any]:
-        method, loop = super().method(name), self._own_loop
-        if loop is None or not kind_of(method).is_async:
+        method = super().method(name)
+        if not kind_of(method).is_async:
             return method
+        loop = self._loop_of(method)
 
         async def call(*args: Any, **kwargs: Any) -> Any:
             return await run_on(loop, functools.partial(method, *args, **kwargs))

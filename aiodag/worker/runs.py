@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from aiodag.worker.batches import Entry
     from aiodag.worker.graphs import InstalledGraph
     from aiodag.worker.steps import Step
+    from aiodag.worker.tags import Tag
 
 
 class Streams:
@@ -53,6 +54,12 @@ class Run:
     """The edge and size of each large value for which TAKEN is owed."""
     unheard: set[Link] | None = None
     """Once it is cancelled: the links on which frames about it could still come."""
+    ready_at = 0.0
+    """Since when the call whose turn it is has had its arguments."""
+    tag: Tag | None = None
+    failed_step: Step | None = None
+    error: str | None = None
+    """The type of what that call raised."""
     streams: Streams
 
     def __init__(self, graph: InstalledGraph, request: int) -> None:

@@ -13,8 +13,10 @@ from typing import Any
 from aiodag.channels.hub import Hub
 from aiodag.graph.skipping import SKIP
 from aiodag.worker.batches import Batcher, Entry
+from aiodag.worker.figures import Timed, Timesheet
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
+from aiodag.worker.tags import named_after, report_span
 from aiodag.worker.tasks import CallTask
 
 _CHECK_SECONDS = 100e-6
@@ -26,6 +28,7 @@ _TURN_SECONDS = 1e-3
 class Scheduler:
     def __init__(self, hub: Hub) -> None:
         self.hub = hub
+        self.timesheet = Timesheet()
         self.ready: deque[Run] = deque()
         self.due: deque[Batcher] = deque()
         self._batchers: weakref.WeakValueDictionary[Hashable, Batcher] = weakref.WeakValueDictionary()
@@ -47,6 +50,7 @@ class Scheduler:
 
     def enqueue(self, run: Run, step: Step, first: bool) -> None:
         """`step` is the call whose turn it is, and has all its arguments."""
+        run.ready_at = perf_counter()
         if step.guards and not step.maps and step.is_skipped(run.values):
             run.skips = first = True
         elif step.batcher is not None and not step.maps:
@@ -64,7 +68,7 @@ class Scheduler:
 
     def _run_ready(self) -> None:
         ready, hub = self.ready, self.hub
-        now = perf_counter()
+        now = began = perf_counter()
         give_way_at = now + _TURN_SECONDS
         while ready and now < give_way_at:
             if now - hub.checked_at > _CHECK_SECONDS:
@@ -77,13 +81,17 @@ class Scheduler:
                 self._skip(run, step)
             elif step.congested and not run.skips:
                 step.held.append(run)
-            elif step.plain:
+            elif not step.plain:
+                self.launch(run, step, in_turn=True)
+            elif run.tag is None:
                 self._call(run, step)
             else:
-                self.launch(run, step, in_turn=True)
+                self._call_tagged(run, step)
             now = perf_counter()
         if self.due:
             self.due.popleft().take_turn()
+            now = perf_counter()
+        self.timesheet.busy_seconds += now - began
 
     def _skip(self, run: Run, step: Step) -> None:
         self.take_turn(run)
@@ -96,21 +104,29 @@ class Scheduler:
         self.take_turn(run)
         self.flush_before(step)
         step.calls += 1
+        started = perf_counter()
+        step.wait_seconds += started - run.ready_at
+        self.calling = (run, step, started)
         try:
-            started = perf_counter()
-            self.calling = (run, step, started)
-            if step.needs_preparing:
-                graph.prepare(run, step)
-            result = step.invoke(run.values)
-            step.record(perf_counter() - started)
+            try:
+                if step.needs_preparing:
+                    graph.prepare(run, step)
+                result = step.invoke(run.values)
+            finally:
+                step.record(run, started)
             for slot in step.last_uses:
                 del run.values[slot]
             graph.emit(run, step, result)
         except BaseException as error:
-            step.errors += 1
-            step.quick = False
+            step.count_error(run, error)
             graph.fail(run, error, step.call.name)
         self.calling = None
+
+    def _call_tagged(self, run: Run, step: Step) -> None:
+        ready_at, started = run.ready_at, perf_counter()
+        with named_after([run]):
+            self._call(run, step)
+        report_span(run, step, ready_at, started)
 
     def take_turn(self, run: Run) -> None:
         """The call whose turn it was is starting."""
@@ -136,6 +152,6 @@ class Scheduler:
         self.spawn(CallTask(self, run, step, _TURN_SECONDS).serve(in_turn))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = self.hub.loop.create_task(coroutine, context=self._context.copy())
+        task = self.hub.loop.create_task(Timed(coroutine, self.timesheet), context=self._context.copy())
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

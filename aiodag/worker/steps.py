@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable
 from operator import itemgetter
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from aiodag.channels.channel import Way
+from aiodag.channels.channel import Meter, Way
 from aiodag.channels.failures import unsendable
 from aiodag.channels.link import Link
 from aiodag.channels.values import Packer, detach, is_immutable
@@ -18,13 +19,14 @@ from aiodag.graph.skipping import SKIP
 
 if TYPE_CHECKING:
     from aiodag.worker.batches import Batcher
+    from aiodag.worker.figures import Timesheet
     from aiodag.worker.runs import Run
 
 _QUICK_SECONDS = 50e-6
 _BACKLOG_BYTES = 32 << 20
 
 
-class Outlet:
+class Outlet(Meter):
     """An edge that leaves a call."""
 
     def __init__(self, edge: Edge, packer: Packer, way: Way | None) -> None:
@@ -34,6 +36,7 @@ class Outlet:
         self.receiver = edge.receiver
         self.is_local = edge.receiver == edge.sender
         self.packer = packer
+        self.bytes = 0
         self.way = way
         """What stands in for the link, if the edge has a transport of its own."""
         self.backlogs: dict[Link, list[int]] = defaultdict(list)
@@ -43,8 +46,9 @@ class Outlet:
 class Step:
     """One call, ready to run."""
 
-    def __init__(self, call: Call, method: Callable[..., Any]) -> None:
+    def __init__(self, call: Call, method: Callable[..., Any], timesheet: Timesheet) -> None:
         self.call = call
+        self._timesheet = timesheet
         self.bit = 1 << call.number
         self.needs = sum(1 << source for source in call.needs)
         self.maps = bool(call.maps)
@@ -69,10 +73,21 @@ class Step:
         self.calls = 0
         self.errors = 0
         self.seconds = 0.0
+        self.wait_seconds = 0.0
+        self.batches = 0
 
-    def record(self, seconds: float) -> None:
+    def record(self, run: Run, started: float) -> None:
+        """Its method has just returned, raised or given an item."""
+        seconds = perf_counter() - started
         self.seconds += seconds
         self.quick = seconds < _QUICK_SECONDS
+        if self._timesheet.recordings:
+            self._timesheet.note(self.call.name, [run], started, started + seconds)
+
+    def count_error(self, run: Run, error: BaseException) -> None:
+        self.errors += 1
+        self.quick = False
+        run.failed_step, run.error = self, type(error).__name__
 
     def is_skipped(self, values: dict[int, Any]) -> bool:
         for slot in self.guards:  # noqa: SIM110 (`any` is slower)
@@ -80,10 +95,9 @@ class Step:
                 return True
         return False
 
-    def take_figures(self) -> tuple[int, int, float]:
-        """Calls, errors and seconds since the last time."""
-        figures = (self.calls, self.errors, self.seconds)
-        self.calls, self.errors, self.seconds = 0, 0, 0.0
+    def take_figures(self) -> tuple[int, int, float, float, int]:
+        figures = (self.calls, self.errors, self.seconds, self.wait_seconds, self.batches)
+        self.calls, self.errors, self.seconds, self.wait_seconds, self.batches = 0, 0, 0.0, 0.0, 0
         return figures
 
     def check_hints(self, value: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
@@ -14,11 +13,13 @@ from aiodag.channels.channel import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Re
 from aiodag.channels.failures import pack_failure
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
+from aiodag.logs import request_id
 from aiodag.worker.barriers import current_call
 from aiodag.worker.batches import Entry
 from aiodag.worker.loops import run_on
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
+from aiodag.worker.tags import report_span
 
 if TYPE_CHECKING:
     from aiodag.worker.scheduler import Scheduler
@@ -108,6 +109,11 @@ class CallTask:
         current_call.set(self)
         self._scheduler.calls.add(self)
         run.tasks += (task,)
+        started = perf_counter()
+        ready_at = run.ready_at if in_turn else started
+        if run.tag is not None:
+            request_id.set(run.tag.request_id)
+        has_begun = False
         try:
             self._before_user_code()
             if in_turn and step.congested and not run.skips:  # It became so after this task was made.
@@ -117,12 +123,17 @@ class CallTask:
                 # Only now, or a `def` bound later could start before this task has.
                 self._scheduler.take_turn(run)
                 graph.advance(run, first=True)
+            has_begun = True
+            if not step.maps:
+                step.wait_seconds += started - ready_at
             result = await self._call()
             if not run.aborted:
                 graph.emit(run, step, result)
         except BaseException as error:
             self._fail(error)
         finally:
+            if has_begun and run.tag is not None:
+                report_span(run, step, ready_at, started)
             self._scheduler.calls.remove(self)
             del self._task  # Its context refers to this call, and both would wait for the collector.
             run.running -= 1
@@ -137,7 +148,8 @@ class CallTask:
         if run.aborted:
             return
         is_own = not isinstance(error, BrokenOff)
-        step.errors += is_own
+        if is_own:
+            step.count_error(run, error)
         if is_own and not (self._writers and step.call.number in graph.program.feeders):
             graph.fail(run, error, step.call.name)
             return
@@ -170,12 +182,12 @@ class CallTask:
         step = self._step
         step.calls += 1
         started = self._running_since = perf_counter()
-        result = step.invoke(values)
-        if step.call.kind is Kind.ASYNC:
-            result = await result
-        self._running_since = None
-        step.record(perf_counter() - started)
-        return result
+        try:
+            result = step.invoke(values)
+            return await result if step.call.kind is Kind.ASYNC else result
+        finally:
+            self._running_since = None
+            step.record(self.run, started)
 
     async def _stream(self, values: dict[int, Any]) -> None:
         step = self._step
@@ -233,6 +245,7 @@ class CallTask:
                 values.update(zip(self.run.graph.edges[edge].slots, await reader.read(), strict=True))
             except StopAsyncIteration:
                 return False
+        self._step.wait_seconds += perf_counter() - reader.arrived_at
         return True
 
     def _join_batch(self, values: dict[int, Any]) -> asyncio.Future[Any]:
@@ -241,7 +254,7 @@ class CallTask:
         entry = Entry(self.run, step, future := self._scheduler.hub.loop.create_future())
         entry.arguments = step.invoke(values)
         if any(reader.is_local for reader in self._readers):
-            entry.since = -math.inf  # Its stream's next item cannot come until it has run, so it does not wait.
+            entry.may_wait = False  # Its stream's next item cannot come until it has run, so it does not wait.
         step.batcher.add(entry)
         return future
 
@@ -287,7 +300,7 @@ class CallTask:
                 started = self._running_since = perf_counter()
                 item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
                 self._running_since = None
-                step.record(perf_counter() - started)
+                step.record(self.run, started)
                 if item is _EXHAUSTED:
                     return
                 await self._write(item)

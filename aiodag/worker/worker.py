@@ -19,6 +19,7 @@ from aiodag.channels.values import Payload, unpack
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, Program
 from aiodag.graph.actors import Blueprint
+from aiodag.worker.figures import take_figures
 from aiodag.worker.graphs import InstalledGraph
 from aiodag.worker.progress import Reporter
 from aiodag.worker.ranks import Follower, Host, Leader
@@ -87,6 +88,8 @@ class Worker:
         self._stopping = asyncio.Event()
         self._entering: asyncio.Task[Any] | None = None
         self._figures_timer: asyncio.TimerHandle | None = None
+        self._recorders: set[asyncio.Task[None]] = set()
+        """Not among the scheduler's tasks, which change how the actor polls and would hold up its stop."""
 
     async def serve(self) -> None:
         self._entering = asyncio.current_task()
@@ -182,6 +185,9 @@ class Worker:
             self._uninstall(graph)
         elif kind == frames.DISBAND and self._courier is not None:
             self._courier.close_port(graph)
+        elif kind == frames.RECORD:
+            self._recorders.add(task := self._hub.loop.create_task(self._record(request, unpack(payload))))
+            task.add_done_callback(self._recorders.discard)
         elif kind == frames.STOP:
             self._reply(request, None)
             link.flush()
@@ -192,6 +198,9 @@ class Worker:
 
     def _refuse(self, question: int, error: BaseException, where: str) -> None:
         self._caller.send(frames.REPLY, 0, question, 1, pack_failure(error, where))
+
+    async def _record(self, question: int, seconds: float) -> None:
+        self._reply(question, await self._scheduler.timesheet.record(seconds))
 
     async def _wire(self, question: int, step: str, ticket: int, *arguments: Any) -> None:
         try:
@@ -282,7 +291,7 @@ class Worker:
     def _send_figures(self) -> None:
         self._figures_timer = None
         for number, graph in self._graphs.items():
-            figures = {step.call.number: step.take_figures() for step in graph.steps}
-            self._caller.send(frames.FIGURES, number, 0, 0, figures)
+            self._caller.send(frames.FIGURES, number, 0, 0, take_figures(graph))
+        self._caller.send(frames.FIGURES, payload=self._scheduler.timesheet.busy_seconds)
         if any(graph.runs for graph in self._graphs.values()):
             self._send_figures_later()

@@ -7,12 +7,9 @@ a cluster file), and reports to its makers even that statistics are off.
 import contextlib
 import logging
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -58,34 +55,37 @@ def private_ray(**options: Any) -> Iterator[dict[str, str]]:
 
 
 @contextlib.contextmanager
-def ray_node(environment: Mapping[str, str], *options: str, prefix: Sequence[str] = ()) -> Iterator[int]:
-    """Runs `ray start`, and gives the process group that holds all of the node. The caller waits for it to join."""
-    command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
-    command += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0", *options]
-    with subprocess.Popen(
-        command, env=os.environ | dict(environment), stdout=subprocess.DEVNULL, start_new_session=True
-    ) as node:
-        try:
-            yield node.pid
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(node.pid, signal.SIGKILL)
-
-
-@contextlib.contextmanager
 def second_node(cluster: Mapping[str, str]) -> Iterator[str]:
-    """Adds a node with two CPUs and the resource `far` to this process's cluster, and gives its id."""
+    """Adds a node with two CPUs and the resources `far` and `rare` to this process's cluster, and gives its id.
+
+    Not by `ray start --address`, which Ray refuses on a cluster that is held to loopback.
+    """
     import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
 
-    def found() -> list[str]:
-        return [node["NodeID"] for node in ray.nodes() if node["Alive"] and "far" in node["Resources"]]
+    def is_listed() -> bool:
+        return any(each["Alive"] and each["NodeID"] == node.node_id for each in ray.nodes())
 
-    options = [f"--address={cluster['RAY_ADDRESS']}", "--num-cpus=2", '--resources={"far": 100}']
-    with ray_node(cluster, *options) as group:
-        _wait_until(found)
-        yield found()[0]
-        os.killpg(group, signal.SIGTERM)  # So that it signs off, and Ray does not go on placing actors there.
-        _wait_until(lambda: not found())
+    parameters = RayParams(
+        gcs_address=cluster["RAY_ADDRESS"],
+        num_cpus=2,
+        resources={"far": 100, "rare": 1},
+        object_store_memory=1 << 30,
+        include_log_monitor=False,
+        node_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+    )
+    parameters.dashboard_agent_listen_port = None
+    with mock.patch.dict(os.environ, cluster):
+        node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+    try:
+        _wait_until(is_listed)
+        yield node.node_id
+    finally:
+        node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+    _wait_until(lambda: not is_listed())
 
 
 def _wait_until(condition: Callable[[], object]) -> None:

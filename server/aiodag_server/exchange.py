@@ -5,14 +5,18 @@ from __future__ import annotations
 import asyncio
 import math
 import zlib
+from time import perf_counter
 from typing import Any, Literal
 
 from starlette.types import Receive, Scope, Send
 
 from aiodag_server import formats
 from aiodag_server.problems import Disconnected, Problem
+from aiodag_server.tally import Tally
 from aiodag_server.traffic import SMALL_BODY_BYTES, Traffic
 
+REQUEST_ID = b"x-request-id"
+_LONGEST_ID = 200
 _WATCH_AFTER_SECONDS = 0.01
 """Watching costs a task, which a request that is answered sooner does not need."""
 _INFLATE_INPUT_BYTES = 64 << 10
@@ -23,6 +27,8 @@ class Exchange:
     """Inside `with exchange:`, a disconnect or the deadline cancels what is awaited and raises a Problem."""
 
     held_bytes = 0
+    tally: Tally | None = None
+    """That of its graph, once that is known."""
     _task: asyncio.Task[Any]
     _timeout: float | None = None
     _deadline: float | None = None
@@ -34,6 +40,7 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, traffic: Traffic, received: bytes | None = None) -> None:
         """`received` is the body, if something else has read it already."""
+        self.since = perf_counter()
         self.scope = scope
         self.traffic = traffic
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -42,6 +49,19 @@ class Exchange:
         self.loop = asyncio.get_running_loop()
         self._receive = receive
         self._received = received
+
+    @property
+    def request_id(self) -> str | None:
+        return self.headers.get(REQUEST_ID, b"")[:_LONGEST_ID].decode("ascii", "backslashreplace") or None
+
+    def count(self, problem: Problem | None) -> None:
+        """Once, as it ends."""
+        if self.tally is None:
+            return
+        if problem is None:
+            self.tally.latency.add(perf_counter() - self.since)
+        else:
+            self.tally.add_failure(problem)
 
     def set_deadline(self) -> None:
         """Take the shorter of the service's timeout and the Request-Timeout header."""
@@ -69,7 +89,7 @@ class Exchange:
         if (body := self._received) is None:
             body = await self._receive_body()
         else:
-            self._count(len(body))
+            self._hold(len(body))
         return body if encoding == b"identity" else await self._inflate(body)
 
     async def _receive_body(self) -> bytes:
@@ -87,7 +107,7 @@ class Exchange:
                 chunks.append(message.get("body", b""))
                 size += len(chunks[-1])
                 if size >= SMALL_BODY_BYTES or size > traffic.largest_body:
-                    self._count(size)
+                    self._hold(size)
                 if not message.get("more_body"):
                     if not size and b"upgrade" in self.headers and (announced or b"transfer-encoding" in self.headers):
                         # httptools drops such a body, and a graph whose inputs have defaults would run without it.
@@ -114,7 +134,7 @@ class Exchange:
                 if not (data or chunks[-1]):
                     break
                 size += len(chunks[-1])
-                self._count(size, "once inflated, ")
+                self._hold(size, "once inflated, ")
                 await asyncio.sleep(0)
         except zlib.error as error:
             raise Problem(400, f"the body is not the gzip or deflate that its Content-Encoding says: {error}") from None
@@ -122,7 +142,7 @@ class Exchange:
             raise Problem(400, "the compressed body is cut short, or goes on after its end")
         return b"".join(chunks)
 
-    def _count(self, size: int, when: str = "") -> None:
+    def _hold(self, size: int, when: str = "") -> None:
         if size > self.traffic.largest_body:
             raise self._too_large(when)
         self.traffic.hold(self, size)

@@ -61,7 +61,7 @@ def problem_for(error: Exception, path: str) -> Problem:
 
 
 def _logged(status: int, summary: str, path: str, error: Exception, started: bool = True) -> Problem:
-    request_id = uuid.uuid4().hex[:16]
+    request_id = aiodag.request_id.get() or uuid.uuid4().hex[:16]
     if status == 500:
         logger.error("request %s to %r failed", request_id, path, exc_info=error)
     else:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from time import perf_counter
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+import aiodag
 from aiodag_server import formats, problems
-from aiodag_server.exchange import Exchange
+from aiodag_server.exchange import REQUEST_ID, Exchange
 from aiodag_server.problems import Disconnected, Problem, problem_for
 
 _NO_ITEM = object()
@@ -41,6 +43,30 @@ def problem_reply(problem: Problem) -> Response:
     return reply
 
 
+async def answer(
+    exchange: Exchange, handle: Callable[[Exchange], Awaitable[Response]], error_reply: Callable[[Problem], Response]
+) -> Response:
+    """What every protocol does around a request: its name, its deadline, its errors and its count."""
+    token = aiodag.request_id.set(exchange.request_id) if REQUEST_ID in exchange.headers else None
+    exchange.traffic.enter(exchange)
+    try:
+        exchange.set_deadline()
+        reply = await handle(exchange)
+        if type(reply) is not StreamReply:
+            exchange.count(None)
+    except Exception as error:
+        exchange.count(problem := problem_for(error, exchange.scope["path"]))
+        reply = error_reply(problem)
+        del problem  # Its traceback leads back here, and both would wait for the collector.
+    finally:
+        exchange.traffic.leave(exchange)
+        if token is not None:
+            aiodag.request_id.reset(token)
+    if token is not None:
+        reply.raw_headers.append((REQUEST_ID, (exchange.request_id or "").encode()))
+    return reply
+
+
 async def reply_to(exchange: Exchange, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Raises whatever fails before there is a first byte to send."""
     if isinstance(outcome, AsyncIterator):
@@ -57,6 +83,8 @@ async def stream_reply(exchange: Exchange, items: AsyncIterator[Any], framing: f
     try:
         with exchange:
             first = await anext(items, _NO_ITEM)
+        if exchange.tally is not None and first is not _NO_ITEM:
+            exchange.tally.first_item.add(perf_counter() - exchange.since)
         return StreamReply(exchange, framing, b"" if first is _NO_ITEM else framing.item(first), items)
     except BaseException:
         await close_stream(items)
@@ -81,14 +109,22 @@ class StreamReply(Response):
         self._rest = rest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        token = aiodag.request_id.set(self._exchange.request_id or aiodag.request_id.get())
+        try:
+            await self._send(scope, send)
+        finally:
+            aiodag.request_id.reset(token)
+
+    async def _send(self, scope: Scope, send: Send) -> None:
         framing = self._framing
         try:
             await self._send_items(send)
+            self._exchange.count(None)
             ending = framing.end
-        except Disconnected:
-            return
         except Exception as error:
-            problem = problem_for(error, scope["path"])
+            self._exchange.count(problem := problem_for(error, scope["path"]))
+            if isinstance(problem, Disconnected):
+                return
             if not self._has_begun:
                 raise StreamAborted(problem) from None
             ending = framing.error(problem)

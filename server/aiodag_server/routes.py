@@ -7,8 +7,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server import formats, problems
+from aiodag_server import formats, metrics, problems
+from aiodag_server.arguments import json_or_text
+from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
+from aiodag_server.protocols.base import endpoint
 from aiodag_server.protocols.inference import Inference
 from aiodag_server.protocols.openai import OpenAI
 from aiodag_server.replies import json_reply, problem_reply
@@ -47,6 +50,16 @@ def make_router(service: Service) -> APIRouter:
         except Problem as problem:
             return problem_reply(problem)
 
+    @router.get("/graphs/{name}/timeline", summary="Record a timeline for Perfetto", responses={"default": _PROBLEM})
+    async def record_timeline(name: str, request: Request, seconds: str = "2") -> Response:
+        async def record(exchange: Exchange) -> Response:
+            if type(number := json_or_text(seconds)) not in (int, float):
+                raise Problem(422, f"seconds: it must be a number, not {seconds[:40]!r}")
+            with exchange:
+                return json_reply(await service.find(name).open_dag().record(number))
+
+        return await endpoint(record, service.traffic, problem_reply)(request)
+
     async def healthz() -> Response:
         return json_reply({"status": "ok"})
 
@@ -61,6 +74,7 @@ def make_router(service: Service) -> APIRouter:
     add_probe("/healthz", healthz, summary="Whether the server answers")
     add_probe("/readyz", readyz, summary="Whether every graph can take requests", responses={"default": _PROBLEM})
     add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
+    metrics.add_route(router, service)
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
     return router

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import dataclasses
 import re
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,10 @@ from aiodag_server import schemas
 from aiodag_server.access import Guard
 from aiodag_server.arguments import Arguments
 from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem, problem_for
-from aiodag_server.replies import problem_reply, reply_to
+from aiodag_server.problems import Problem
+from aiodag_server.replies import answer, problem_reply, reply_to
 from aiodag_server.settings import Settings
+from aiodag_server.tally import Tally
 from aiodag_server.traffic import Traffic
 
 
@@ -30,19 +32,15 @@ class ServedGraph:
     dag: aiodag.Dag
     arguments: Arguments
     traffic: Traffic
+    tally: Tally | None
 
-    async def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Response:
-        exchange = Exchange(scope, receive, self.traffic, received)
-        try:
-            self.check_room()
-            self.traffic.enter(exchange)
-            exchange.set_deadline()
-            # No variable holds the body or the arguments, so that a request that waits is in memory once.
-            return await reply_to(exchange, self._start(exchange, await exchange.read_body()))
-        except Exception as error:
-            return problem_reply(problem_for(error, scope["path"]))
-        finally:
-            self.traffic.leave(exchange)
+    def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Awaitable[Response]:
+        return answer(Exchange(scope, receive, self.traffic, received), self._run, problem_reply)
+
+    async def _run(self, exchange: Exchange) -> Response:
+        self.admit(exchange)
+        # No variable holds the body or the arguments, so that a request that waits is in memory once.
+        return await reply_to(exchange, self._start(exchange, await exchange.read_body()))
 
     def _start(self, exchange: Exchange, body: bytes) -> asyncio.Future[Any] | aiodag.Stream:
         if exchange.held_bytes:
@@ -51,8 +49,9 @@ class ServedGraph:
         dag = self.open_dag()
         return (dag.stream if dag.plan.streams else dag.execute)(*args, **kwargs)
 
-    def check_room(self) -> None:
+    def admit(self, exchange: Exchange) -> None:
         """Before the body is read, so that a refusal costs next to nothing."""
+        exchange.tally = self.tally
         if self.traffic.draining or self.dag.is_full:
             self.traffic.check_open()
             self._check_queue()
@@ -86,6 +85,9 @@ class ServedGraph:
             "output_schema": self.result_schema(),
             "plan": str(plan),
             "mermaid": plan.mermaid(),
+            "diagram": plan.diagram(),
+            "clock": time.monotonic(),
+            "requests": self.tally and self.tally.describe(),
             "stats": dataclasses.asdict(self.dag.stats()),
         }
 
@@ -150,4 +152,4 @@ def _served(name: Any, thing: Any, traffic: Traffic) -> ServedGraph:
             retries=options.retries if options.retries or options.ordered else settings.retries,
             call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
         )
-    return ServedGraph(name, dag, Arguments(dag.plan, traffic.decoder), traffic)
+    return ServedGraph(name, dag, Arguments(dag.plan, traffic.decoder), traffic, Tally() if settings.metrics else None)

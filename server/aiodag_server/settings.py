@@ -24,6 +24,7 @@ class Settings:
     stall_timeout: float = 60.0
     api_key: str | None = field(default=None, repr=False)
     cors_origins: Sequence[str] = ()
+    metrics: bool = True
 
     def __post_init__(self) -> None:
         for name in ("timeout", "call_timeout", "body_timeout", "stall_timeout"):

@@ -8,13 +8,16 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 
-from benchmarks.private_ray import private_home, ray_node
+from benchmarks.private_ray import private_home
 
-# Inside the namespaces, hosts must use their own addresses.
+# Inside the namespaces, hosts must use their own addresses. Anywhere else, Ray would then reach out.
+if [name for _, name in socket.if_nameindex() if name != "lo" and not name.startswith(("sit", "tunl", "ip6tnl"))]:
+    sys.exit("this needs a new network namespace")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
 del os.environ["GLOO_SOCKET_IFNAME"]
 
@@ -49,6 +52,16 @@ def add_host(stack, address):
     return prefix.split()
 
 
+def start_node(stack, address):
+    """Gives the process group that holds all of it."""
+    command = [*add_host(stack, address), sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+    command += [f"--address={ray.get_runtime_context().gcs_address}", f"--node-ip-address={address}", "--num-cpus=2"]
+    command += ["--disable-usage-stats", "--object-store-memory=300000000"]
+    node = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True))
+    stack.callback(os.killpg, node.pid, signal.SIGKILL)
+    return node.pid
+
+
 def start_cluster(stack):
     """Gives each worker's process group."""
     shell("ip link set lo up && ip link add bridge0 address 02:00:00:00:00:01 type bridge")
@@ -56,13 +69,7 @@ def start_cluster(stack):
     os.environ.update(stack.enter_context(private_home()))
     ray.init(address="local", num_cpus=0, _node_ip_address=HEAD, include_dashboard=False, log_to_driver=False)
     stack.callback(ray.shutdown)
-    options = [f"--address={ray.get_runtime_context().gcs_address}", "--num-cpus=2"]
-    groups = {
-        address: stack.enter_context(
-            ray_node({}, *options, f"--node-ip-address={address}", prefix=add_host(stack, address))
-        )
-        for address in WORKERS
-    }
+    groups = {address: start_node(stack, address) for address in WORKERS}
     blocking_until(lambda: len(ray.nodes()) == 3)
     return groups
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from aiodag.channels import arena, frames
-from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter
+from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter, Meter
 from aiodag.channels.doors import Door, knock
 from aiodag.channels.hub import Hub
 from aiodag.channels.values import Packer
@@ -28,7 +28,7 @@ class BothEnds:
     def __init__(self, sockets):
         self.hub = Hub(self, 0)
         self.links = [self.hub.connect(each) for each in sockets]
-        self.writer = PackingWriter(self.links[0], ADDRESS)
+        self.writer = PackingWriter(self.links[0], ADDRESS, Meter())
         self.inbox = LinkInbox().attach(self.links[1], ADDRESS)
 
     def on_frame(self, link, kind, graph, request, edge, payload):

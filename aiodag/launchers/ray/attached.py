@@ -1,12 +1,11 @@
 """Ray actors that exist already. A worker joins one on a thread, and leaves it as it was.
 
-`__ray_call__` is one of Ray's developer APIs, and is used only here.
+`__ray_call__` and the core worker are not among Ray's stable APIs, and are used only here.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
 import threading
 import weakref
@@ -103,13 +102,19 @@ def start_worker(actor: AttachedActor, callers_node: str | None, poll_window: fl
 
 
 def _start_thread(instance: Any, callers_node: str | None, poll_window: float, has_gpu: bool) -> Whereabouts:
-    own_loop = None
-    with contextlib.suppress(RuntimeError):  # It has no async method.
-        own_loop = asyncio.get_running_loop()
     door, whereabouts = open_door(callers_node)
 
     async def serve(sock: Any) -> None:
-        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, own_loop)).serve()
+        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, _loop_of)).serve()
 
     threading.Thread(target=lambda: uvloop.run(serve(admit_caller(door))), name="aiodag worker", daemon=True).start()
     return whereabouts
+
+
+def _loop_of(method: Any) -> asyncio.AbstractEventLoop:
+    """Where Ray runs this coroutine: each concurrency group has a loop, and `__ray_call__` runs on none of them."""
+    import ray
+
+    unlisted = ray._raylet.PythonFunctionDescriptor("", "")
+    group = getattr(method, "__ray_concurrency_group__", None) or ""
+    return ray._private.worker.global_worker.core_worker.get_event_loop(unlisted, group)[0]  # type: ignore[no-any-return]

@@ -121,9 +121,7 @@ class RayLauncher(Launcher):
             [os.path.abspath(each) for each in sys.path],
             os.getcwd(),
             {} if where.node == self._here else await self._own_modules(),
-            threads=seat.actor._options.threads,
-            poll_window=self.poll_window,
-            has_gpu=bool(_ray_options(seat.actor)["num_gpus"]),
+            **self._settings(seat, bool(_ray_options(seat.actor)["num_gpus"])),
         )
 
     async def _own_modules(self) -> dict[str, modules.Source]:
@@ -138,8 +136,10 @@ class RayLauncher(Launcher):
 
         options = _ray_options(seat.actor)
         if node := self._nodes.get(seat):
-            # If the node is lost, or another program has taken its room meanwhile, any other will do.
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+            # If the node is lost, or another program has taken its room meanwhile, any other will do. But Ray puts an
+            # actor that asks for nothing on a random node, unless it is tied to one.
+            soft = bool(_demand(seat.actor))
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft, _spill_on_unavailable=soft)
         try:
             return ray.remote(RayHost).options(**options).remote()
         except (TypeError, ValueError) as error:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import aiodag
+from aiodag_server.cli.output import say
 from aiodag_server.cli.targets import UsageError, load_target
 from aiodag_server.settings import Settings
 
@@ -63,7 +64,7 @@ def _graphs(
         from aiodag_server.models.catalog import load_models
     except ModuleNotFoundError as error:
         raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
-    typer.echo(f"Fetching {', '.join(models)}", err=True)
+    say(f"Fetching {', '.join(models)}")
     flows, aliases = load_models(models, stages, dtype, kv_cache_tokens)
     for name in flows.keys() & graphs.keys():
         raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
@@ -122,11 +123,14 @@ def serve(
     cors_origin: Annotated[
         list[str] | None, _flag("cors-origin", "An origin whose pages may call the server, or *. May be repeated.")
     ] = None,
+    metrics: Annotated[bool, typer.Option(envvar="AIODAG_METRICS", help="Count requests, and serve /metrics.")] = True,
+    log_format: Annotated[Literal["plain", "json"], _flag("log-format", "Of the log and actors' output.")] = "plain",
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
     from aiodag_server.cli import listening, serving
     from aiodag_server.service import Service
 
+    os.environ["AIODAG_LOG_FORMAT"] = log_format  # Launchers read it there.
     with _errors_as_messages(ValueError):
         settings = Settings(
             launcher=launcher,
@@ -145,6 +149,7 @@ def serve(
             # Typer takes an empty variable for an unset one, and a secret that failed to load must not open the server.
             api_key=os.environ.get("AIODAG_API_KEY") if api_key is None else api_key,
             cors_origins=cors_origin or (),
+            metrics=metrics,
         )
         tls = listening.tls_context(tls_cert, tls_key)
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import os
 import shlex
 import signal
@@ -19,6 +18,7 @@ import uvloop
 from aiodag_server.app import App
 from aiodag_server.cli.connections import Server
 from aiodag_server.cli.listening import exposure_warning
+from aiodag_server.cli.output import say, set_up_logging
 from aiodag_server.replies import StreamAborted
 from aiodag_server.service import ServedGraph, Service
 
@@ -28,30 +28,15 @@ _ABORT_SECONDS = 1.0
 _SAMPLES = {"string": "Once upon a time", "integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
 
 
-class _IndentingFormatter(logging.Formatter):
-    """An exception's message may hold a user's text, which must not pass for a line of the log."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        lines = [
-            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-            for line in super().format(record).split("\n")
-        ]
-        return "\n    ".join(lines)
-
-
 def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_IndentingFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    # Its cause has been logged already.
-    handler.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], StreamAborted)))
-    logging.basicConfig(handlers=[handler])
+    set_up_logging(ignored=StreamAborted)  # Its cause has been logged already.
     uvloop.run(_serve(service, listener, tls))
 
 
 async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     host, port = listener.getsockname()[:2]
     if warning := exposure_warning(host, has_key=service.settings.api_key is not None):
-        _say(warning)
+        say(warning, "WARNING")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     loop = asyncio.get_running_loop()
@@ -68,7 +53,7 @@ async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext 
             graphs.cancel()
             loop.call_later(_ABORT_SECONDS, os._exit, exit_status)
         elif ready.is_set():
-            _say("Finishing admitted requests; a second signal stops at once")
+            say("Finishing admitted requests; a second signal stops at once")
         else:
             graphs.cancel()
         stopping.set()
@@ -85,15 +70,15 @@ async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext 
 
 async def _keep_open(service: Service, server: Server, url: str, ready: asyncio.Event, stopping: asyncio.Event) -> None:
     names = dict.fromkeys(name for each in service.graphs.values() for name in each.dag.plan.actors.values())
-    _say(f"Starting {', '.join(names) or 'the service'}")
+    say(f"Starting {', '.join(names) or 'the service'}")
     started = time.monotonic()
     progress = asyncio.create_task(_show_progress(started))
     try:
         async with service.running():
             progress.cancel()
             ready.set()
-            _say(f"Ready after {time.monotonic() - started:.1f} s at {url} (the API is at {url}/docs). Try:")
-            print(textwrap.indent("\n".join(_curl(each, url) for each in service.graphs.values()), "  "), flush=True)
+            say(f"Ready after {time.monotonic() - started:.1f} s at {url} (the console; the API is at /docs). Try:")
+            say(textwrap.indent("\n".join(_curl(each, url) for each in service.graphs.values()), "  "))
             await stopping.wait()
             deadline = asyncio.get_running_loop().time() + service.settings.drain_timeout
         with contextlib.suppress(TimeoutError):
@@ -106,11 +91,7 @@ async def _keep_open(service: Service, server: Server, url: str, ready: asyncio.
 async def _show_progress(started: float) -> None:
     while True:
         await asyncio.sleep(_PROGRESS_SECONDS)
-        _say(f"Still starting after {time.monotonic() - started:.0f} s")
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+        say(f"Still starting after {time.monotonic() - started:.0f} s")
 
 
 def _curl(served: ServedGraph, url: str) -> str:

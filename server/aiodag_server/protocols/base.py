@@ -9,7 +9,8 @@ from fastapi import Request, Response
 from aiodag_server import formats
 from aiodag_server.access import ErrorReply
 from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem, problem_for
+from aiodag_server.problems import Problem
+from aiodag_server.replies import answer
 from aiodag_server.traffic import Traffic
 
 Body = TypeVar("Body")
@@ -22,14 +23,7 @@ def endpoint(handle: Handler, traffic: Traffic, error_reply: ErrorReply) -> Call
     async def run(request: Request) -> Response:
         # A dependency, such as a signature check, may have read the body already.
         exchange = Exchange(request.scope, request.receive, traffic, getattr(request, "_body", None))
-        try:
-            traffic.enter(exchange)
-            exchange.set_deadline()
-            return await handle(exchange)
-        except Exception as error:
-            return error_reply(problem_for(error, request.scope["path"]))
-        finally:
-            traffic.leave(exchange)
+        return await answer(exchange, handle, error_reply)
 
     return run
 

@@ -112,7 +112,7 @@ class Inference:
 
     async def _infer(self, exchange: Exchange) -> Response:
         served = self._find(exchange)
-        served.check_room()
+        served.admit(exchange)
         request, future = _start_inference(served, exchange, await exchange.read_body())
         with exchange:
             result = await future
@@ -142,7 +142,7 @@ class Inference:
 
     async def _text_request(self, exchange: Exchange) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
         served = self._find(exchange)
-        served.check_room()
+        served.admit(exchange)
         body = json_object(exchange, await exchange.read_body())
         request, inputs = converted(body, _TextRequest), _inputs(served)
         _set_deadline(exchange, request.parameters)

@@ -221,9 +221,11 @@ class OpenAI:
         self._service.traffic.check_open()
         able = [served for served in self._models.values() if needed in served.keywords]
         if able and all(served.dag.is_full for served in able):
-            able[0].check_room()  # Whichever the body names, it need not be read.
+            able[0].admit(exchange)  # Whichever the body names, it need not be read.
         body = json_object(exchange, await exchange.read_body())
-        return *self._find(body.get("model"), needed), body
+        model, served = self._find(body.get("model"), needed)
+        exchange.tally = served.tally
+        return model, served, body
 
     async def _chat(self, exchange: Exchange) -> Response:
         return await self._generate(exchange, _Completion(*await self._read(exchange, "messages"), is_chat=True))

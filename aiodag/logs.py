@@ -1,0 +1,49 @@
+"""Log lines, plain or JSON, that say which actor and which request they come from."""
+
+import json
+import logging
+import os
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+from aiodag.errors import GraphError
+
+request_id: ContextVar[str | None] = ContextVar("aiodag_request_id", default=None)
+"""Set it around `execute` or `stream` to name the request. Its methods, on every actor, then find the same here."""
+
+
+def configured_format() -> str:
+    if (setting := os.environ.get("AIODAG_LOG_FORMAT") or "plain") not in ("plain", "json"):
+        raise GraphError(f"AIODAG_LOG_FORMAT must be plain or json, not {setting!r}")
+    return setting
+
+
+def json_line(message: str, actor: str | None, **fields: str) -> str:
+    known = {"actor": actor, "request_id": request_id.get()}
+    time = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return json.dumps({"time": time, **fields, **{k: v for k, v in known.items() if v}, "message": message})
+
+
+def label(actor: str | None) -> str:
+    """What a plain line starts with."""
+    return "".join(f"[{_printable(str(each))}] " for each in (actor, request_id.get()) if each)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class Formatter(logging.Formatter):
+    """A message may hold a user's text, which must not pass for a line of the log."""
+
+    def __init__(self, log_format: str, actor: str | None = None) -> None:
+        super().__init__()
+        self._is_json = log_format == "json"
+        self._actor = actor
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = super().format(record)
+        if self._is_json:
+            return json_line(message, self._actor, level=record.levelname, logger=record.name)
+        text = f"{label(self._actor)}{self.formatTime(record)} {record.levelname} {record.name}: {message}"
+        return "\n    ".join(map(_printable, text.split("\n")))

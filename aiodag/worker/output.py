@@ -1,0 +1,61 @@
+"""Labels what an actor prints and logs. It is written at once, by the actor, so a crash loses none of it."""
+
+import logging
+import re
+import sys
+import threading
+from typing import Any, TextIO
+
+from aiodag import logs
+
+_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+def label_output(actor: str, log_format: str) -> None:
+    # Not a handler on the root logger, which would turn the user's own `basicConfig` into a no-op.
+    logging.lastResort = logging.StreamHandler(sys.stderr)
+    logging.lastResort.setLevel(logging.WARNING)
+    logging.lastResort.setFormatter(logs.Formatter(log_format, actor))
+    sys.stdout = _Labelled(sys.stdout, "stdout", actor, log_format)
+    sys.stderr = _Labelled(sys.stderr, "stderr", actor, log_format)
+
+
+class _Labelled:
+    """Writes whole lines where it can, so that two actors' do not mix."""
+
+    def __init__(self, file: TextIO, name: str, actor: str, log_format: str) -> None:
+        self._file = file
+        self._name = name
+        self._actor = actor
+        self._is_json = log_format == "json"
+        self._lock = threading.RLock()
+        self._pending: list[str] = []
+        self._is_mid_line = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> int:
+        lines, newline, rest = str.rpartition(text, "\n")
+        with self._lock:
+            if newline:
+                self._pending += (lines, newline)
+                self.flush()
+            self._pending.append(rest)
+        return len(text)
+
+    def writelines(self, lines: Any) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with self._lock:
+            pending, self._pending = "".join(self._pending), []
+            self._file.write("".join(map(self._labelled, _LINES.findall(pending))))
+            self._file.flush()
+
+    def _labelled(self, line: str) -> str:
+        if self._is_json:
+            message = line.rstrip("\r\n")
+            return message and logs.json_line(message, self._actor, level="INFO", logger=self._name) + "\n"
+        was_mid_line, self._is_mid_line = self._is_mid_line, line[-1] not in "\r\n"
+        return line if was_mid_line else logs.label(self._actor) + line

@@ -1,0 +1,94 @@
+"""/metrics. Every label's values come from the plans, and none from a request."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import REGISTRY, CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from aiodag_server.service import ServedGraph, Service
+from aiodag_server.tally import BOUNDS, Times
+
+_GRAPH, _OUTCOME, _NODE, _ACTOR = ["graph"], ["graph", "outcome"], ["graph", "node"], ["graph", "actor"]
+_FAMILIES: dict[str, tuple[Any, list[str], str]] = {
+    "requests": (Counter, _OUTCOME, "HTTP requests that have ended"),
+    "request_duration_seconds": (Histogram, _GRAPH, "From a request's headers to its last item or its result"),
+    "first_item_seconds": (Histogram, _GRAPH, "From a request's headers to its stream's first item"),
+    "requests_queued": (Gauge, _GRAPH, "Requests that wait to start"),
+    "requests_inflight": (Gauge, _GRAPH, "Requests that run"),
+    "graph_ready": (Gauge, _GRAPH, "Whether requests can start"),
+    "node_calls": (Counter, _NODE, "Calls of the node's method, counting each entry of a batch"),
+    "node_errors": (Counter, _NODE, "Calls that raised"),
+    "node_run_seconds": (Counter, _NODE, "Time inside the method"),
+    "node_wait_seconds": (Counter, _NODE, "Time that calls had their arguments and waited for the actor"),
+    "node_batches": (Counter, _NODE, "Batches run. Calls over batches is their mean size"),
+    "node_queued": (Gauge, _NODE, "Calls that have their arguments and wait for the actor"),
+    "actor_busy_seconds": (Counter, _ACTOR, "Time spent computing, averaged over replicas. Its rate is the busy share"),
+    "actor_restarts": (Counter, _ACTOR, "Restarts of all replicas"),
+    "actor_replicas_up": (Gauge, _ACTOR, "Replicas that take calls"),
+    "edge_bytes": (Counter, ["graph", "source", "receiver", "transport"], "Bytes of the values sent along an edge"),
+}
+
+
+def add_route(router: APIRouter, service: Service) -> None:
+    if not service.settings.metrics:
+        return
+    registry = CollectorRegistry()
+    registry.register(_Graphs(service.graphs))
+    registry.register(REGISTRY)  # The process's own figures, and any that flows keep.
+
+    @router.get("/metrics", summary="Figures for Prometheus", response_class=Response)
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"content-type": media_type})
+
+
+class _Graphs(Collector):
+    def __init__(self, graphs: Mapping[str, ServedGraph]) -> None:
+        self._graphs = graphs
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: kind(f"aiodag_{name}", text, labels=labels) for name, (kind, labels, text) in _FAMILIES.items()
+        }
+        for graph, served in self._graphs.items():
+            for name, labels, *value in _samples(served):
+                families[name].add_metric([graph, *labels], *value)
+        yield from families.values()
+
+
+def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
+    """A family's name, the labels after the graph's, and the value."""
+    stats, tally = served.dag.stats(), served.tally
+    assert tally is not None
+    for outcome, count in tally.outcomes().items():
+        yield "requests", [outcome], count
+    yield "request_duration_seconds", [], _buckets(tally.latency), tally.latency.seconds
+    yield "first_item_seconds", [], _buckets(tally.first_item), tally.first_item.seconds
+    yield "requests_queued", [], stats.queued
+    yield "requests_inflight", [], stats.inflight
+    yield "graph_ready", [], stats.ready
+    for name, node in stats.nodes.items():
+        yield "node_calls", [name], node.calls
+        yield "node_errors", [name], node.errors
+        yield "node_run_seconds", [name], node.seconds
+        yield "node_wait_seconds", [name], node.wait_seconds
+        yield "node_batches", [name], node.batches
+        yield "node_queued", [name], node.queued
+    for name, actor in stats.actors.items():
+        yield "actor_busy_seconds", [name], actor.busy_seconds
+        yield "actor_restarts", [name], actor.restarts
+        yield "actor_replicas_up", [name], sum(pid is not None for pid in actor.pids)
+    for edge in stats.edges:
+        yield "edge_bytes", [edge.source, edge.receiver, edge.transport], edge.bytes
+
+
+def _buckets(times: Times) -> list[tuple[str, int]]:
+    return list(zip([*map(floatToGoString, BOUNDS), "+Inf"], itertools.accumulate(times.counts), strict=True))

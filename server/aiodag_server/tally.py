@@ -1,0 +1,46 @@
+"""One graph's requests, counted as they end. Plain numbers, because a locked metric would cost each request more."""
+
+from bisect import bisect_left
+from typing import Any
+
+from aiodag_server.problems import Disconnected, Problem
+
+BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2, 3, 5, 7)][:-2]
+"""From 0.1 ms to 300 s."""
+
+_OUTCOMES = {408: "timeout", 429: "overloaded", 500: "failed", 502: "actor_died", 503: "unavailable", 504: "timeout"}
+
+
+class Times:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.seconds += seconds
+
+    def describe(self) -> dict[str, Any]:
+        return {"bounds": BOUNDS, "counts": self.counts, "seconds": self.seconds}
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.latency = Times()
+        """Of the requests that succeeded."""
+        self.first_item = Times()
+        self._failures = dict.fromkeys(["invalid", "disconnected", *_OUTCOMES.values()], 0)
+
+    def add_failure(self, problem: Problem) -> None:
+        outcome = "disconnected" if isinstance(problem, Disconnected) else _OUTCOMES.get(problem.status, "invalid")
+        self._failures[outcome] += 1
+
+    def outcomes(self) -> dict[str, int]:
+        return {"ok": sum(self.latency.counts), **self._failures}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "outcomes": self.outcomes(),
+            "latency": self.latency.describe(),
+            "first_item": self.first_item.describe(),
+        }
