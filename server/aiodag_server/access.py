@@ -101,6 +101,7 @@ def _refusal(scope: Scope, error_reply: ErrorReply) -> Response:
     detail = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
     reply = error_reply(Problem(401, detail, code="invalid_api_key"))
     reply.raw_headers.append((b"www-authenticate", b'Bearer realm="aiodag"'))
-    if scope["method"] == "GET":
+    # This makes a browser ask for a password, which a page that asks for the key itself does not want.
+    if scope["method"] == "GET" and all(name != b"x-requested-with" for name, _ in scope["headers"]):
         reply.raw_headers.append((b"www-authenticate", b'Basic realm="aiodag"'))
     return reply

@@ -8,9 +8,11 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag.client import wire
+from aiodag_server import console
 from aiodag_server.access import ErrorReply, route_path
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem, problem_for
@@ -35,7 +37,11 @@ class App(FastAPI):
         if service.settings.api_key is not None:
             # Added first, it is the innermost, so a CORS middleware of the user's can answer preflights.
             self.add_middleware(service.guard.middleware, _error_reply_for)
+        self.add_middleware(console.middleware, self._has_route)
         self._own_middleware = list(self.user_middleware)
+
+    def _has_route(self, scope: Scope) -> bool:
+        return any(route.matches(dict(scope))[0] is Match.FULL for route in self.routes)
 
     def build_middleware_stack(self) -> ASGIApp:
         stack = super().build_middleware_stack()
@@ -81,7 +87,7 @@ def create_app(graphs: Any, **settings: Any) -> FastAPI:
 
 
 def router(graphs: Any, **settings: Any) -> APIRouter:
-    """The routes and the lifespan of `create_app`, for `app.include_router`."""
+    """The routes and the lifespan of `create_app`, for `app.include_router`. The console is not among them."""
     if settings.get("cors_origins"):
         raise ValueError("a router cannot answer CORS preflights: add Starlette's CORSMiddleware to your app")
     return make_router(Service(graphs, Settings(**settings)))

@@ -1,0 +1,69 @@
+// Talks to the server. URLs are relative, so that the app can be mounted under any prefix.
+
+const KEY_ITEM = `aiodag key ${new URL(".", location.href).pathname}`;
+const READ_TIMEOUT_MS = 5000;
+
+export class Problem extends Error {
+  constructor({ status, title, detail }) {
+    super(`${status} ${title}${detail ? `: ${detail}` : ""}`);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
+export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key.trim());
+
+async function call(path, { headers, ...options }) {
+  // With this header, a refusal does not make the browser ask for a password.
+  headers = { "x-requested-with": "console", ...headers };
+  if (hasKey()) headers.authorization = `Bearer ${sessionStorage.getItem(KEY_ITEM)}`;
+  const response = await fetch(path, { headers, cache: "no-store", ...options });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => ({})); // A proxy's errors are not problems.
+  throw new Problem({ title: response.statusText, ...body, status: response.status });
+}
+
+const read = async (path) => (await call(path, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) })).json();
+const pathOf = (name) => `graphs/${encodeURIComponent(name)}`;
+
+export const graphNames = async () => (await read("graphs")).graphs.map((graph) => graph.name);
+export const describe = (name) => read(pathOf(name));
+
+/** The schemas of the keywords that go beside positional inputs, and so are not in the body's schema. */
+export async function queryKeywords(graph) {
+  if (!graph.bare && graph.input_schema.type === "object") return {};
+  const { paths } = await read("openapi.json");
+  const parameters = paths[`/graphs/${graph.name}`]?.post.parameters ?? [];
+  return Object.fromEntries(parameters.map(({ name, schema }) => [name, schema]));
+}
+
+/** Yields the JSON text of the result, or of each item. `body` is the JSON of [args, kwargs]. */
+export async function* run(name, body, signal) {
+  const headers = { "content-type": "application/json", "aiodag-arguments": "split" };
+  const response = await call(pathOf(name), { method: "POST", headers, body, signal });
+  if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
+    yield await response.text();
+    return;
+  }
+  let event = null;
+  for await (const line of lines(response.body)) {
+    if (line.startsWith("event: ")) event = line.slice("event: ".length);
+    if (!line.startsWith("data: ")) continue;
+    const data = line.slice("data: ".length);
+    if (event === "end") return;
+    if (event === "error") throw new Problem(JSON.parse(data));
+    yield data;
+  }
+  throw new Error("the stream was cut short");
+}
+
+async function* lines(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let chunk; !(chunk = await reader.read()).done;) {
+    const parts = chunk.value.split("\n");
+    parts[0] = unfinished + parts[0];
+    unfinished = parts.pop();
+    yield* parts;
+  }
+}
