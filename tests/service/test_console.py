@@ -277,13 +277,15 @@ async def test_a_stream_shows_as_it_arrives_and_stop_cancels_it(page, show, jour
     )
 
 
-async def test_a_request_that_waits_is_listed_and_stop_cancels_it(page, show, journal):
+async def test_a_request_that_waits_is_listed_and_stop_cancels_it(page, show, http, journal):
     await show("wait")
     await send(page, "Running", input=str(journal.path))
     await expect(page.locator("#waiting tbody")).to_contain_text(re.compile(r"\.wait.*its method to return"))
     await page.click("#stop")
     await journal.sees("ended")
     await expect(page.locator("#send")).to_be_enabled()
+    async with http.get("/graphs/wait") as response:
+        assert (await response.json())["requests"]["outcomes"]["disconnected"] == 1
 
 
 async def test_the_busiest_actors_heaviest_node_is_marked_inside_a_flow(page, show, http):
@@ -332,7 +334,8 @@ async def test_figures_and_verdicts_follow_from_the_differences_of_the_last_seco
         figures = sample["stats"] | {"queued": 0, "waiting": list(waiting)}
         for counts, growth in [(figures["nodes"]["back.remote"], node), (figures["actors"]["back"], actor)]:
             counts.update({name: counts[name] + more for name, more in dict(growth).items()})
-        figures["edges"][-1]["bytes"] += sent
+        next(each for each in figures["edges"] if each["source"] == "back.remote")["bytes"] += sent
+        figures["nodes"]["front.light"]["calls"] += len(waiting)  # New arrivals are no sign that the held ones move.
         sample["requests"]["outcomes"]["ok"] += ok
         sample["requests"]["latency"]["counts"][1] += ok
         return page.evaluate(JUDGE, [long_ago, before, sample | {"stats": figures}])

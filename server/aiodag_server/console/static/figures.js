@@ -40,14 +40,15 @@ export class History {
       now.stats.inflight && since.stats.inflight && answered(now) - answered(since) < ENOUGH_REQUESTS;
     let start = indexAtAge(WINDOW_SECONDS);
     while (start > 0 && isTooFew(samples[start])) start -= 1;
-    const isStill = progress(samples[indexAtAge(STUCK_SECONDS)]) === progress(now);
-    return { ...figuresBetween(samples[start], now), isStill };
+    const earlier = samples[indexAtAge(STUCK_SECONDS)];
+    const stillNodes = Object.keys(now.stats.nodes).filter((name) => progress(earlier, name) === progress(now, name));
+    return { ...figuresBetween(samples[start], now), stillNodes };
   }
 }
 
-/** Bytes count too, because a long stream is a single call. */
-function progress({ stats }) {
-  return sum(Object.values(stats.nodes).map((node) => node.calls)) + sum(stats.edges.map((edge) => edge.bytes));
+/** What a node has sent counts too, because a long stream is a single call. */
+function progress({ stats }, name) {
+  return stats.nodes[name]?.calls + sum(stats.edges.filter((edge) => edge.source === name).map((edge) => edge.bytes));
 }
 
 function figuresBetween(before, now) {

@@ -5,7 +5,7 @@ import { counted, duration } from "./format.js";
 
 const MOST_ITEMS = 2000;
 const MOST_CHARACTERS = 200_000;
-const DRAW_EVERY_MS = 50;
+const DRAW_EVERY_MS = 40;
 
 export class Reply {
   #streams;
@@ -13,12 +13,12 @@ export class Reply {
   #firstItemSeconds = null;
   #count = 0;
   #undrawn = [];
-  #timer = setInterval(() => this.#draw("Running"), DRAW_EVERY_MS);
+  #timer;
 
   constructor(streams) {
     this.#streams = streams;
     clearReply();
-    this.#draw("Running");
+    this.#keepDrawing();
   }
 
   add(json) {
@@ -28,8 +28,15 @@ export class Reply {
   }
 
   end(outcome) {
-    clearInterval(this.#timer);
+    clearTimeout(this.#timer);
     this.#draw(outcome);
+  }
+
+  /** It rests for longer than it draws, so that Stop still answers during a flood. */
+  #keepDrawing() {
+    const began = performance.now();
+    this.#draw("Running");
+    this.#timer = setTimeout(() => this.#keepDrawing(), DRAW_EVERY_MS + 4 * (performance.now() - began));
   }
 
   #seconds() {
@@ -38,7 +45,7 @@ export class Reply {
 
   #draw(state) {
     const output = byId("output");
-    if (this.#undrawn.length) append(output, this.#undrawn.splice(0), this.#streams ? 0 : 2);
+    if (this.#undrawn.length) append(output, latest(this.#undrawn.splice(0)), this.#streams ? 0 : 2);
     const shown = output.childElementCount;
     const notes = [
       state,
@@ -59,6 +66,13 @@ export function clearReply() {
 export function showProblem(message) {
   byId("problem").textContent = message;
   byId("problem").hidden = false;
+}
+
+/** Those that would be dropped at once are not worth an element. */
+function latest(items) {
+  let [start, characters] = [items.length, 0];
+  while (start > 0 && characters <= MOST_CHARACTERS) characters += items[--start].length;
+  return items.slice(start);
 }
 
 function append(output, items, indent) {

@@ -39,13 +39,17 @@ export function verdictOn(figures) {
   }
   if (figures.seconds === 0) return { kind: "idle", title: "Measuring…", detail: "" };
 
-  const oldest = highest(
-    waiting.filter((each) => each.node),
-    (each) => each.seconds,
-  );
-  if (oldest?.seconds >= STUCK_SECONDS && figures.isStill) {
+  const held = waiting.filter((each) => figures.stillNodes.includes(each.node));
+  const oldest = highest(held, (each) => each.seconds);
+  if (oldest) {
     const detail = `The oldest request is ${duration(oldest.seconds)} old, and waits for ${oldest.waits_for}.`;
-    return { kind: "stuck", node: oldest.node, mark: "stuck", title: `Requests are held at ${oldest.node}.`, detail };
+    return {
+      kind: "stuck",
+      node: oldest.node,
+      mark: oldest.seconds >= STUCK_SECONDS ? "stuck" : "waiting",
+      title: `Requests are held at ${oldest.node}.`,
+      detail,
+    };
   }
 
   if (busiest?.busy >= CLEARLY_BUSY) {
