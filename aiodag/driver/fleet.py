@@ -55,7 +55,8 @@ class Fleet:
         elif kind == frames.SPAN:
             tracing.export(self.by_link[link].name, payload)
         elif kind == frames.FIGURES and not graph:
-            self.by_link[link].busy_seconds = payload
+            member = self.by_link[link]
+            member.busy_seconds = max(member.busy_seconds, payload)  # It comes by two links.
         elif kind == frames.SEVERED:
             self.by_link[link].on_severed(edge)
         elif kind == frames.DIVERGED:

@@ -29,7 +29,13 @@ class Timesheet:
     def __init__(self) -> None:
         self.busy_seconds = 0.0
         """In which this actor's thread ran a call or handled its values. Polling and awaiting do not count."""
+        self.busy_since = 0.0
+        """The start of a stretch that is not in `busy_seconds` yet, or 0."""
         self.recordings: list[list[Slice]] = []
+
+    def busy_until_now(self) -> float:
+        """From another thread. A stretch is cleared before it is added, so it is never counted twice."""
+        return self.busy_seconds + (perf_counter() - since if (since := self.busy_since) else 0)
 
     def note(self, node: str, runs: list[Run], started: float, ended: float) -> None:
         requests = [(run.tag and run.tag.request_id) or run.request for run in runs]
@@ -57,10 +63,11 @@ class Timed(Coroutine[Any, Any, None]):
         self._timesheet = timesheet
 
     def send(self, value: Any) -> Any:
-        started = perf_counter()
+        started = self._timesheet.busy_since = perf_counter()
         try:
             return self._coroutine.send(value)
         finally:
+            self._timesheet.busy_since = 0.0
             self._timesheet.busy_seconds += perf_counter() - started
 
     def throw(self, *error: Any) -> Any:

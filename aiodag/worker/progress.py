@@ -57,6 +57,7 @@ class Reporter:
         for _, number, _, member, payload in read_frames(self._socket):
             progress = self._progress(self._graphs.get(number), pickle.loads(payload))
             news: list[frames.Frame] = [(frames.PROGRESS, number, 0, member, pickle.dumps(progress))]
+            news += [(frames.FIGURES, 0, 0, 0, self._scheduler.timesheet.busy_until_now())]
             news += [(frames.SEVERED, 0, 0, peer, None) for peer, link in self._peers.copy().items() if link.is_cut]
             with contextlib.suppress(OSError):
                 self._socket.sendall(packet(news))

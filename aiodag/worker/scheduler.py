@@ -68,7 +68,7 @@ class Scheduler:
 
     def _run_ready(self) -> None:
         ready, hub = self.ready, self.hub
-        now = began = perf_counter()
+        now = began = self.timesheet.busy_since = perf_counter()
         give_way_at = now + _TURN_SECONDS
         while ready and now < give_way_at:
             if now - hub.checked_at > _CHECK_SECONDS:
@@ -91,6 +91,7 @@ class Scheduler:
         if self.due:
             self.due.popleft().take_turn()
             now = perf_counter()
+        self.timesheet.busy_since = 0.0
         self.timesheet.busy_seconds += now - began
 
     def _skip(self, run: Run, step: Step) -> None:

@@ -1,14 +1,12 @@
-"""Chains of echo stages, built by each contender."""
+"""aiodag's chains of echo stages, with default settings whatever the work."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 import aiodag
-
-Call = Callable[[Any], Awaitable[Any]]
-
-SMALL = {"id": 1, "text": "hello"}
+from benchmarks.work import SMALL, Call
 
 
 @aiodag.actor
@@ -19,54 +17,42 @@ class Echo:
     def first(self, data: bytes, count: int = 0, name: str = "", scale: float = 1.0) -> bytes:
         return data
 
+    def nap(self, value: Any, seconds: float) -> Any:
+        time.sleep(seconds)
+        return value
 
-def aiodag_graph(stages: int) -> Any:
+    def repeat(self, count: int) -> Iterator[Any]:
+        for number in range(count):
+            yield SMALL | {"id": number}
+
+
+def declare(**options: Any) -> Any:
+    return Echo.options(**options).bind()  # type: ignore[attr-defined]
+
+
+def graph_through(actors: Sequence[Any], nap_seconds: float = 0) -> Any:
     with aiodag.InputNode() as inp:
         node = inp
-        for _ in range(stages):
-            node = Echo.bind().echo.bind(node)  # type: ignore[attr-defined]
+        for actor in actors:
+            node = actor.nap.bind(node, nap_seconds) if nap_seconds else actor.echo.bind(node)
     return node
 
 
+def echo_graph(stages: int) -> Any:
+    return graph_through([declare() for _ in range(stages)])
+
+
+def stream_graph() -> Any:
+    with aiodag.InputNode() as inp:
+        return declare().echo.bind(declare().echo.bind(declare().repeat.bind(inp.count)))
+
+
 @contextlib.asynccontextmanager
-async def aiodag_chain(stages: int, callers: int, value_bytes: int) -> AsyncIterator[Call]:
-    """With default settings, whatever the work."""
-    async with aiodag.compile(aiodag_graph(stages)) as dag:
+async def chain(stages: Sequence[Mapping[str, float]], callers: int, value_bytes: int) -> AsyncIterator[Call]:
+    """Each stage is the Ray resources that it asks for."""
+    async with aiodag.compile(graph_through([declare(ray_options={"resources": each}) for each in stages])) as dag:
         yield dag.execute
 
 
-@contextlib.asynccontextmanager
-async def ray_chain(stages: int, callers: int, value_bytes: int) -> AsyncIterator[Call]:
-    """Compiled Graphs' asyncio path, with room for twice the callers and a buffer that fits the value."""
-    import ray
-    from ray.dag import InputNode
-
-    @ray.remote(num_cpus=0)
-    class RayEcho:
-        def echo(self, value: Any) -> Any:
-            return value
-
-    if not ray.is_initialized():
-        ray.init(address="auto", logging_level="error")
-    actors = [RayEcho.remote() for _ in range(stages)]  # type: ignore[attr-defined]
-    with InputNode() as inp:
-        node = inp
-        for actor in actors:
-            node = actor.echo.bind(node)
-    dag = node.experimental_compile(
-        enable_asyncio=True, _max_inflight_executions=2 * callers, _buffer_size_bytes=value_bytes + (1 << 20)
-    )
-
-    async def call(value: Any) -> Any:
-        return await (await dag.execute_async(value))
-
-    try:
-        yield call
-    finally:
-        dag.teardown(kill_actors=True)
-
-
-CHAINS = {"aiodag": aiodag_chain, "ray": ray_chain}
-
-echo = aiodag_graph(3)
-"""What `aiodag serve` serves."""
+served = {"echo": echo_graph(3), "stream": stream_graph()}
+slow = graph_through([declare()], nap_seconds=0.002)

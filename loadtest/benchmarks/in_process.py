@@ -1,62 +1,53 @@
 """One contender's turn at the in-process work: `python -m benchmarks.in_process NAME` prints its figures."""
 
-import asyncio
+import contextlib
 import json
-import statistics
+import os
 import sys
-from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any
 
+import torch
 import uvloop
 
-from benchmarks.chains import CHAINS, SMALL
-
-WARM_UP_SECONDS = 0.5
-SECONDS = 2.0
+from benchmarks.private_ray import private_ray
+from benchmarks.work import SMALL, Figures, family, idle_percent, measure_echo
 
 
-async def measure(send: Callable[[], Awaitable[Any]], callers: int = 1) -> tuple[float, float]:
-    """The median latency in microseconds, and requests a second."""
+def chain_of(contender: str) -> Any:
+    """Each environment can import only its own."""
+    if contender == "aiodag":
+        from benchmarks import chains
 
-    async def caller(until: float) -> None:
-        while (sent := perf_counter()) < until:
-            await send()
-            latencies.append(perf_counter() - sent)
+        return chains.chain
+    from benchmarks.peers import compiled_graphs
 
-    for seconds in (WARM_UP_SECONDS, SECONDS):
-        latencies: list[float] = []
-        started = perf_counter()
-        await asyncio.gather(*(caller(started + seconds) for _ in range(callers)))
-    return statistics.median(latencies) * 1e6, len(latencies) / (perf_counter() - started)
+    return compiled_graphs.chain
 
 
-async def run(contender: str, stages: int, callers: int, value: Any) -> tuple[float, float]:
-    async with CHAINS[contender](stages, callers, getattr(value, "nbytes", 0)) as call:
-
-        async def check() -> None:
-            result = await call(value)
-            if not (result == value if isinstance(value, dict) else result.equal(value)):
-                raise AssertionError(f"{contender} gave a wrong answer")
-
-        await check()
-        figures = await measure(lambda: call(value), callers)
-        await check()
+async def main(contender: str) -> Figures:
+    chain, figures = chain_of(contender), {}
+    started = perf_counter()
+    async with chain([{}], 1, 0) as call:
+        await call(SMALL)
+        figures["start"] = (perf_counter() - started) * 1e3
+        figures["small_1"] = (await measure_echo(call, SMALL)).p50
+    async with chain([{}] * 3, 32, 0) as call:
+        alone, loaded = await measure_echo(call, SMALL), await measure_echo(call, SMALL, 32)
+        figures |= {"small_3": alone.p50, "p99": alone.p99, "throughput": loaded.rate, "cpu": loaded.cpu}
+        figures["idle"] = await idle_percent()
+        actors = [each for each in family() if each.pid != os.getpid() and "Echo" in each.name()]
+        figures["memory"] = max(each.memory_info().rss for each in actors) / 1e6
+    for name, value in (("tensor_16kb", torch.randn(4096)), ("tensor_4mb", torch.randn(1 << 20))):
+        async with chain([{}] * 3, 1, value.nbytes) as call:
+            figures[name] = (await measure_echo(call, value)).p50
+    if contender != "aiodag":
+        async with chain([{}], 1, 0, blocking=True) as call:
+            figures["blocking"] = (await measure_echo(call, SMALL)).p50
     return figures
 
 
-async def main(contender: str) -> dict[str, float]:
-    import torch
-
-    torch.set_num_threads(1)
-    return {
-        "small_1": (await run(contender, 1, 1, SMALL))[0],
-        "small_3": (await run(contender, 3, 1, SMALL))[0],
-        "throughput": (await run(contender, 3, 32, SMALL))[1],
-        "tensor_16kb": (await run(contender, 3, 1, torch.randn(4096)))[0],
-        "tensor_4mb": (await run(contender, 3, 1, torch.randn(1 << 20)))[0],
-    }
-
-
 if __name__ == "__main__":
-    print(json.dumps(uvloop.run(main(sys.argv[1]))))
+    torch.set_num_threads(1)
+    with contextlib.nullcontext() if sys.argv[1] == "aiodag" else private_ray():
+        print(json.dumps(uvloop.run(main(sys.argv[1]))))

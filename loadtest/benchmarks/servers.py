@@ -1,6 +1,8 @@
 """Starts a contender's server on loopback, and stops it afterwards."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -14,15 +16,15 @@ _START_SECONDS = 300
 
 @contextlib.contextmanager
 def server(
-    arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None
+    arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None, python: str = sys.executable
 ) -> Iterator[tuple[str, int]]:
     """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
+    command = [python, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _answers(url + probe):
@@ -35,7 +37,8 @@ def server(
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(20)
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 

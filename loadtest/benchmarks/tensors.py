@@ -13,8 +13,9 @@ import torch.distributed as dist
 import uvloop
 
 import aiodag
-from benchmarks.chains import SMALL, Echo, aiodag_graph
+from benchmarks.chains import declare, echo_graph
 from benchmarks.turns import medians_in_turns
+from benchmarks.work import SMALL
 
 STEPS = 16
 ON_GPUS = torch.cuda.device_count() >= 4
@@ -109,9 +110,9 @@ async def beside_bare() -> dict[str, float]:
 
 async def barrier() -> dict[str, float]:
     with aiodag.InputNode() as inp:
-        arrived = [Echo.bind().echo.bind(inp) for _ in range(3)]  # type: ignore[attr-defined]
+        arrived = [declare().echo.bind(inp) for _ in range(3)]
         passed = aiodag.collective.barrier.bind(arrived)[0]
-    async with aiodag.compile(passed) as meeting, aiodag.compile(aiodag_graph(3)) as echo:
+    async with aiodag.compile(passed) as meeting, aiodag.compile(echo_graph(3)) as echo:
         work = {
             "barrier": lambda: _seconds(meeting, SMALL, SMALL),
             "barrier_baseline": lambda: _seconds(echo, SMALL, SMALL),

@@ -1,11 +1,13 @@
 """The three ways in: a whole app, a router for your own app, and `respond` for your own route."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Awaitable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from opentelemetry import metrics, trace
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
@@ -19,13 +21,21 @@ from aiodag_server.problems import Problem, problem_for
 from aiodag_server.protocols import inference, openai
 from aiodag_server.replies import close_stream, problem_reply, reply_to
 from aiodag_server.routes import make_router
-from aiodag_server.service import Service
+from aiodag_server.service import ServedGraph, Service
 from aiodag_server.settings import Settings
 from aiodag_server.traffic import Traffic
 
 _DEFAULTS = Settings()
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
-_EXPOSED_HEADERS = ("retry-after", wire.RETRY_HEADER, wire.STREAM_HEADER, "inference-header-content-length")
+_API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")
+"""Where the providers come from that stand in while no SDK is set up."""
+_EXPOSED_HEADERS = (
+    "retry-after",
+    "x-request-id",
+    wire.RETRY_HEADER,
+    wire.STREAM_HEADER,
+    "inference-header-content-length",
+)
 
 
 class App(FastAPI):
@@ -45,26 +55,33 @@ class App(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         stack = super().build_middleware_stack()
-        if self.user_middleware == self._own_middleware:
-            stack = self._with_shortcut(stack)
         if origins := self._service.settings.cors_origins:
-            stack = CORSMiddleware(
+            return CORSMiddleware(
                 stack, origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=_EXPOSED_HEADERS
             )
         return stack
 
-    def _with_shortcut(self, framework: ASGIApp) -> ASGIApp:
-        """Requests to graphs skip the framework, which is most of their cost, unless middleware must see them."""
-        direct = {f"/graphs/{name}": served for name, served in self._service.graphs.items()}
-        is_open, admits = self._service.settings.api_key is None, self._service.guard.admits
+    @functools.cached_property
+    def _shortcuts(self) -> dict[str, ServedGraph]:
+        """Requests to graphs skip the framework, which is most of their cost, unless something there must see them."""
+        providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
+        has_sdk = not all(type(each).__module__.startswith(_API_MODULES) for each in providers)
+        if has_sdk or self.user_middleware != self._own_middleware:
+            return {}
+        return {f"/graphs/{name}": served for name, served in self._service.graphs.items()}
 
-        async def route(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope.get("method") == "POST" and (served := direct.get(scope["path"])) and (is_open or admits(scope)):
-                await (await served.answer(scope, receive))(scope, receive, send)
-            else:
-                await framework(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and (served := self._shortcuts.get(scope["path"])) and self._is_plain(scope):
+            await (await served.answer(scope, receive))(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
 
-        return route
+    def _is_plain(self, scope: Scope) -> bool:
+        """Whether neither the guard nor CORS has anything to say."""
+        service = self._service
+        if service.settings.cors_origins and any(name == b"origin" for name, _ in scope["headers"]):
+            return False
+        return service.guard.admits(scope)
 
 
 def _error_reply_for(scope: Scope) -> ErrorReply:

@@ -82,6 +82,7 @@ class ServedGraph:
             "streams": plan.streams,
             "bare": plan.inputs.bare,
             "input_schema": self.arguments.body_schema(),
+            "query_schemas": self.arguments.query_schemas(),
             "output_schema": self.result_schema(),
             "plan": str(plan),
             "mermaid": plan.mermaid(),

@@ -16,8 +16,8 @@ import time
 from benchmarks.private_ray import private_home
 
 # Inside the namespaces, hosts must use their own addresses. Anywhere else, Ray would then reach out.
-if [name for _, name in socket.if_nameindex() if name != "lo" and not name.startswith(("sit", "tunl", "ip6tnl"))]:
-    sys.exit("this needs a new network namespace")
+if os.getpid() != 1 or any(not name.startswith(("lo", "sit", "tunl", "ip6tnl")) for _, name in socket.if_nameindex()):
+    sys.exit("this needs new network and process namespaces")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
 del os.environ["GLOO_SOCKET_IFNAME"]
 
@@ -59,6 +59,8 @@ def start_node(stack, address):
     command += ["--disable-usage-stats", "--object-store-memory=300000000"]
     node = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True))
     stack.callback(os.killpg, node.pid, signal.SIGKILL)
+    # One at a time, or they would pick the same names for their sockets in the folder that they share.
+    blocking_until(lambda: any(each["NodeManagerAddress"] == address for each in ray.nodes()))
     return node.pid
 
 
@@ -69,9 +71,7 @@ def start_cluster(stack):
     os.environ.update(stack.enter_context(private_home()))
     ray.init(address="local", num_cpus=0, _node_ip_address=HEAD, include_dashboard=False, log_to_driver=False)
     stack.callback(ray.shutdown)
-    groups = {address: start_node(stack, address) for address in WORKERS}
-    blocking_until(lambda: len(ray.nodes()) == 3)
-    return groups
+    return {address: start_node(stack, address) for address in WORKERS}
 
 
 @aiodag.actor
@@ -130,12 +130,21 @@ def plug(setting):
     return lambda address: shell(f"ip link set {port_of(address)} {setting}")
 
 
+def kill_host(pid):
+    """Every process in that one's network namespace. Only this program's processes can be seen from here."""
+    host = os.readlink(f"/proc/{pid}/ns/net")
+    for each in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{each}/ns/net") == host:
+                os.kill(int(each), signal.SIGKILL)
+
+
 async def main(groups):
     await across_hosts()
     await under_fault("cut between workers", isolate("on"), isolate("off"))
     await under_fault("partition", plug("nomaster"), plug("master bridge0"))
     await under_fault("idle partition", plug("nomaster"), plug("master bridge0"))
-    await under_fault("killed node", lambda address: os.killpg(groups[address], signal.SIGKILL))
+    await under_fault("killed node", lambda address: kill_host(groups[address]))
 
 
 if __name__ == "__main__":

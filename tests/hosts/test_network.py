@@ -13,7 +13,7 @@ PRIVATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-chi
 
 @pytest.mark.timeout(400)
 def test_cut_links_partitions_and_a_killed_node_between_real_addresses():
-    trial = "ip link add a type veth peer name b && ip link add c type bridge && bridge link && nsenter --version"
+    trial = "ip link add v0 type veth peer name v1 && ip link add br0 type bridge && bridge link && nsenter --version"
     if subprocess.run([*PRIVATE, "sh", "-c", trial], capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here, or iproute2 is missing")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "loadtest")])}

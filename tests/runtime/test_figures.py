@@ -125,3 +125,15 @@ async def test_a_timeline_has_a_track_for_each_actor_and_a_lane_for_each_overlap
     first, second = ({each["args"]["requests"][0]: each for each in slices if each["pid"] == pid} for pid in (1, 2))
     assert (both := first.keys() & second.keys())
     assert all(first[name]["ts"] + 2000 <= second[name]["ts"] for name in both)
+
+
+async def test_an_actor_is_seen_to_be_busy_before_its_call_ends(compiled, kits, journal):
+    with aiodag.InputNode():
+        graph = kits[0].block.bind(journal, 1)
+    async with compiled(graph) as dag:
+        future = dag.execute()
+        await until(lambda: dag.stats().waiting)
+        before = dag.stats().actors["a"].busy_seconds
+        await until(lambda: dag.stats().actors["a"].busy_seconds > before + 0.2)
+        journal.write("go")
+        assert await future == 1

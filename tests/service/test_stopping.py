@@ -45,7 +45,7 @@ async def exit_status(child):
 
 
 async def test_sigterm_fails_readiness_then_finishes_what_was_admitted_then_stops_the_actors(
-    command, journal, launcher, request
+    command, journal, launcher, request, tmp_path
 ):
     environment = request.getfixturevalue("ray_cluster") if launcher == "ray" else {}
     async with command(f"--launcher={launcher}", environment=environment) as (child, _, http, client):
@@ -62,6 +62,7 @@ async def test_sigterm_fails_readiness_then_finishes_what_was_admitted_then_stop
         journal.write("go")
         assert (await plain, [item async for item in stream]) == ("it went", ["after"])
         assert await exit_status(child) == 0
+    assert "SIGTERM received" not in (tmp_path / "log").read_text()  # Ray's handler, which kills a few seconds later.
     assert journal.entries.count("passed it went") == 2
     assert journal.entries[-3:] == ["stopped"] * 3
 

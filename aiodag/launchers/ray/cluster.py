@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import signal
 import socket
+import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,8 +16,20 @@ from aiodag.launchers.ray.placement import Node
 _ANSWER_SECONDS = 0.5
 
 
-def connect() -> str:
-    """Gives this process's node. For a thread: it blocks, and Ray replaces SIGTERM's handler from the main one."""
+async def connect() -> str:
+    """Gives this process's node."""
+    try:
+        return await asyncio.to_thread(_connect)
+    finally:
+        # Ray sets a handler behind Python's back, which would end the process in the middle of a drain.
+        if (
+            callable(handler := signal.getsignal(signal.SIGTERM))
+            and threading.current_thread() is threading.main_thread()
+        ):
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _connect() -> str:
     import ray
 
     if not ray.is_initialized():
@@ -32,15 +47,15 @@ def connect() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def read_nodes(here: str, shunned: Collection[str], distrust: bool) -> list[Node]:
-    """Blocks. Ray takes many seconds to give a node up, so with `distrust` each is asked whether it is there."""
+def read_nodes(here: str, shunned: Collection[str]) -> list[Node]:
+    """Blocks. Ray takes many seconds to give a node up, so each is asked whether it is there."""
     import ray
     from ray._private.state import available_resources_per_node
 
     free = available_resources_per_node()
     alive = [node for node in ray.nodes() if node["Alive"]]
     with ThreadPoolExecutor(64) as threads:
-        answers = list(threads.map(_answers, alive)) if distrust else [True] * len(alive)
+        answers = list(threads.map(_answers, alive))
     return [
         Node(
             id=(name := node["NodeID"]),

@@ -70,11 +70,11 @@ class RayLauncher(Launcher):
         if host is not None:
             self._shunned_until[host] = time.monotonic() + _SHUN_SECONDS
 
-    async def _read_nodes(self, distrust: bool) -> tuple[list[Node], list[Node]]:
+    async def _read_nodes(self) -> tuple[list[Node], list[Node]]:
         """With what they would have free if no other program used them, and with what they do have free."""
         shunned = {node for node, until in self._shunned_until.items() if until > time.monotonic()}
         at_best, now = [], []
-        for node in await asyncio.to_thread(cluster.read_nodes, self._here, shunned, distrust):
+        for node in await asyncio.to_thread(cluster.read_nodes, self._here, shunned):
             room = node.total
             for seat in self._holding:
                 room = placement.less(room, _demand(seat.actor)) if self._nodes[seat] == node.id else room
@@ -83,8 +83,8 @@ class RayLauncher(Launcher):
         return at_best, now
 
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
-        self._here = await asyncio.to_thread(cluster.connect)
-        at_best, now = await self._read_nodes(distrust=is_restart)
+        self._here = await cluster.connect()
+        at_best, now = await self._read_nodes()
         demands = {seat: _demand(seat.actor) for seat in seats if not _places_itself(seat.actor)}
         chosen = placement.choose_nodes(demands, now, dict(self._nodes))
         if len(chosen) < len(demands) or is_restart:  # Ray still counts what a dead process held.
@@ -172,7 +172,7 @@ class RayLauncher(Launcher):
         if asked := sorted(_OWN_PLACEMENT & options.keys()):
             return f"it asks for {placement.describe(_demand(seat.actor))}, where its {asked[0]} allows"
         demands = {seat: _demand(seat.actor)}
-        nodes = await asyncio.to_thread(cluster.read_nodes, self._here, (), False)
+        nodes = await asyncio.to_thread(cluster.read_nodes, self._here, ())
         if "runtime_env" in options or placement.choose_nodes(demands, nodes, {}):
             return None
         return placement.shortage(demands, nodes) + " free"

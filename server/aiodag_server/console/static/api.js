@@ -29,14 +29,6 @@ const pathOf = (name) => `graphs/${encodeURIComponent(name)}`;
 export const graphNames = async () => (await read("graphs")).graphs.map((graph) => graph.name);
 export const describe = (name) => read(pathOf(name));
 
-/** The schemas of the keywords that go beside positional inputs, and so are not in the body's schema. */
-export async function queryKeywords(graph) {
-  if (!graph.bare && graph.input_schema.type === "object") return {};
-  const { paths } = await read("openapi.json");
-  const parameters = paths[`/graphs/${graph.name}`]?.post.parameters ?? [];
-  return Object.fromEntries(parameters.map(({ name, schema }) => [name, schema]));
-}
-
 /** Yields the JSON text of the result, or of each item. `body` is the JSON of [args, kwargs]. */
 export async function* run(name, body, signal) {
   const headers = { "content-type": "application/json", "aiodag-arguments": "split" };

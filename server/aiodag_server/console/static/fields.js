@@ -10,7 +10,7 @@ const SAMPLES = { string: "text", integer: 1, number: 0.5, boolean: true };
 export class FieldError extends Error {}
 
 /** The whole form. It reads as [args, kwargs]. */
-export function argumentFields({ bare, input_schema: schema }, queryKeywords) {
+export function argumentFields({ bare, input_schema: schema, query_schemas: queryKeywords }) {
   const byKeyword = !bare && schema.type === "object";
   const items = bare ? [schema] : (schema.prefixItems ?? []);
   const positional = items.map((item, at) => field(bare ? "input" : `inp[${at}]`, item, bare || at < schema.minItems));

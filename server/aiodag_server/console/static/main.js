@@ -27,7 +27,7 @@ async function refresh() {
   const graph = await api.describe(chosenName());
   const identity = JSON.stringify([graph.name, graph.diagram, graph.input_schema, graph.streams]);
   if (shown?.identity !== identity) {
-    await sender.open(graph, await api.queryKeywords(graph));
+    await sender.open(graph);
     byId("view").hidden = false;
     shown = { identity, history: new History(), drawing: new Drawing(byId("drawing"), graph.diagram) };
     document.title = `${graph.name} · aiodag`;

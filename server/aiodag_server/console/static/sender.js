@@ -26,11 +26,11 @@ export class Sender {
     byId("stop").addEventListener("click", () => this.#controller?.abort());
   }
 
-  async open(graph, queryKeywords) {
+  async open(graph) {
     this.#controller?.abort();
     await this.#sending;
     this.#graph = graph;
-    this.#fields = argumentFields(graph, queryKeywords);
+    this.#fields = argumentFields(graph);
     byId("fields").replaceChildren(...this.#fields.elements);
     clearReply();
   }

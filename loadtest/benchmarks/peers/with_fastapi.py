@@ -1,18 +1,21 @@
 """FastAPI on Compiled Graphs, with no validation or response model in the way."""
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator
 
 import msgspec
+import uvicorn
 from fastapi import FastAPI, Request, Response
 
-from benchmarks.chains import ray_chain
-from benchmarks.over_http import CONNECTIONS
+from benchmarks.peers.compiled_graphs import chain
+from benchmarks.private_ray import private_ray
+from benchmarks.work import CONNECTIONS
 
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with ray_chain(3, CONNECTIONS, 0) as app.state.call:
+    async with chain([{}] * 3, CONNECTIONS, 0) as app.state.call:
         yield
 
 
@@ -22,4 +25,9 @@ async def echo(request: Request) -> Response:
 
 
 app = FastAPI(lifespan=lifespan)
-app.add_route("/graphs/echo", echo, methods=["POST"])
+app.add_route("/echo", echo, methods=["POST"])
+
+if __name__ == "__main__":
+    with private_ray():
+        port = int(sys.argv[-1].removeprefix("--port="))
+        uvicorn.run(app, host="127.0.0.1", port=port, access_log=False, proxy_headers=False, server_header=False)

@@ -1,0 +1,105 @@
+"""What is reported, and the targets. A key is a turn's name and one of its figures."""
+
+from dataclasses import dataclass, field
+
+_GRAPHS = "Compiled Graphs"
+_SERVERS = {
+    "Mosec": "mosec",
+    "Mosec, batched": "mosec_batched",
+    "LitServe": "litserve",
+    "FastAPI on Compiled Graphs": "fastapi",
+    "Ray Serve": "serve",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    unit: str
+    """More is better only for "/s"."""
+    ours: str
+    baselines: dict[str, str] = field(default_factory=dict)
+    """By label. The best of them counts."""
+    least: float | None = None
+    """How many times better than the baseline ours must be."""
+    most: float | None = None
+    """How many times the baseline ours may be or, with no baseline, its own limit."""
+
+
+def _beside_graphs(work: str, unit: str, key: str, least: float | None = None) -> Row:
+    return Row(work, unit, f"aiodag.{key}", {_GRAPHS: f"graphs.{key}"}, least)
+
+
+def _beside_servers(work: str, unit: str, key: str, least: float | None = None) -> Row:
+    return Row(work, unit, f"aiodag.{key}", {label: f"{turn}.{key}" for label, turn in _SERVERS.items()}, least)
+
+
+def _tenfold(work: str, key: str, base: str) -> Row:
+    return Row(work, "µs", f"own.{key}_10", {base: f"own.{key}_1"}, most=10)
+
+
+def _own(work: str, unit: str, key: str, baseline: str, **target: float) -> Row:
+    return Row(work, unit, f"own.{key}", {baseline: f"own.{key}_baseline"}, **target)
+
+
+ROWS = {
+    "process": [
+        _beside_graphs("p50, small dict, 1 stage", "µs", "small_1", 7),
+        _beside_graphs("p50, small dict, 3 stages", "µs", "small_3", 6),
+        Row("p50, 1 stage, beside a blocking call", "µs", "aiodag.small_1", {f"{_GRAPHS}, sync": "graphs.blocking"}, 1),
+        _beside_graphs("throughput, 3 stages, 32 callers", "/s", "throughput", 12),
+        _beside_graphs("p50, 16 KB tensor, 3 stages", "µs", "tensor_16kb", 12),
+        _beside_graphs("p50, 4 MB tensor, 3 stages", "µs", "tensor_4mb", 15),
+        _beside_graphs("p99, small dict, 3 stages", "µs", "p99"),
+        _beside_graphs("CPU for a request, 3 stages, 32 callers", "µs", "cpu"),
+        _beside_graphs("idle, 3 stages", "% of a core", "idle"),
+        _beside_graphs("an actor's memory", "MB", "memory"),
+        _beside_graphs("from nothing to one actor's first answer", "ms", "start"),
+    ],
+    "http": [
+        _beside_servers("HTTP p50, 3 stages, 1 connection", "µs", "http_p50", 1.5),
+        _beside_servers("HTTP p99, 3 stages, 1 connection", "µs", "http_p99"),
+        _beside_servers("HTTP, 3 stages, 64 connections", "/s", "http_rate", 1),
+        Row("streamed items, 3 stages, 32 streams", "/s", "aiodag.items", {"Ray Serve": "serve.items"}, 20),
+        Row("HTTP p50 with metrics", "µs", "aiodag.http_p50", {"`--no-metrics`": "unmetered.http_p50"}, most=1.05),
+        Row("HTTP rate with metrics", "/s", "aiodag.http_rate", {"`--no-metrics`": "unmetered.http_rate"}, 0.95),
+    ],
+    "hosts": [
+        _beside_graphs("p50, small dict, 3 stages, 2 nodes", "µs", "small", 3),
+        _beside_graphs("p50, 4 MB tensor, 3 stages, 2 nodes", "µs", "tensor_4mb", 3),
+        Row("3 stages that sleep 10 ms and pass 1 MB on", "/s", "aiodag.pipeline", least=90),
+        Row("a hop, in a chain of 16", "µs", "aiodag.hop_16", {"in a chain of 8": "aiodag.hop_8"}, most=1.5),
+        Row("a hop, in a chain of 32", "µs", "aiodag.hop_32", {"in a chain of 8": "aiodag.hop_8"}, most=1.5),
+    ],
+    "scaling": [
+        _tenfold("p50, 30 stages", "stages", "3 stages"),
+        _tenfold("p50, fan-out to 30 actors", "fan_out", "to 3"),
+        _tenfold("p50, 40 MB through 3 stages", "payload", "4 MB"),
+        _tenfold("p50, 320 callers", "callers", "32 callers"),
+        _tenfold("250 streams of 100 items at once", "streams", "25 streams"),
+    ],
+    "costs": [
+        Row("p50, four arguments", "µs", "own.several_arguments", {"one argument": "own.one_argument"}, most=1.3),
+        Row("eight idle actors and their caller", "% of a core", "own.idle_percent", most=1),
+        Row("CPU for a hop at 100 requests a second", "µs", "own.hop_cpu", most=500),
+        Row("from `compile` to a local actor's first answer", "s", "own.start_seconds", most=1),
+        Row("that actor's memory", "MB", "own.actor_megabytes", most=60),
+        Row("growth of the caller and three actors over a million requests", "MB", "own.growth_megabytes", most=5),
+    ],
+    "overload": [
+        Row("goodput, offered five times the peak", "/s", "own.goodput", {"the peak": "own.peak"}, 0.8),
+        Row("longest latency", "ms", "own.longest", {"a full queue at the peak rate": "own.queue"}, most=1.5),
+    ],
+    "tensors": [
+        _own("4 MB transfer, one at a time", "µs", "transfer", "torch.distributed", most=1.25),
+        Row("4 MB transfer, 4 in flight", "µs", "own.overlapped", {"the same": "own.transfer_baseline"}, most=1.25),
+        _own("4 MB allreduce, 2 ranks", "µs", "allreduce", "torch.distributed", most=1.25),
+        _own("a request through a barrier of 3 actors", "µs", "barrier", "the 3-stage echo", most=3),
+        _own("64 MB by CUDA IPC", "µs", "cuda_ipc", "through the host", least=10),
+    ],
+    "models": [
+        _own("tokens, 16 clients, 2 stages", "/s", "loaded", "`transformers serve`", least=1.2),
+        _own("tokens, 1 client, 2 stages", "/s", "alone", "`generate()`", least=0.9),
+        _own("embeddings, 32 clients", "/s", "embeddings", "unbatched", least=1.5),
+    ],
+}

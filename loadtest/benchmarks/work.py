@@ -1,0 +1,80 @@
+"""The work that every contender is given, and how it is timed. The peers' environment imports this too."""
+
+import asyncio
+import contextlib
+import statistics
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+Figures = dict[str, float]
+Call = Callable[[Any], Awaitable[Any]]
+
+SMALL = {"id": 1, "text": "hello"}
+CONNECTIONS = 64
+WARM_UP_SECONDS = 0.5
+SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    p50: float
+    p99: float
+    """In microseconds."""
+    rate: float
+    cpu: float
+    """Microseconds for each request, of this process and all that descend from it."""
+
+
+def family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """From the scheduler's own counters, which are finer than clock ticks."""
+    total = 0
+    for file in [file for each in processes for file in Path(f"/proc/{each.pid}/task").glob("*/schedstat")]:
+        with contextlib.suppress(OSError):
+            total += int(file.read_text().split()[0])
+    return total / 1e9
+
+
+async def idle_percent() -> float:
+    await asyncio.sleep(1)
+    before = cpu_seconds(processes := family())
+    await asyncio.sleep(SECONDS)
+    return (cpu_seconds(processes) - before) / SECONDS * 100
+
+
+async def measure(send: Callable[[], Awaitable[Any]], callers: int = 1) -> Timing:
+    async def caller(until: float) -> None:
+        while (sent := perf_counter()) < until:
+            await send()
+            latencies.append(perf_counter() - sent)
+
+    for seconds in (WARM_UP_SECONDS, SECONDS):
+        latencies: list[float] = []
+        before, started = cpu_seconds(processes := family()), perf_counter()
+        await asyncio.gather(*(caller(started + seconds) for _ in range(callers)))
+    rate = len(latencies) / (perf_counter() - started)
+    cpu = (cpu_seconds(processes) - before) / len(latencies)
+    percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
+    return Timing(percentiles[49] * 1e6, percentiles[98] * 1e6, rate, cpu * 1e6)
+
+
+async def measure_echo(call: Call, value: Any, callers: int = 1) -> Timing:
+    """Answers are checked before and after, so that comparing them is not timed."""
+
+    async def check() -> None:
+        for result in await asyncio.gather(*(call(value) for _ in range(callers))):
+            if not (result.equal(value) if hasattr(value, "equal") else result == value):
+                raise AssertionError("an echo gave a wrong answer")
+
+    await check()
+    timing = await measure(lambda: call(value), callers)
+    await check()
+    return timing
