@@ -12,10 +12,18 @@ request_id: ContextVar[str | None] = ContextVar("aiodag_request_id", default=Non
 """Set it around `execute` or `stream` to name the request. Its methods, on every actor, then find the same here."""
 
 
-def configured_format() -> str:
-    if (setting := os.environ.get("AIODAG_LOG_FORMAT") or "plain") not in ("plain", "json"):
-        raise GraphError(f"AIODAG_LOG_FORMAT must be plain or json, not {setting!r}")
+def _setting(name: str, choices: tuple[str, ...]) -> str:
+    if (setting := (os.environ.get(name) or choices[0]).lower()) not in choices:
+        raise GraphError(f"{name} must be one of {', '.join(choices)}; not {setting!r}")
     return setting
+
+
+def configured_format() -> str:
+    return _setting("AIODAG_LOG_FORMAT", ("plain", "json"))
+
+
+def configured_level() -> str:
+    return _setting("AIODAG_LOG_LEVEL", ("warning", "debug", "info", "error")).upper()
 
 
 def json_line(message: str, actor: str | None, **fields: str) -> str:

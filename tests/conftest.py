@@ -115,5 +115,6 @@ async def no_leaks(request):
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(15):
             await until(nothing_left)
-    assert not _resources(with_segments) - before
+    left = _resources(with_segments) - before
+    assert not left, f"left behind: {left}"
     assert not unhandled

@@ -210,6 +210,10 @@ class Reader:
         return not isinstance(self._inbox, LinkInbox)
 
     @property
+    def unread(self) -> int:
+        return len(self._entries)
+
+    @property
     def arrived_at(self) -> float:
         """Of the item that was just read."""
         assert self._current is not None

@@ -40,7 +40,8 @@ INSTALL: Final = 34  # a graph's program
 UNINSTALL: Final = 35
 DISBAND: Final = 36  # abort a graph's process groups
 STOP: Final = 37
-RECORD: Final = 38  # answered, after this many seconds, by the calls that ran meanwhile
+RECORD: Final = 38  # start keeping the times of calls
+RECORDED: Final = 39  # stop, and answer with them
 
 # From an actor to the caller. `edge` holds a ticket where an answer is due.
 READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT

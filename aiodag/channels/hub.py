@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import select
 import socket
 import threading
@@ -38,6 +39,8 @@ class Hub:
     def __init__(self, endpoint: Endpoint, poll_window: float) -> None:
         self.endpoint = endpoint
         self.loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        """For callbacks that serve all requests, and must not inherit the name of the one that woke them."""
         self.packer = Packer()
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
@@ -51,6 +54,10 @@ class Hub:
         self._guard_thread: threading.Thread | None = None
         self._guarded = threading.Event()
         self._closed = False
+
+    @property
+    def polling_seconds(self) -> float:
+        return self._poller.most_seconds
 
     def connect(self, sock: socket.socket) -> Link:
         link = self._links[sock.fileno()] = Link(self, sock)
@@ -79,7 +86,7 @@ class Hub:
     def _turn_soon(self) -> None:
         if not self._turning:
             self._turning = True
-            self.loop.call_soon(self._turn)
+            self.loop.call_soon(self._turn, context=self._context)
 
     def flush(self) -> None:
         while self.unflushed:

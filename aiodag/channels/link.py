@@ -199,6 +199,10 @@ class Link:
         self.flush()
         self._sender.wait(timeout)
 
+    def shut_down(self) -> None:
+        """From any thread. The hub then finds the link closed."""
+        self._sender.shut_down()
+
     def close(self) -> None:
         """For the hub, which must stop watching the socket first."""
         self.closed = True

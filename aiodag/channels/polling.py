@@ -30,6 +30,8 @@ class Poller:
         self._window = window
         self._until = 0.0
         self._doubt = 0
+        self.most_seconds = 0.0
+        """That it can have polled for, in all."""
 
     def on_arrival(self) -> None:
         if self._until and self._doubt and perf_counter() < self._until:
@@ -39,6 +41,7 @@ class Poller:
         now = perf_counter()
         if self._doubt < _DOUBT_LIMIT or now % _TRIAL_EVERY < _TRIAL_SECONDS:
             self._until = now + self._window
+            self.most_seconds += self._window
 
     def pause(self) -> bool:
         """Let any other process have the core. False if the loop should now sleep."""

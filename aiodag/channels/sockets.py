@@ -110,9 +110,9 @@ class Sender:
 
     def _fail(self, error: OSError) -> None:
         self.error = self.error or error.with_traceback(None)
-        self._shut_down()
+        self.shut_down()
 
-    def _shut_down(self) -> None:
+    def shut_down(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -122,7 +122,7 @@ class Sender:
             self._thread.join(timeout)
 
     def close(self) -> None:
-        self._shut_down()
+        self.shut_down()
         self.wait()
         with self.lock:
             self._socket.close()

@@ -23,7 +23,7 @@ from aiodag.driver.stats import Stats, actor_stats, edge_stats, node_stats, wait
 from aiodag.driver.streams import Stream
 from aiodag.driver.together import all_or_none
 from aiodag.driver.watch import Waiting
-from aiodag.errors import ClosedError, GraphError
+from aiodag.errors import ClosedError, GraphError, OverloadedError
 from aiodag.graph.actors import Method
 from aiodag.launchers.ray import dags
 from aiodag.launchers.ray.attached import AttachedActor
@@ -63,6 +63,7 @@ class Dag:
     """Made by `aiodag.compile`. While it is open, it belongs to the loop that opened it."""
 
     _admission: Admission
+    _is_recording = False
     _lease: Lease
     _target: OpenGraph | OpenFlow
 
@@ -232,7 +233,13 @@ class Dag:
         """What the actors do in the next seconds. Saved as JSON, it opens in Perfetto, with a track for each."""
         self._own_loop()
         replicas = [each for actor in self.plan.stages() for each in self._directory[actor][1]]
-        return await timeline.record(replicas, seconds)
+        if self._is_recording:
+            raise OverloadedError("this graph is being recorded already")
+        self._is_recording = True
+        try:
+            return await timeline.record(replicas, seconds)
+        finally:
+            self._is_recording = False
 
     def _waiting(self, now: float) -> list[Waiting]:
         found = waiting_at_entrance(self._admission, self._target, now)

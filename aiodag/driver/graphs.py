@@ -24,6 +24,9 @@ from aiodag.errors import ActorDiedError, CollectiveError
 
 logger = logging.getLogger("aiodag")
 
+_MOST_PARTINGS = 6
+"""Times in a row that actors which cannot reach each other are moved, before their graph is given up."""
+
 
 class OpenGraph:
     def __init__(
@@ -57,6 +60,7 @@ class OpenGraph:
         self._pins: dict[int, Route] = {}
         """The route of each sequence."""
         self._renewal: asyncio.Task[None] | None = None
+        self._partings = 0
         self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
         results = [edge for edge in plan.edges if edge.receiver == CALLER and edge.source != INPUT]
         self.stream_edges = [edge for edge in results if edge.stream]
@@ -179,12 +183,17 @@ class OpenGraph:
         except Exception as error:
             await asyncio.sleep(DEATH_SECONDS)
             if isinstance(error, UnreachableError):
-                error.members[0].part_from(error.members[1])
+                self._partings += 1
+                if self._partings > _MOST_PARTINGS and not self.current.usable:
+                    self._lose(str(error))
+                else:
+                    error.members[0].part_from(error.members[1])
                 return
             if self._liveness() == restarts:
                 logger.exception("a graph could not be installed again")
                 self._lose(f"the graph could not be installed again: {summarize(error)}")
             return
+        self._partings = 0
         older, self.current = self.current, newer
         older.retired = True
         older.uninstall_if_unused()

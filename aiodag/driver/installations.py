@@ -156,6 +156,8 @@ class Installation:
     async def _wire(self, program: Program, member: Member) -> None:
         places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
         await all_or_none(member.join(peer) for place in places for peer in self.members[place])
+        fellows = {self.members[place][0] for places in self._backends if program.place in places for place in places}
+        await member.join_if_apart(fellows)
         if program.place in self.placement.couriers:
             await member.start_courier()
             self._couriers[program.place] = member.courier

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
 from aiodag.channels import frames
@@ -16,6 +16,7 @@ from aiodag.channels.link import Link
 from aiodag.channels.tcp import CUT_SECONDS
 from aiodag.channels.values import Packed, pickle_with_code
 from aiodag.driver import wiring
+from aiodag.driver.together import all_or_none
 from aiodag.errors import ActorDiedError, GraphError
 from aiodag.launchers.base import Launcher, Process, Seat
 from aiodag.worker.worker import RankSetup, Setup
@@ -92,6 +93,10 @@ class Member:
             other._wirings[self] = self._begin_wiring(other, wiring.join(self, other))
         await asyncio.shield(self._wirings[other])
 
+    async def join_if_apart(self, fellows: Iterable[Member]) -> None:
+        """A process group waits half an hour for a host that it cannot reach. An idle link beside it notices."""
+        await all_or_none(self.join(each) for each in fellows if each.host != self.host)
+
     async def start_courier(self) -> None:
         """The thread that launches transfers and collectives, unless it runs."""
 
@@ -166,9 +171,11 @@ class Member:
 
     def part_from(self, peer: Member) -> None:
         """Two that live and cannot reach each other: one must start again, if possible elsewhere."""
-        victim, other = (self, peer) if peer.link.is_local else (peer, self)
+        # They take turns, because one of them may have nowhere else to go.
+        victim, other = sorted((peer, self), key=lambda each: (each._seat.partings, each.link.is_local))
         if not (victim._ending.is_set() or other._ending.is_set()):
-            self._grounds.launcher.shun(victim.host)
+            victim._seat.partings += 1
+            self._grounds.launcher.shun(victim.host, but_not=other.host)
             victim._kill_unless_ending(f"its link to {other.name} was cut")
 
     def _kill_unless_ending(self, cause: str) -> None:

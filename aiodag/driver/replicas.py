@@ -61,6 +61,7 @@ class Replica:
         self._ending = asyncio.Event()
         self._stopping = False
         self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")
+        self.life.add_done_callback(lambda _: grounds.launcher.release(seats))
         self.life.add_done_callback(lambda _: self._lose(f"the actor {self.name} was stopped"))
 
     @property
@@ -112,6 +113,11 @@ class Replica:
         self._members = members = [Member(seat, grounds, self._on_death) for seat in self._seats]
         await all_or_none(member.launched() for member in members)
         with contextlib.ExitStack() as tickets:
+            try:
+                await all_or_none(member.join_if_apart(members) for member in members)
+            except wiring.UnreachableError as error:
+                error.members[0].part_from(error.members[1])
+                raise
             setups = await _join_ranks(members, tickets)
             await all_or_none(member.build(setup) for member, setup in zip(members, setups, strict=True))
         for member in self._members:

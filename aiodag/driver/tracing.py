@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import pickle
 import sys
 
@@ -25,6 +26,13 @@ def current_parent() -> bytes | None:
 
 
 def export(actor: str, payload: bytes) -> None:
+    try:
+        _export(actor, payload)
+    except Exception:  # A sampler's, say. It must not pass for a fault of the link.
+        logging.getLogger("aiodag").exception("a span could not be made")
+
+
+def _export(actor: str, payload: bytes) -> None:
     from opentelemetry import trace
 
     facts: Span = pickle.loads(payload)

@@ -10,6 +10,7 @@ import logging
 import math
 import pickle
 from collections.abc import Iterator
+from contextvars import Context
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,8 @@ class Watch:
         self._changed_at: dict[int, tuple[Any, float]] = {}
 
     def wake(self) -> None:
-        self.timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick)
+        # It serves all requests, and its log lines must not bear the name of the one that woke it.
+        self.timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick, context=Context())
 
     def close(self) -> None:
         if self.timer is not None:

@@ -11,18 +11,20 @@ from typing import Any
 
 from aiodag.channels.polling import configured_window
 from aiodag.graph.actors import Actor
-from aiodag.logs import configured_format
+from aiodag.logs import configured_format, configured_level
 
 LOOPBACK = "127.0.0.1"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Seat:
     """One of an actor's processes, through all its restarts."""
 
     actor: Actor
     name: str
     replica: int
+    partings: int = 0
+    """How often it has been restarted because it could not reach another."""
 
 
 class Process(abc.ABC):
@@ -59,13 +61,13 @@ class Launcher(abc.ABC):
 
     def __init__(self) -> None:
         self.poll_window = configured_window()
-        self._log_format = configured_format()
+        self._log_settings = {"log_format": configured_format(), "log_level": configured_level()}
 
     def _settings(self, seat: Seat, has_gpu: bool) -> dict[str, Any]:
         """The keywords of `run_worker`."""
         return {
             "name": seat.name,
-            "log_format": self._log_format,
+            **self._log_settings,
             "threads": seat.actor._options.threads,
             "poll_window": self.poll_window,
             "has_gpu": has_gpu,
@@ -75,8 +77,11 @@ class Launcher(abc.ABC):
         """Whether the worker must be sent the class and its constructor's arguments."""
         return not self.shares_memory
 
-    def shun(self, host: str | None) -> None:  # noqa: B027
+    def shun(self, host: str | None, but_not: str | None = None) -> None:  # noqa: B027
         """That host, or a link to it, has failed. Most launchers have only one."""
+
+    def release(self, seats: Sequence[Seat]) -> None:  # noqa: B027
+        """Free what `prepare` has set aside for these, which will not start again."""
 
     @abc.abstractmethod
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:

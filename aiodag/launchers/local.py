@@ -126,6 +126,10 @@ class LocalLauncher(Launcher):
             taken = [*_gpus_in_use.values(), *self._shares.values()]
             self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})
 
+    def release(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            self._shares.pop(seat, None)
+
     async def start(self, seat: Seat) -> Process:
         if self._nursery is None or not self._nursery.is_open:
             self._nursery = Nursery()

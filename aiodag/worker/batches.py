@@ -252,8 +252,7 @@ class Batcher:
 
     def _settle(self, attempt: list[Entry], outcomes: list[Any], started: float) -> None:
         ended = perf_counter()
-        if (timesheet := self._scheduler.timesheet).recordings:
-            timesheet.note(self._name, [entry.run for entry in attempt], started, ended)
+        self._scheduler.timesheet.note(self._name, [entry.run for entry in attempt], started, ended)
         for entry in attempt:
             entry.step.seconds += (ended - started) / len(attempt)
         for step in {entry.step for entry in attempt} if outcomes else ():

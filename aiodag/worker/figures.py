@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections import Counter
-from collections.abc import Coroutine, Generator
+from collections import Counter, deque
+from collections.abc import Coroutine, Generator, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from aiodag.worker.runs import Run
 
 MOST_SLICES = 100_000
+_RECENT_SLICES = 16
 
 
 class Slice(NamedTuple):
@@ -31,28 +31,38 @@ class Timesheet:
         """In which this actor's thread ran a call or handled its values. Polling and awaiting do not count."""
         self.busy_since = 0.0
         """The start of a stretch that is not in `busy_seconds` yet, or 0."""
-        self.recordings: list[list[Slice]] = []
+        self.recordings = 0
+        self._slices: deque[Slice] = deque(maxlen=_RECENT_SLICES)
+        """Between recordings, the latest slow ones: one of them may be what keeps a recording from starting."""
+        self._marks = (0.0, 0.0)
 
     def busy_until_now(self) -> float:
         """From another thread. A stretch is cleared before it is added, so it is never counted twice."""
         return self.busy_seconds + (perf_counter() - since if (since := self.busy_since) else 0)
 
-    def note(self, node: str, runs: list[Run], started: float, ended: float) -> None:
-        requests = [(run.tag and run.tag.request_id) or run.request for run in runs]
-        for slices in self.recordings:
-            if len(slices) < MOST_SLICES:
-                slices.append(Slice(node, requests, started, ended))
+    def mark(self, polling_seconds: float) -> None:
+        self._marks = (time.thread_time() - polling_seconds, self.busy_seconds)
 
-    async def record(self, seconds: float) -> list[Slice]:
+    def add_untimed(self, polling_seconds: float) -> None:
+        """Work outside the timed stretches, such as unpickling or a method's own tasks, shows as CPU time."""
+        cpu, busy = self._marks
+        self.busy_seconds = max(self.busy_seconds, busy + time.thread_time() - polling_seconds - cpu)
+
+    def note(self, node: str, runs: list[Run], started: float, ended: float) -> None:
+        self._slices.append(Slice(node, [run.name for run in runs], started, ended))
+
+    def begin_recording(self) -> None:
+        self.recordings += 1
+        self._slices = deque(self._slices, MOST_SLICES)
+
+    def end_recording(self, still_open: Iterable[Slice]) -> list[Slice]:
         """Their times are the wall clock's, which hosts share."""
-        slices: list[Slice] = []
-        self.recordings.append(slices)
-        try:
-            await asyncio.sleep(seconds)
-        finally:
-            self.recordings[:] = [each for each in self.recordings if each is not slices]
         offset = time.time() - perf_counter()
-        return [Slice(node, requests, start + offset, end + offset) for node, requests, start, end in slices]
+        slices = [Slice(*each[:2], each.start + offset, each.end + offset) for each in (*self._slices, *still_open)]
+        self.recordings -= 1
+        if not self.recordings:
+            self._slices = deque(self._slices, _RECENT_SLICES)
+        return slices
 
 
 class Timed(Coroutine[Any, Any, None]):
@@ -86,9 +96,15 @@ def take_figures(graph: InstalledGraph) -> dict[str, Any]:
     for step in graph.steps:
         for outlet in (*step.outlets, *step.stream_outlets):
             sent[outlet.number], outlet.bytes = outlet.bytes, 0
-    waiting = (run for run in graph.runs.values() if run.queued and not run.aborted)
+    queued: Counter[int] = Counter()
+    for run in (each for each in graph.runs.values() if not each.aborted):
+        if run.queued:
+            queued[graph.steps[run.cursor].call.number] += 1
+        for call in (each for each in graph.program.calls if each.maps):
+            if not any(writer.full for writer in run.streams.writers.values()):  # Else it waits for its reader.
+                queued[call.number] += min(reader.unread for reader in run.streams.readers[call.number])
     return {
         "calls": {step.call.number: step.take_figures() for step in graph.steps},
         "bytes": sent,
-        "queued": dict(Counter(graph.steps[run.cursor].call.number for run in waiting)),
+        "queued": dict(queued),
     }

@@ -1,10 +1,12 @@
-"""For a worker that is a guest in another program: the object's coroutines run on that program's own loop."""
+"""For a worker that is a guest in another program: the object's methods find what they would find there."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from aiodag.graph.functions import Kind, kind_of
@@ -12,6 +14,9 @@ from aiodag.worker.loops import run_on
 from aiodag.worker.ranks import Host
 
 _EXHAUSTED = object()
+
+_one_at_a_time = threading.Lock()
+"""A thread cannot be killed, so an earlier guest may still be inside a method."""
 
 
 class Guest(Host):
@@ -21,19 +26,59 @@ class Guest(Host):
 
     def method(self, name: str) -> Callable[..., Any]:
         method = super().method(name)
-        if not kind_of(method).is_async:
-            return method
-        loop = self._loop_of(method)
+        if not (kind := kind_of(method)).is_async:
+            return functools.partial(_generate if kind.yields else _call, method)
+        return functools.partial(_await if kind is Kind.ASYNC else _generate_on, self._loop_of(method), method)
 
-        async def call(*args: Any, **kwargs: Any) -> Any:
-            return await run_on(loop, functools.partial(method, *args, **kwargs))
 
-        async def generate(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-            items = method(*args, **kwargs)
-            try:
-                while (item := await run_on(loop, lambda: anext(items, _EXHAUSTED))) is not _EXHAUSTED:
-                    yield item
-            finally:
-                await run_on(loop, items.aclose)
+def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The worker's loop is hidden, because code that was written for a plain thread may call `asyncio.run`."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        with _one_at_a_time:
+            return method(*args, **kwargs)
+    finally:
+        asyncio._set_running_loop(loop)
 
-        return call if kind_of(method) is Kind.ASYNC else generate
+
+def _generate(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    with contextlib.closing(method(*args, **kwargs)) as items:
+        while (item := _call(next, items, _EXHAUSTED)) is not _EXHAUSTED:
+            yield item
+
+
+async def _await(loop: asyncio.AbstractEventLoop, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return await run_on(loop, functools.partial(method, *args, **kwargs))
+
+
+async def _generate_on(
+    loop: asyncio.AbstractEventLoop, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    """One task there runs all of it, so that its context variables and timeouts last from item to item."""
+    home, is_wanted = asyncio.get_running_loop(), True
+    handed: asyncio.Queue[Any] = asyncio.Queue()
+
+    async def hand_over(item: Any) -> bool:
+        if is_wanted:
+            handed.put_nowait(item)
+            await handed.join()
+        return is_wanted
+
+    async def run() -> None:
+        async with contextlib.aclosing(method(*args, **kwargs)) as items:
+            async for item in items:
+                if not await run_on(home, functools.partial(hand_over, item)):
+                    return
+
+    running = asyncio.create_task(run_on(loop, run))
+    running.add_done_callback(lambda _: handed.put_nowait(_EXHAUSTED))
+    try:
+        while (item := await handed.get()) is not _EXHAUSTED:
+            yield item
+            handed.task_done()
+        await running
+    finally:
+        is_wanted = False
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)

@@ -11,11 +11,12 @@ from aiodag import logs
 _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
-def label_output(actor: str, log_format: str) -> None:
-    # Not a handler on the root logger, which would turn the user's own `basicConfig` into a no-op.
-    logging.lastResort = logging.StreamHandler(sys.stderr)
-    logging.lastResort.setLevel(logging.WARNING)
-    logging.lastResort.setFormatter(logs.Formatter(log_format, actor))
+def label_output(actor: str, log_format: str, log_level: str) -> None:
+    logging.lastResort = handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logs.Formatter(log_format, actor))
+    # Only when it was asked for, because it turns the user's own `basicConfig` into a no-op.
+    if (log_format, log_level) != ("plain", "WARNING"):
+        logging.basicConfig(handlers=[handler], level=log_level, force=True)
     sys.stdout = _Labelled(sys.stdout, "stdout", actor, log_format)
     sys.stderr = _Labelled(sys.stderr, "stderr", actor, log_format)
 

@@ -11,9 +11,9 @@ from aiodag.worker.worker import Worker
 
 
 def run_worker(
-    sock: socket.socket, *, name: str, log_format: str, threads: int, poll_window: float, has_gpu: bool
+    sock: socket.socket, *, name: str, log_format: str, log_level: str, threads: int, poll_window: float, has_gpu: bool
 ) -> None:
-    label_output(name, log_format)
+    label_output(name, log_format, log_level)
     # Set before the actor's module is imported, so that an actor without torch need not load it.
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ[variable] = str(threads)

@@ -70,3 +70,7 @@ class Run:
         self.values: dict[int, Any] = graph.constants.copy()
         self.unfinished = graph.endings
         """Calls, and streams from other actors, that have not ended."""
+
+    @property
+    def name(self) -> int | str:
+        return (self.tag and self.tag.request_id) or self.request

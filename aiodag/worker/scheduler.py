@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -42,6 +42,15 @@ class Scheduler:
     def adopt_context(self) -> None:
         """Let methods see the context variables that are set now, by the constructor."""
         self._context = contextvars.copy_context()
+
+    def open_calls(self) -> Iterator[tuple[Run, Step, float | str]]:
+        """From any thread: each with when its method started, or with what else it waits for."""
+        for task in self.calls.copy():
+            yield task.describe()
+        for batch, since in self.batches.copy().values():
+            yield from ((entry.run, entry.step, since) for entry in batch)
+        if calling := self.calling:
+            yield calling
 
     def batcher_for(self, step: Step, method: Callable[..., Any]) -> Batcher:
         call = step.call

@@ -80,8 +80,8 @@ class Step:
         """Its method has just returned, raised or given an item."""
         seconds = perf_counter() - started
         self.seconds += seconds
-        self.quick = seconds < _QUICK_SECONDS
-        if self._timesheet.recordings:
+        self.quick = quick = seconds < _QUICK_SECONDS
+        if not quick or self._timesheet.recordings:
             self._timesheet.note(self.call.name, [run], started, started + seconds)
 
     def count_error(self, run: Run, error: BaseException) -> None:

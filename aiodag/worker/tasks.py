@@ -72,6 +72,7 @@ class CallTask:
         self._step = step
         self._turn_seconds = turn_seconds
         self._give_way_at = 0.0
+        self._had_room_at = 0.0
         self._readers: list[Reader] = []
         self._writers: list[Writer] = []
         self._running_since: float | None = None
@@ -245,7 +246,7 @@ class CallTask:
                 values.update(zip(self.run.graph.edges[edge].slots, await reader.read(), strict=True))
             except StopAsyncIteration:
                 return False
-        self._step.wait_seconds += perf_counter() - reader.arrived_at
+        self._step.wait_seconds += perf_counter() - max(reader.arrived_at, self._had_room_at)
         return True
 
     def _join_batch(self, values: dict[int, Any]) -> asyncio.Future[Any]:
@@ -298,9 +299,11 @@ class CallTask:
                 stack.callback(items.close)
             while True:
                 started = self._running_since = perf_counter()
-                item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
-                self._running_since = None
-                step.record(self.run, started)
+                try:
+                    item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
+                finally:
+                    self._running_since = None
+                    step.record(self.run, started)
                 if item is _EXHAUSTED:
                     return
                 await self._write(item)
@@ -319,6 +322,7 @@ class CallTask:
         for writer in self._writers:
             if writer.full:
                 await writer.wait_for_room()
+                self._had_room_at = perf_counter()
         if perf_counter() > self._give_way_at:
             await asyncio.sleep(0)
             self._give_way_at = perf_counter() + self._turn_seconds

@@ -9,6 +9,7 @@ import os
 import pickle
 import socket
 from dataclasses import dataclass
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames, tensors
@@ -19,11 +20,12 @@ from aiodag.channels.values import Payload, unpack
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, Program
 from aiodag.graph.actors import Blueprint
-from aiodag.worker.figures import take_figures
+from aiodag.worker.figures import Slice, take_figures
 from aiodag.worker.graphs import InstalledGraph
 from aiodag.worker.progress import Reporter
 from aiodag.worker.ranks import Follower, Host, Leader
 from aiodag.worker.scheduler import Scheduler
+from aiodag.worker.sentry import Sentry
 from aiodag.worker.states import States
 from aiodag.worker.switchboard import Switchboard
 
@@ -82,14 +84,13 @@ class Worker:
         self._switchboard = Switchboard()
         self._courier: Courier | None = None
         self._reporter: Reporter | None = None
+        self._sentry: Sentry | None = None
         self._forming: dict[int, asyncio.Task[Any] | None] = {}
         """Graphs that wait for their process groups."""
         self._build: asyncio.Future[tuple[int, Setup]] = self._hub.loop.create_future()
         self._stopping = asyncio.Event()
         self._entering: asyncio.Task[Any] | None = None
         self._figures_timer: asyncio.TimerHandle | None = None
-        self._recorders: set[asyncio.Task[None]] = set()
-        """Not among the scheduler's tasks, which change how the actor polls and would hold up its stop."""
 
     async def serve(self) -> None:
         self._entering = asyncio.current_task()
@@ -109,6 +110,8 @@ class Worker:
             self._hub.close()
             if self._reporter is not None:
                 self._reporter.stop()
+            if self._sentry is not None:
+                self._sentry.stop()
 
     async def _enter(self, stack: contextlib.AsyncExitStack) -> bool:
         question, name = 0, "the actor"
@@ -166,9 +169,9 @@ class Worker:
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
         if kind < frames.BUILD:
             if installed := self._graphs.get(graph):
-                installed.on_frame(link, kind, request, edge, payload)
                 if self._figures_timer is None:
                     self._send_figures_later()
+                installed.on_frame(link, kind, request, edge, payload)
         elif kind == frames.BUILD:
             self._build.set_result((request, unpack(payload)))
         elif kind == frames.WIRE:
@@ -186,8 +189,9 @@ class Worker:
         elif kind == frames.DISBAND and self._courier is not None:
             self._courier.close_port(graph)
         elif kind == frames.RECORD:
-            self._recorders.add(task := self._hub.loop.create_task(self._record(request, unpack(payload))))
-            task.add_done_callback(self._recorders.discard)
+            self._scheduler.timesheet.begin_recording()
+        elif kind == frames.RECORDED:
+            self._end_recording(request)
         elif kind == frames.STOP:
             self._reply(request, None)
             link.flush()
@@ -199,8 +203,13 @@ class Worker:
     def _refuse(self, question: int, error: BaseException, where: str) -> None:
         self._caller.send(frames.REPLY, 0, question, 1, pack_failure(error, where))
 
-    async def _record(self, question: int, seconds: float) -> None:
-        self._reply(question, await self._scheduler.timesheet.record(seconds))
+    def _end_recording(self, question: int) -> None:
+        still_open = [
+            Slice(step.call.name, [run.name], since, perf_counter())
+            for run, step, since in self._scheduler.open_calls()
+            if not isinstance(since, str)
+        ]
+        self._reply(question, self._scheduler.timesheet.end_recording(still_open))
 
     async def _wire(self, question: int, step: str, ticket: int, *arguments: Any) -> None:
         try:
@@ -217,11 +226,13 @@ class Worker:
         if isinstance(purpose, int):
             self._peers[purpose] = self._hub.connect(sock)
         elif purpose == "reporter":
-            self._reporter = Reporter(sock, self._graphs, self._peers, self._scheduler)
+            self._reporter = Reporter(sock, self._graphs, self._scheduler)
         else:
             from aiodag.tensors.courier import Courier
 
             self._courier = Courier(sock)
+        if self._sentry is None and self._reporter is not None and sock.family != socket.AF_UNIX:
+            self._sentry = Sentry(self._caller, self._peers, self._reporter.tell)
 
     async def _answer_install(self, question: int, number: int, payload: Payload) -> None:
         sockets: list[socket.socket] = []
@@ -286,10 +297,12 @@ class Worker:
         return bool(self._scheduler.tasks)
 
     def _send_figures_later(self) -> None:
+        self._scheduler.timesheet.mark(self._hub.polling_seconds)
         self._figures_timer = self._hub.loop.call_later(_FIGURES_SECONDS, self._send_figures)
 
     def _send_figures(self) -> None:
         self._figures_timer = None
+        self._scheduler.timesheet.add_untimed(self._hub.polling_seconds)
         for number, graph in self._graphs.items():
             self._caller.send(frames.FIGURES, number, 0, 0, take_figures(graph))
         self._caller.send(frames.FIGURES, payload=self._scheduler.timesheet.busy_seconds)

@@ -17,9 +17,9 @@ from aiodag.client import wire
 from aiodag_server import console
 from aiodag_server.access import ErrorReply, route_path
 from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem, problem_for
+from aiodag_server.problems import Problem
 from aiodag_server.protocols import inference, openai
-from aiodag_server.replies import close_stream, problem_reply, reply_to
+from aiodag_server.replies import answer, close_stream, problem_reply, reply_to
 from aiodag_server.routes import make_router
 from aiodag_server.service import ServedGraph, Service
 from aiodag_server.settings import Settings
@@ -113,11 +113,9 @@ def router(graphs: Any, **settings: Any) -> APIRouter:
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
     exchange = Exchange(request.scope, request.receive, Traffic(_DEFAULTS))
-    try:
-        exchange.set_deadline()
-        return await reply_to(exchange, outcome)
-    except Exception as error:
+    reply = await answer(exchange, lambda _: reply_to(exchange, outcome), problem_reply)
+    if reply.status_code != 200:
         if isinstance(outcome, asyncio.Future):
             outcome.cancel()
         await close_stream(outcome)
-        return problem_reply(problem_for(error, request.scope["path"]))
+    return reply

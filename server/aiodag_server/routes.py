@@ -9,9 +9,7 @@ from fastapi.routing import APIRoute
 
 from aiodag_server import formats, metrics, problems
 from aiodag_server.arguments import json_or_text
-from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
-from aiodag_server.protocols.base import endpoint
 from aiodag_server.protocols.inference import Inference
 from aiodag_server.protocols.openai import OpenAI
 from aiodag_server.replies import json_reply, problem_reply
@@ -52,13 +50,13 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs/{name}/timeline", summary="Record a timeline for Perfetto", responses={"default": _PROBLEM})
     async def record_timeline(name: str, request: Request, seconds: str = "2") -> Response:
-        async def record(exchange: Exchange) -> Response:
+        # It is not traffic, so it has no deadline, and a drain does not wait for it.
+        try:
             if type(number := json_or_text(seconds)) not in (int, float):
                 raise Problem(422, f"seconds: it must be a number, not {seconds[:40]!r}")
-            with exchange:
-                return json_reply(await service.find(name).open_dag().record(number))
-
-        return await endpoint(record, service.traffic, problem_reply)(request)
+            return json_reply(await service.find(name).open_dag().record(number))
+        except Exception as error:
+            return problem_reply(problems.problem_for(error, request.scope["path"]))
 
     async def healthz() -> Response:
         return json_reply({"status": "ok"})

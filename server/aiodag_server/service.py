@@ -35,7 +35,9 @@ class ServedGraph:
     tally: Tally | None
 
     def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Awaitable[Response]:
-        return answer(Exchange(scope, receive, self.traffic, received), self._run, problem_reply)
+        exchange = Exchange(scope, receive, self.traffic, received)
+        exchange.tally = self.tally
+        return answer(exchange, self._run, problem_reply)
 
     async def _run(self, exchange: Exchange) -> Response:
         self.admit(exchange)

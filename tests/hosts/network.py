@@ -81,13 +81,57 @@ class Ranked:
         return value
 
 
-async def across_hosts():
+async def groups_across_a_cut():
+    """Nothing but their process groups joins these actors."""
+    ranked = Ranked.options(ranks=2, num_cpus=1).bind()
+    pair = [pinned_to(WORKERS[0]), Kit.options(name="free", num_cpus=1).bind()]
     with aiodag.InputNode() as inp:
-        total = Ranked.options(ranks=2, num_cpus=1.5).bind().total.bind(inp)
-        pair = [Kit.options(num_cpus=0.5).bind().echo.bind(total) for _ in range(2)]
-        graph = aiodag.MultiOutputNode(aiodag.collective.allreduce.bind(pair))
+        graph = aiodag.MultiOutputNode(aiodag.collective.allreduce.bind([each.echo.bind(inp) for each in pair]))
+    with aiodag.InputNode() as inp:
+        total = aiodag.MultiOutputNode([ranked.total.bind(inp)])
+    # While the first worker's CPUs are taken, each graph has to span both.
+    room = [take_cpus(WORKERS[0], 2)]
+    async with aiodag.compile(graph) as first:
+        ray.kill(room.pop())
+        room.append(take_cpus(WORKERS[0], 1))
+        async with aiodag.compile(total) as second:
+            ray.kill(room.pop())
+
+            async def sums():
+                results = await asyncio.gather(
+                    *(each.execute(torch.ones(300_000)) for each in (first, second)), return_exceptions=True
+                )
+                return [type(each) if isinstance(each, Exception) else set(each[0].tolist()) for each in results]
+
+            assert await sums() == [{2}, {2}]
+            isolate("on")(None)
+            assert await sums() == [aiodag.ActorDiedError] * 2
+            isolate("off")(None)
+            assert await sums() == [{2}, {2}]
+
+
+def pinned_to(address):
+    return Kit.options(ray_options={"resources": {f"node:{address}": 0.01}}).bind()
+
+
+def take_cpus(address, count):
+    holder = ray.remote(num_cpus=count, resources={f"node:{address}": 0.01})(type("Holder", (), {})).remote()
+    ray.get(holder.__ray_ready__.remote())
+    blocking_until(lambda: ray.available_resources().get("CPU", 0) == 2)
+    return holder
+
+
+async def delayed_link():
+    """One branch of a fan-in goes through a slow port, and each edge keeps its order."""
+    near, far = map(pinned_to, WORKERS)
+    with aiodag.InputNode() as inp:
+        numbers = near.count.bind(inp)
+        graph = near.gather.bind(near.echo.bind(numbers), far.echo.bind(numbers))
     async with aiodag.compile(graph) as dag:
-        assert all(each.eq(4).all() for each in await dag.execute(torch.ones(300_000)))
+        shell(f"tc qdisc add dev {port_of(WORKERS[1])} root tbf rate 256kbit burst 1600 latency 1s")
+        results = await asyncio.gather(*(dag.execute(100) for _ in range(4)))
+        shell(f"tc qdisc del dev {port_of(WORKERS[1])} root")
+    assert results == [[((number, number), {}) for number in range(100)]] * 4
 
 
 async def under_fault(name, apply, undo=lambda address: None):
@@ -140,7 +184,8 @@ def kill_host(pid):
 
 
 async def main(groups):
-    await across_hosts()
+    await delayed_link()
+    await groups_across_a_cut()
     await under_fault("cut between workers", isolate("on"), isolate("off"))
     await under_fault("partition", plug("nomaster"), plug("master bridge0"))
     await under_fault("idle partition", plug("nomaster"), plug("master bridge0"))

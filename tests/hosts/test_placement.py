@@ -47,3 +47,17 @@ def test_a_lost_node_or_one_that_offers_nothing_is_the_last_choice():
 def test_a_shortage_is_named():
     assert shortage(demands(1, 4), nodes(a=2, b=2)) == "s1 asks for 4 GPU, but 2 Ray nodes have 2 GPU"
     assert shortage(demands(2, 2), nodes(a=3)) == "the actors (s0, s1) ask for 4 GPU in all, but 1 Ray node has 3 GPU"
+
+
+def test_what_fits_in_only_one_way_is_found():
+    for wants, offers in [
+        ([{"GPU": 1, "CPU": 2}, {"CPU": 8}], [{"GPU": 1, "CPU": 8}, {"GPU": 1, "CPU": 4}]),
+        ([{"CPU": 2}, {"CPU": 1, "TPU": 1}], [{"CPU": 2, "TPU": 1}, {"CPU": 2}]),
+        ([{"CPU": 2}] * 3 + [{"CPU": 3}] * 2 + [{}], [{"CPU": 6}] * 2),
+    ]:
+        wanted = dict(zip(demands(*[0] * len(wants)), wants, strict=True))
+        chosen = placed(wanted, [Node(str(at), each, each, is_here=not at) for at, each in enumerate(offers)])
+        assert None not in chosen
+        for at, offer in enumerate(offers):
+            here = [want for want, node in zip(wants, chosen, strict=True) if node == str(at)]
+            assert all(sum(want.get(key, 0) for want in here) <= offer.get(key, 0) for key in ("CPU", "GPU", "TPU"))

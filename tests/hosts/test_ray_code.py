@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import aiodag
+from aiodag.launchers.ray import attached
 from tests.kit import Kit
 from tests.support import idle, until
 
@@ -22,7 +23,7 @@ class Plain:
         self.notes = []
 
     def add(self, value: int, amount: int = 1) -> int:
-        return value + amount
+        return asyncio.run(asyncio.sleep(0, value + amount))  # A plain thread may do that.
 
     @ray.method(num_returns=2)
     def divide(self, value):
@@ -67,7 +68,9 @@ class Async:
 
     async def doubled(self, items):
         await aiodag.barrier(["Async"])
+        task = asyncio.current_task()
         async for item in items:
+            assert asyncio.current_task() is task
             yield 2 * item
 
     async def cleanings(self):
@@ -170,6 +173,10 @@ async def test_coroutines_run_on_the_actors_own_loop_and_are_cancelled_there(han
     async with aiodag.compile(waiting) as dag, aiodag.compile(mixed) as streaming:
         cancelled, kept = dag.execute(), dag.execute()
         assert await streaming.execute(50) == list(range(2, 102, 2))
+        left_early = streaming.stream(10**9)
+        assert await anext(left_early) == 2
+        await left_early.aclose()
+        await idle(streaming)
         cancelled.cancel()
         await until(lambda: dag.stats().inflight == 1)
         assert await handle.cleanings.remote() == 1
@@ -191,6 +198,16 @@ async def test_an_attached_actor_returns_only_if_ray_restarts_it(ray_cluster):
         await until(lambda: not dag.stats().ready)
         with pytest.raises(aiodag.ActorDiedError):
             await dag.execute(value=1)
+
+
+def test_an_actor_that_never_starts_is_not_waited_for(ray_cluster, monkeypatch, caplog):
+    monkeypatch.setattr(attached, "_NOTICE_SECONDS", 0.05)
+    monkeypatch.setattr(attached, "_ANSWER_SECONDS", 0.05)
+    handle = ray.remote(resources={"absent": 1})(Plain).remote()
+    with pytest.raises(aiodag.GraphError, match="did not answer in time: it waits for resources"):
+        aiodag.attach(handle)
+    assert "has not answered yet" in caplog.text
+    ray.kill(handle)
 
 
 def test_what_has_no_equivalent_is_named(handles):

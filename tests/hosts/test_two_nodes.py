@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 
 import numpy
 import psutil
@@ -31,6 +32,9 @@ def far(ray_cluster):
 
 @aiodag.actor
 class Placed(Kit):
+    def __init__(self, *_):
+        pass
+
     def node(self):
         import ray
 
@@ -156,6 +160,30 @@ async def test_a_placement_group_is_honoured_and_a_wait_is_not_silent(far, monke
         assert "Kit waits for Ray: Kit asks for 1 rare" in caplog.text
     finally:
         ray.util.remove_placement_group(group)
+
+
+async def test_a_runtime_environment_and_an_attached_actor_on_another_host(far):
+    import ray
+
+    class Doubler:
+        def double(self, value):
+            return 2 * value
+
+    handle = ray.remote(num_cpus=0, **FAR)(Doubler).remote()
+    options = FAR | {"runtime_env": {"env_vars": {"WORD": "ho"}}}
+    with aiodag.InputNode():
+        graph = aiodag.attach(handle).double.bind(Kit.options(ray_options=options).bind().apply.bind(os.getenv, "WORD"))
+    async with aiodag.compile(graph) as dag:
+        assert await dag.execute() == "hoho"
+    ray.kill(handle)
+
+
+async def test_a_compile_that_fails_gives_its_room_back(spread):
+    greedy = Placed.options(ray_options=RARE)
+    with pytest.raises(aiodag.GraphError, match="cannot be pickled") as kept:
+        await aiodag.compile(chain(greedy.bind(threading.Lock())))
+    async with aiodag.compile(chain(greedy.bind())) as dag:
+        assert await dag.execute(str(kept.value)) == str(kept.value)
 
 
 async def test_the_users_modules_reach_a_host_that_lacks_them(far, tmp_path, monkeypatch):

@@ -137,3 +137,35 @@ async def test_an_actor_is_seen_to_be_busy_before_its_call_ends(compiled, kits, 
         await until(lambda: dag.stats().actors["a"].busy_seconds > before + 0.2)
         journal.write("go")
         assert await future == 1
+
+
+async def test_work_in_a_methods_own_tasks_is_busy_too(compiled, kits):
+    async def spin():
+        until = time.thread_time() + 0.5
+        while time.thread_time() < until:
+            pass
+
+    with aiodag.InputNode():
+        graph = kits[0].apply_async.bind(lambda: asyncio.create_task(spin()))
+    async with compiled(graph) as dag:
+        before = dag.stats().actors["a"].busy_seconds
+        await dag.execute()
+        await until(lambda: dag.stats().actors["a"].busy_seconds > before + 0.4)
+
+
+async def test_a_timeline_shows_calls_that_outlast_it_and_is_taken_one_at_a_time(compiled, kits, journal):
+    a, b, _ = kits
+    with aiodag.InputNode():
+        graph = aiodag.MultiOutputNode([a.block.bind(journal, 1), b.hang.bind(journal, 2)])
+    async with compiled(graph) as dag:
+        future = dag.execute()
+        await until(lambda: {"blocked 1", "waiting 2"} <= set(journal.entries))
+        recording = asyncio.ensure_future(dag.record(0.05))
+        await asyncio.sleep(0.5)  # Past its end. It cannot return before the blocked actor has answered.
+        with pytest.raises(aiodag.OverloadedError):
+            await dag.record(1)
+        journal.write("go")
+        events = (await recording)["traceEvents"]
+        await future
+    slices = [(each["name"], each["ts"], each["dur"]) for each in events if each["ph"] == "X"]
+    assert slices == [("a.block", 0, 50_000), ("b.hang", 0, 50_000)]

@@ -135,6 +135,7 @@ async def check_request(dag, specs, outputs, rng):
         fails = False
     except Planned:
         fails = True
+    aiodag.request_id.set(f"request {x}" if x % 2 else None)  # Each runs in a task of its own.
     try:
         async with asyncio.timeout(delay):
             if streamed:

@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import inspect
+import logging
 import threading
 import weakref
 from dataclasses import dataclass
@@ -21,6 +23,10 @@ from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.launchers.ray.host import Whereabouts, admit_caller, open_door
 from aiodag.worker.guests import Guest
 from aiodag.worker.worker import Worker
+
+OBSTACLES = "it waits for resources, is starting, or is busy with other calls"
+_NOTICE_SECONDS = 5
+_ANSWER_SECONDS = 55
 
 _attached: weakref.WeakValueDictionary[str, AttachedActor] = weakref.WeakValueDictionary()
 
@@ -62,17 +68,27 @@ class AttachedActor(Actor):
 
 
 def attach(handle: Any) -> Any:
-    """Make a live Ray actor bindable. Blocks until that actor has answered one call. Graphs leave it alive."""
+    """Make a live Ray actor bindable. Blocks until that actor has answered one call, for a minute at most."""
     import ray
 
     if not isinstance(handle, ray.actor.ActorHandle):
         raise GraphError(f"attach takes a Ray actor's handle, as `Class.remote()` gives; not {type(handle).__name__}")
     if (actor := _attached.get(key := handle._actor_id.hex())) is None:
         try:
-            actor = _attached[key] = AttachedActor(handle, *handle.__ray_call__.remote(_describe).future().result())
+            actor = _attached[key] = AttachedActor(handle, *_description_of(handle))
         except ray.exceptions.RayError as error:
             raise GraphError(f"{handle} cannot be attached: {error}") from error
     return actor
+
+
+def _description_of(handle: Any) -> Any:
+    answer = handle.__ray_call__.remote(_describe).future()
+    if not concurrent.futures.wait([answer], _NOTICE_SECONDS).done:
+        logging.getLogger("aiodag").warning("%s has not answered yet: %s", handle, OBSTACLES)
+        if not concurrent.futures.wait([answer], _ANSWER_SECONDS).done:
+            advice = "wait for it first, with ray.get(handle.__ray_ready__.remote())"
+            raise GraphError(f"{handle} did not answer in time: {OBSTACLES}. If that is expected, {advice}")
+    return answer.result()
 
 
 def _describe(instance: Any) -> tuple[str, int, dict[str, _Description]]:

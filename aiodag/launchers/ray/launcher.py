@@ -61,14 +61,19 @@ class RayLauncher(Launcher):
         self._holding: weakref.WeakSet[Seat] = weakref.WeakSet()
         """Those that hold their resources or are about to, which Ray's figures show only later."""
         self._shunned_until: dict[str, float] = {}
-        self._modules: dict[str, modules.Source] | None = None
+        self._modules: weakref.WeakKeyDictionary[Actor, dict[str, modules.Source]] = weakref.WeakKeyDictionary()
+        """Not read again for a restart, so that replicas do not come to differ."""
 
     def needs_blueprint(self, seat: Seat) -> bool:
         return not isinstance(seat.actor, attached.AttachedActor)
 
-    def shun(self, host: str | None) -> None:
+    def shun(self, host: str | None, but_not: str | None = None) -> None:
+        self._shunned_until.pop(but_not or "", None)
         if host is not None:
             self._shunned_until[host] = time.monotonic() + _SHUN_SECONDS
+
+    def release(self, seats: Sequence[Seat]) -> None:
+        self._holding.difference_update(seats)
 
     async def _read_nodes(self) -> tuple[list[Node], list[Node]]:
         """With what they would have free if no other program used them, and with what they do have free."""
@@ -84,6 +89,10 @@ class RayLauncher(Launcher):
 
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
         self._here = await cluster.connect()
+        if not is_restart:
+            self._modules.update(
+                dict.fromkeys((seat.actor for seat in seats), await asyncio.to_thread(modules.collect))
+            )
         at_best, now = await self._read_nodes()
         demands = {seat: _demand(seat.actor) for seat in seats if not _places_itself(seat.actor)}
         chosen = placement.choose_nodes(demands, now, dict(self._nodes))
@@ -96,8 +105,6 @@ class RayLauncher(Launcher):
             self._nodes.pop(seat, None)
         self._nodes.update(chosen)
         self._holding.update(chosen)
-        if not is_restart:
-            self._modules = None
 
     async def start(self, seat: Seat) -> Process:
         callers_node = None if self._forces_tcp else self._here
@@ -111,24 +118,18 @@ class RayLauncher(Launcher):
                 where = await self._placed(host.listen.remote(callers_node), seat)
                 self._nodes[seat] = where.node
                 self._holding.add(seat)
-                serving = await self._serve(host, seat, where)
+                serving = self._serve(host, seat)
             process = RayProcess(await _reach(where, seat), serving, on_end.pop_all().close)
         process.host, process.address = uuid.uuid4().hex if self._forces_tcp else where.node, where.address
         return process
 
-    async def _serve(self, host: Any, seat: Seat, where: Whereabouts) -> Any:
+    def _serve(self, host: Any, seat: Seat) -> Any:
         return host.serve.remote(
             [os.path.abspath(each) for each in sys.path],
             os.getcwd(),
-            {} if where.node == self._here else await self._own_modules(),
+            self._modules[seat.actor],
             **self._settings(seat, bool(_ray_options(seat.actor)["num_gpus"])),
         )
-
-    async def _own_modules(self) -> dict[str, modules.Source]:
-        """Not read again for a restart, so that replicas do not come to differ."""
-        if self._modules is None:
-            self._modules = await asyncio.to_thread(modules.collect)
-        return self._modules
 
     def _create(self, seat: Seat) -> Any:
         import ray
@@ -149,33 +150,37 @@ class RayLauncher(Launcher):
         import ray
 
         placing = asyncio.wrap_future(answer.future())
-        give_up_at, said = time.monotonic() + _PLACEMENT_SECONDS, None
+        started, said = time.monotonic(), None
         try:
             while not (await asyncio.wait([placing], timeout=_PLACEMENT_NOTICE_SECONDS))[0]:
-                obstacle = await self._obstacle(seat)
-                if obstacle is None:  # It has its room, and is slow to start: a runtime environment, say.
-                    give_up_at += _PLACEMENT_NOTICE_SECONDS * 0.9
-                if time.monotonic() > give_up_at:
-                    raise GraphError(f"Ray did not start {seat.name} in time: {obstacle or 'it gives no reason'}")
-                if said != (said := obstacle or "its process or its runtime environment is being set up"):
-                    logger.warning("%s waits for Ray: %s", seat.name, said)
+                obstacle, may_be_starting = await self._obstacle(seat)
+                if time.monotonic() - started > _PLACEMENT_SECONDS * (10 if may_be_starting else 1):
+                    raise GraphError(f"Ray did not start {seat.name} in time: {obstacle}")
+                if said != (said := obstacle):
+                    logger.warning("%s waits for Ray: %s", seat.name, obstacle)
             return placing.result()  # type: ignore[no-any-return]
         except ray.exceptions.RayError as error:
             raise GraphError(f"Ray could not start {seat.name}: {error}") from error
         finally:
             placing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _obstacle(self, seat: Seat) -> str | None:
+    async def _obstacle(self, seat: Seat) -> tuple[str, bool]:
+        """And whether it may have its room already: Ray's figures do not tell its own reservation from others'."""
         if isinstance(seat.actor, attached.AttachedActor):
-            return "it is busy with other calls, or Ray is restarting it"
-        options = _ray_options(seat.actor)
-        if asked := sorted(_OWN_PLACEMENT & options.keys()):
-            return f"it asks for {placement.describe(_demand(seat.actor))}, where its {asked[0]} allows"
-        demands = {seat: _demand(seat.actor)}
+            return attached.OBSTACLES, False
+        options, demand = _ray_options(seat.actor), _demand(seat.actor)
         nodes = await asyncio.to_thread(cluster.read_nodes, self._here, ())
-        if "runtime_env" in options or placement.choose_nodes(demands, nodes, {}):
-            return None
-        return placement.shortage(demands, nodes) + " free"
+        if asked := sorted(_OWN_PLACEMENT & options.keys()):
+            lack = f"it asks for {placement.describe(demand)}, where its {asked[0]} allows"
+        elif not placement.choose_nodes({seat: demand}, nodes, {}):
+            lack = placement.shortage({seat: demand}, nodes) + " free"
+        elif demand.get("GPU", 0) % 1:
+            lack = f"no one GPU has {demand['GPU']:g} free, or its process is slow to start"
+        else:
+            return "its process or its runtime environment is being set up", True
+        return (
+            (f"its runtime environment is being set up, or {lack}", True) if "runtime_env" in options else (lack, False)
+        )
 
 
 async def _reach(where: Whereabouts, seat: Seat) -> socket.socket:

@@ -12,6 +12,7 @@ from aiodag.launchers.gpus import NO_GPU_ADVICE
 Resources = Mapping[str, float]
 
 _SLACK = 1e-6
+_MOST_TRIES = 5000
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,27 @@ def choose_nodes(
     largest_first = sorted(
         in_lanes, key=lambda seat: [-demands[seat].get(name, 0) for name in ("GPU", "CPU", "memory")]
     )
-    return max((_in_turn(order, demands, nodes, placed) for order in (in_lanes, largest_first)), key=len)
+    chosen = max((_in_turn(order, demands, nodes, placed) for order in (in_lanes, largest_first)), key=len)
+    if len(chosen) < len(demands) and (found := _search([s for s in largest_first if demands[s]], demands, nodes)):
+        return chosen | found
+    return chosen
+
+
+def _search(seats: Sequence[Seat], demands: Mapping[Seat, Resources], nodes: Sequence[Node]) -> dict[Seat, str] | None:
+    """Any way at all to fit them, depth first, and those with the fewest choices before the others."""
+    seats = sorted(seats, key=lambda seat: sum(_fits(demands[seat], node.free) for node in nodes))
+    ways: list[tuple[list[str], dict[str, Resources]]] = [([], {node.id: node.free for node in nodes})]
+    worst_first = sorted(nodes, key=lambda node: not node.is_shunned)
+    for _ in range(_MOST_TRIES):
+        if not ways:
+            break
+        picks, free = ways.pop()
+        if len(picks) == len(seats):
+            return dict(zip(seats, picks, strict=True))
+        demand = demands[seats[len(picks)]]
+        able = [node.id for node in worst_first if _fits(demand, free[node.id])]
+        ways += [([*picks, each], free | {each: less(free[each], demand)}) for each in able]
+    return None
 
 
 def _in_turn(

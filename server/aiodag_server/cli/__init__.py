@@ -125,12 +125,16 @@ def serve(
     ] = None,
     metrics: Annotated[bool, typer.Option(envvar="AIODAG_METRICS", help="Count requests, and serve /metrics.")] = True,
     log_format: Annotated[Literal["plain", "json"], _flag("log-format", "Of the log and actors' output.")] = "plain",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _flag("log-level", "In the server and the actors.", case_sensitive=False),
+    ] = "warning",
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
     from aiodag_server.cli import listening, serving
     from aiodag_server.service import Service
 
-    os.environ["AIODAG_LOG_FORMAT"] = log_format  # Launchers read it there.
+    os.environ.update(AIODAG_LOG_FORMAT=log_format, AIODAG_LOG_LEVEL=log_level)  # Launchers read them there.
     with _errors_as_messages(ValueError):
         settings = Settings(
             launcher=launcher,

@@ -13,8 +13,11 @@ def say(message: str, level: str = "INFO") -> None:
 
 
 def set_up_logging(ignored: type[Exception]) -> None:
-    """A target's own `basicConfig` keeps its level and, unless JSON was asked for, its handler."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logs.Formatter(log_format := logs.configured_format()))
-    handler.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], ignored)))
-    logging.basicConfig(handlers=[handler], force=log_format == "json")
+    """If the target has set logging up itself, its level and its files stay."""
+    logging.basicConfig()
+    root = logging.getLogger()
+    if (level := logs.configured_level()) != "WARNING":
+        root.setLevel(level)
+    for handler in [each for each in root.handlers if type(each) is logging.StreamHandler]:
+        handler.setFormatter(logs.Formatter(logs.configured_format()))
+        handler.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], ignored)))
