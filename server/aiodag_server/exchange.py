@@ -13,12 +13,10 @@ from starlette.types import Receive, Scope, Send
 from aiodag_server import formats
 from aiodag_server.problems import Disconnected, Problem
 from aiodag_server.tally import Tally
-from aiodag_server.traffic import SMALL_BODY_BYTES, Traffic
+from aiodag_server.traffic import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, Traffic
 
 REQUEST_ID = b"x-request-id"
 _LONGEST_ID = 200
-_WATCH_AFTER_SECONDS = 0.01
-"""Watching costs a task, which a request that is answered sooner does not need."""
 _INFLATE_INPUT_BYTES = 64 << 10
 _INFLATE_OUTPUT_BYTES = 256 << 10
 
@@ -171,13 +169,13 @@ class Exchange:
 
     def __enter__(self) -> None:
         self._task = asyncio.current_task(self.loop)  # type: ignore[assignment]
-        delay = _WATCH_AFTER_SECONDS
-        if self._deadline is not None:
-            delay = min(delay, self._deadline - self.loop.time())
-        self._timer = self.loop.call_later(delay, self._start_watching)
+        if self._deadline is not None and self._deadline < self.loop.time() + 2 * WATCH_AFTER_SECONDS:
+            self.start_watching()
+        else:
+            self.traffic.watch_soon(self)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._timer.cancel()
+        self.traffic.unwatched.pop(self, None)
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None
@@ -188,7 +186,7 @@ class Exchange:
         if error_type is asyncio.CancelledError and not self._task.cancelling():
             raise Problem(503, "the request was cancelled, because its graph is stopping", started=True) from None
 
-    def _start_watching(self) -> None:
+    def start_watching(self) -> None:
         self._watcher = self.loop.create_task(self._watch())
 
     async def _watch(self) -> None:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 SMALL_BODY_BYTES = 64 << 10
 """Bodies below this are bounded by the queues' lengths, and are not refused because large ones fill the budget."""
+WATCH_AFTER_SECONDS = 0.01
+"""Watching for a disconnect or a deadline costs a task, which a request that is answered sooner does not need."""
 _DRAIN_CHECK_SECONDS = 0.02
 
 
@@ -28,6 +30,9 @@ class Traffic:
         self._exchanges: set[Exchange] = set()
         self._sweep_seconds = min(1.0, settings.body_timeout / 4, settings.stall_timeout / 4)
         self._sweeping_loop: asyncio.AbstractEventLoop | None = None
+        self.unwatched: dict[Exchange, bool] = {}
+        """Each with whether the last round found it here already."""
+        self._watching_loop: asyncio.AbstractEventLoop | None = None
 
     def check_open(self) -> None:
         if self.draining:
@@ -44,6 +49,22 @@ class Traffic:
         if exchange.held_bytes:
             self._held_bytes -= exchange.held_bytes
             exchange.held_bytes = 0
+
+    def watch_soon(self, exchange: Exchange) -> None:
+        self.unwatched[exchange] = False
+        if self._watching_loop is not exchange.loop:
+            self._watching_loop = exchange.loop
+            exchange.loop.call_later(WATCH_AFTER_SECONDS, self._watch_slow_ones, exchange.loop)
+
+    def _watch_slow_ones(self, loop: asyncio.AbstractEventLoop) -> None:
+        for exchange in [each for each, is_old in self.unwatched.items() if is_old]:
+            del self.unwatched[exchange]
+            exchange.start_watching()
+        self.unwatched = dict.fromkeys(self.unwatched, True)
+        if self.unwatched:
+            loop.call_later(WATCH_AFTER_SECONDS, self._watch_slow_ones, loop)
+        else:
+            self._watching_loop = None
 
     def check_room(self, exchange: Exchange, size: int) -> None:
         budget = self.settings.max_queued_bytes

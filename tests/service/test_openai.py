@@ -199,7 +199,9 @@ async def test_penalties_and_seeds_change_the_text(models):
     async with sdk(models) as client:
 
         async def texts(**options):
-            completion = await client.completions.create(model=CHAT, prompt=" a" * 40, max_tokens=12, **options)
+            completion = await client.completions.create(
+                model=CHAT, prompt=" ".join(["one two"] * 5), max_tokens=8, **options
+            )
             return [each.text for each in completion.choices]
 
         plain, penalized, seeded, again = await asyncio.gather(
@@ -207,7 +209,7 @@ async def test_penalties_and_seeds_change_the_text(models):
             texts(temperature=0, frequency_penalty=2),
             *(texts(seed=1, n=2, temperature=2) for _ in "ab"),
         )
-    assert plain == [" a" * 12] != penalized
+    assert plain == [" one two" * 4] != penalized
     assert seeded == again != seeded[::-1]
 
 

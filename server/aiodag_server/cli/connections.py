@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from aiodag_server.cli.gathering import GatheringTransport
 from aiodag_server.problems import Problem
 from aiodag_server.replies import problem_reply
 
@@ -25,10 +26,18 @@ class _Connection(HttpToolsProtocol):
     """What has arrived since the headers last ended or a body last grew."""
     _is_lingering = False
     """Whether the client asked to close after this request, which is put off until its body has arrived."""
+    _is_idle = False
+    """Whether nothing has arrived since the last reply."""
     _unserved: tuple[Any, float] | None = None
-    """The request after which a sweep first found it waiting for its client, and when."""
+    """The state in which a sweep first found it waiting for its client, and when."""
+
+    def connection_made(self, transport: Any) -> None:
+        HttpToolsProtocol.connection_made(self, transport)
+        gathering: Any = GatheringTransport(transport, self.loop)
+        self.transport, self._flush = gathering, gathering.flush
 
     def data_received(self, data: bytes) -> None:
+        self._is_idle = False
         self._framing_bytes += len(data)
         HttpToolsProtocol.data_received(self, data)
         if self._framing_bytes > MAX_HEADER_BYTES:
@@ -57,17 +66,25 @@ class _Connection(HttpToolsProtocol):
             if self.cycle.response_complete:
                 self.transport.close()
 
+    def on_response_complete(self) -> None:
+        self._flush()
+        if self.pipeline:
+            HttpToolsProtocol.on_response_complete(self)
+        elif not self.transport.is_closing():  # The sweep stands in for a timer after each reply.
+            self._is_idle = True
+            self.flow.resume_reading()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(Problem(400, "the request is not valid HTTP/1.1"))
 
     def check_time(self, now: float, limit: float) -> None:
-        """For a client that owes the next headers, or the rest of a body that was refused."""
-        is_served = self.cycle is not None and not self.cycle.response_complete
-        if is_served or self.timeout_keep_alive_task is not None:
+        """For a client that is idle, or owes the next headers or the rest of a body that was refused."""
+        state = (self.cycle, self._is_idle)
+        if self.cycle is not None and not self.cycle.response_complete:
             self._unserved = None
-        elif self._unserved is None or self._unserved[0] is not self.cycle:
-            self._unserved = self.cycle, now
-        elif now - self._unserved[1] >= limit:
+        elif self._unserved is None or self._unserved[0] != state:
+            self._unserved = state, now
+        elif now - self._unserved[1] >= (self.timeout_keep_alive if self._is_idle else limit):
             if self.scope is not None and (self.cycle is None or self.cycle.scope is not self.scope):
                 self._refuse(Problem(408, f"the headers did not arrive within {limit:g} s"))
             self.transport.close()

@@ -1,0 +1,38 @@
+"""A write to a socket costs more than all else in a small request, and uvicorn makes one for each part of a reply."""
+
+import asyncio
+from typing import Any
+
+_MOST_HELD = 16 << 10
+
+
+class GatheringTransport:
+    """Sends what one turn of the loop has written in one go: a reply's head and body, or several items of a stream."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._call_soon = loop.call_soon
+        self._held = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if len(self._held) + len(data) > _MOST_HELD:
+            self.flush()
+            self._transport.write(data)
+            return
+        if not self._held:
+            self._call_soon(self.flush)
+        self._held += data
+
+    def flush(self) -> None:
+        if held := self._held:
+            self._held = b""
+            if not self.is_closing():
+                self._transport.write(held)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
