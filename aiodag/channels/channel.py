@@ -20,8 +20,8 @@ from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
 from aiodag.channels.link import Link
 from aiodag.channels.values import Packed, Payload, size_of, unpack
 
-CAPACITY = 32
-"""How far a writer may get ahead, in credits. An item costs one, and one more for each 256 KB."""
+CAPACITY = 64
+"""How far a writer may get ahead, in credits. An item costs one, and one more for each 128 KB."""
 
 Address = tuple[int, int, int]
 """A graph, a request and an edge."""
@@ -42,7 +42,7 @@ class Meter:
 
 
 def _cost(size: int) -> int:
-    return 1 + (size >> 18)
+    return 1 + (size >> 17)
 
 
 class BrokenOff(Exception):
@@ -65,18 +65,18 @@ class _Signal:
     """Wakes the tasks that wait on it. An asyncio.Event without the flag."""
 
     def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
+        self.waiters: list[asyncio.Future[None]] = []
 
     async def wait(self) -> None:
         waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self.waiters.append(waiter)
         try:
             await waiter
         finally:
-            self._waiters.remove(waiter)
+            self.waiters.remove(waiter)
 
     def wake(self) -> None:
-        for waiter in self._waiters:
+        for waiter in self.waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
@@ -91,10 +91,12 @@ class Writer:
     def begin(self) -> None:
         """Say that the producer has started."""
 
-    def put(self, item: Any) -> None:
-        """Send `item` now, whether or not there is room."""
-        if not self.deserted:
-            self._credits -= self._send(item)
+    def put(self, item: Any) -> bool:
+        """Send `item` now, whether or not there is room. True if there is none left."""
+        if self.deserted:
+            return False
+        self._credits -= self._send(item)
+        return self._credits <= 0
 
     @property
     def full(self) -> bool:
@@ -106,8 +108,8 @@ class Writer:
 
     async def write(self, item: Any) -> None:
         """Send `item`, then wait until there is room for another. If this is cancelled, `item` was sent."""
-        self.put(item)
-        await self.wait_for_room()
+        if self.put(item):
+            await self.wait_for_room()
 
     def refund(self, credits: int) -> None:
         self._credits += credits
@@ -144,10 +146,11 @@ class Inbox:
         return reader
 
     def put(self, item: Any, cost: int = 1) -> None:
-        entry = _Entry(item, cost, len(self._readers))
+        entry = [item, cost, perf_counter(), len(self._readers)]
         for reader in self._readers:
-            reader._entries.append(entry)
-        self._changed.wake()
+            reader.entries.append(entry)
+        if self._changed.waiters:
+            self._changed.wake()
 
     def end(self, error: BaseException | None = None) -> None:
         """Finish the stream or, with an `error`, break it. Readers first get what was put."""
@@ -156,11 +159,6 @@ class Inbox:
             self._error = error
             self._changed.wake()
 
-    def _finish_with(self, entry: _Entry) -> None:
-        entry.readers -= 1
-        if not entry.readers and not self.ended:
-            self._refund(entry.cost)
-
     def _remove(self, reader: Reader) -> None:
         self._readers.remove(reader)
         self._changed.wake()
@@ -168,36 +166,39 @@ class Inbox:
             self._desert()
 
 
-class _Entry:
-    __slots__ = ("cost", "item", "readers", "since")
-
-    def __init__(self, item: Any, cost: int, readers: int) -> None:
-        self.item = item
-        self.cost = cost
-        self.readers = readers
-        self.since = perf_counter()
-
-
 class Reader:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
-        self._entries: deque[_Entry] = deque()
-        self._current: _Entry | None = None
+        self.entries: deque[list[Any]] = deque()
+        """Each an item, its cost, when it arrived, and how many readers have not finished with it."""
+        self._current: list[Any] | None = None
+        self.arrived_at = 0.0
+        """Of the item that was last taken."""
         self._left = False
 
     async def read(self) -> Any:
         """The next item, or StopAsyncIteration. If this is cancelled, no item is lost."""
+        if not (self.entries or await self.wait()):
+            raise StopAsyncIteration
+        return self.take()
+
+    async def wait(self) -> bool:
+        """Until there is an item to `take`. False if the stream has ended instead."""
         self.finish_item()
         inbox = self._inbox
-        while not self._entries:
+        while not self.entries:
             if inbox._error is not None and not self._left:
                 raise inbox._error
             if inbox.ended or self._left:
-                raise StopAsyncIteration
+                return False
             await inbox._changed.wait()
-        self.finish_item()  # Another task may have read while this one waited.
-        self._current = self._entries.popleft()
-        return self._current.item
+        return True
+
+    def take(self) -> Any:
+        if self._current is not None:
+            self.finish_item()
+        item, _, self.arrived_at, _ = self._current = self.entries.popleft()
+        return item
 
     __anext__ = read
 
@@ -209,29 +210,21 @@ class Reader:
         """Whether items come by reference, so that reading the next lets the writer change this one."""
         return not isinstance(self._inbox, LinkInbox)
 
-    @property
-    def unread(self) -> int:
-        return len(self._entries)
-
-    @property
-    def arrived_at(self) -> float:
-        """Of the item that was just read."""
-        assert self._current is not None
-        return self._current.since
-
     def finish_item(self) -> None:
         if (entry := self._current) is not None:
             self._current = None
-            self._inbox._finish_with(entry)
+            entry[3] -= 1
+            if not (entry[3] or self._inbox.ended):
+                self._inbox._refund(entry[1])
 
     def leave(self) -> None:
         """Stop counting as a reader. Safe to repeat."""
         if not self._left:
             self._left = True
             self._inbox._remove(self)
+            while self.entries:
+                self.take()
             self.finish_item()
-            while self._entries:
-                self._inbox._finish_with(self._entries.popleft())
 
 
 class LocalWriter(Writer):
@@ -263,7 +256,8 @@ class LinkWriter(Writer):
         self._address = address
 
     def _send(self, item: Any) -> int:
-        size = self._link.send_value(ITEM, *self._address, item)
+        graph, request, edge = self._address
+        size = self._link.send_value(ITEM, graph, request, edge, item)
         self._meter.bytes += size
         return _cost(size)
 

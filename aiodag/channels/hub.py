@@ -53,6 +53,7 @@ class Hub:
         """Whether the endpoint will work, and the links be flushed, before the loop sleeps."""
         self._guard_thread: threading.Thread | None = None
         self._guarded = threading.Event()
+        self.is_guarded = False
         self._closed = False
 
     @property
@@ -110,7 +111,8 @@ class Hub:
 
     def guard(self) -> None:
         """Have a thread flush within milliseconds, in case the code about to run is not as quick as expected."""
-        if not self._guarded.is_set():
+        if not self.is_guarded:
+            self.is_guarded = True
             self._guarded.set()
             if self._guard_thread is None:
                 self._guard_thread = threading.Thread(target=self._keep_guard, name="aiodag-guard", daemon=True)
@@ -121,6 +123,7 @@ class Hub:
             self._guarded.wait()
             time.sleep(_GUARD_SECONDS)
             self._guarded.clear()
+            self.is_guarded = False
             for link in list(self._links.values()):
                 link.flush()
 

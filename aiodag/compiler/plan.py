@@ -60,11 +60,20 @@ class Edge:
     transport: str = "shm"
     """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
 
+    def store(self, parts: Any, values: dict[int, Any]) -> None:
+        if len(parts) == 1:
+            values[self.slots[0]] = parts[0]
+        else:
+            values.update(zip(self.slots, parts, strict=True))
+
     def picker(self) -> Callable[[Any], Any]:
         """A function from the source's value to the sequence of parts that travels."""
         paths = self.paths
         if paths == ((),):
             return lambda value: (value,)
+        if len(paths) == 1 and len(paths[0]) == 1:
+            ((key,),) = paths
+            return lambda value: (value[key],)
         if len(paths) > 1 and all(len(path) == 1 for path in paths):
             return itemgetter(*(path[0] for path in paths))
 
@@ -72,8 +81,8 @@ class Edge:
             parts = []
             for path in paths:
                 part = value
-                for key in path:
-                    part = part[key]
+                for step in path:
+                    part = part[step]
                 parts.append(part)
             return parts
 

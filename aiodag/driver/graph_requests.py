@@ -78,7 +78,7 @@ class GraphRequest(Request):
                 ) from error
             try:
                 if edge.receiver == CALLER:
-                    self._values.update(zip(edge.slots, packer.copy(parts), strict=True))
+                    edge.store(packer.copy(parts), self._values)
                 else:
                     packed = packer.pack(parts)
                     self._unsent.append((edge, packed if starts_now else detach(packed)))
@@ -136,7 +136,7 @@ class GraphRequest(Request):
 
     def on_value(self, edge: Edge, payload: Payload) -> None:
         try:
-            self._values.update(zip(edge.slots, unpack(payload)))  # noqa: B905 (the check costs a keyword call)
+            edge.store(unpack(payload), self._values)
         except Exception as error:
             self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
         else:

@@ -66,7 +66,7 @@ class Entry:
             self.run.graph.emit(self.run, self.step, result)
         else:
             # Now, because another batch may run, and reuse the result's memory, before the stream has room for it.
-            self.future.set_result(self.step.capture_item(result))
+            self.future.set_result(self.step.capture_item(result, for_later=True))
 
 
 class Batcher:

@@ -102,7 +102,7 @@ def take_figures(graph: InstalledGraph) -> dict[str, Any]:
             queued[graph.steps[run.cursor].call.number] += 1
         for call in (each for each in graph.program.calls if each.maps):
             if not any(writer.full for writer in run.streams.writers.values()):  # Else it waits for its reader.
-                queued[call.number] += min(reader.unread for reader in run.streams.readers[call.number])
+                queued[call.number] += min(len(reader.entries) for reader in run.streams.readers[call.number])
     return {
         "calls": {step.call.number: step.take_figures() for step in graph.steps},
         "bytes": sent,

@@ -113,12 +113,14 @@ class InstalledGraph:
     def on_frame(self, link: Link, kind: int, request: int, edge: int, payload: Any) -> None:
         run = self.runs.get(request)
         if kind <= frames.END:
-            handle = self._on_value if kind == frames.VALUE else self._on_stream
             if edge in self._inlets:
+                handle = self._on_value if kind == frames.VALUE else self._on_stream
                 deliver = functools.partial(handle, run or self._begin(request), kind, edge)
                 self._inlets[edge].on_frame(kind, payload, deliver)
+            elif kind == frames.VALUE:
+                self._on_value(run or self._begin(request), kind, edge, payload)
             else:
-                handle(run or self._begin(request), kind, edge, payload)
+                self._on_stream(run or self._begin(request), kind, edge, payload)
         elif kind == frames.TENSORS:
             self._inlets[edge].on_frame(kind, payload, None)
         elif kind == frames.TAG:
@@ -178,7 +180,7 @@ class InstalledGraph:
             run.debts += ((number, size_of(payload)),)
         if not run.aborted:
             try:
-                run.values.update(zip(edge.slots, unpack(payload)))  # noqa: B905 (the check costs a keyword call)
+                edge.store(unpack(payload), run.values)
             except Exception as error:
                 self._fail_to_unpack(run, edge.source, error)
             else:
@@ -196,19 +198,19 @@ class InstalledGraph:
             return
         inbox = run.streams.inboxes[number]
         assert isinstance(inbox, LinkInbox)
-        if kind == frames.BEGIN:
-            inbox.on_begin()
-        elif kind == frames.END:
-            inbox.end(ending_error(payload))
-            if payload != BROKEN_OFF:
-                self.count_ending(run)
-        else:
+        if kind == frames.ITEM:
             try:
                 inbox.receive(payload)
             except Exception as error:
                 self._fail_to_unpack(run, self.edges[number].source, error)
-        if not run.aborted:
-            self.advance(run)
+            return  # BEGIN came first, and an item makes no other call ready.
+        if kind == frames.BEGIN:
+            inbox.on_begin()
+        else:
+            inbox.end(ending_error(payload))
+            if payload != BROKEN_OFF:
+                self.count_ending(run)
+        self.advance(run)
 
     def _fail_to_unpack(self, run: Run, source: int, cause: Exception) -> None:
         name = self.program.source_names[source]
@@ -253,7 +255,7 @@ class InstalledGraph:
         for outlet in step.outlets:
             parts = outlet.pick(result)
             if outlet.is_local:
-                run.values.update(zip(outlet.slots, parts))  # noqa: B905
+                outlet.store(parts, run.values)
                 run.arrived |= step.bit
                 continue
             try:
@@ -266,7 +268,8 @@ class InstalledGraph:
             if type(packed) is not bytes and link is not self.caller and not link.closed:
                 outlet.backlogs[link].append(size)
                 step.weigh_backlogs()
-        self.advance(run, first=True)
+        if run.parked or run.cursor < len(self.steps):
+            self.advance(run, first=True)
         self.count_ending(run)
 
     def count_ending(self, run: Run) -> None:

@@ -33,33 +33,6 @@ class Streams:
 
 
 class Run:
-    """One is made for every request, so what most never change is a default on the class."""
-
-    arrived = 0
-    """A bit for each source that has ended."""
-    cursor = 0
-    """The index of the call whose turn it is."""
-    queued = False
-    """Whether that call is on its way to starting."""
-    skips = False
-    """Whether that call is to be skipped."""
-    aborted = False
-    running = 0
-    """Tasks that were created, and entries of batches that have begun, which have not ended."""
-    tasks: tuple[asyncio.Task[None] | Entry, ...] = ()
-    """Those of them that have begun."""
-    parked: tuple[Step, ...] = ()
-    """Calls over a stream whose turn has passed, and whose other arguments are still to come."""
-    debts: tuple[tuple[int, int], ...] = ()
-    """The edge and size of each large value for which TAKEN is owed."""
-    unheard: set[Link] | None = None
-    """Once it is cancelled: the links on which frames about it could still come."""
-    ready_at = 0.0
-    """Since when the call whose turn it is has had its arguments."""
-    tag: Tag | None = None
-    failed_step: Step | None = None
-    error: str | None = None
-    """The type of what that call raised."""
     streams: Streams
 
     def __init__(self, graph: InstalledGraph, request: int) -> None:
@@ -70,6 +43,30 @@ class Run:
         self.values: dict[int, Any] = graph.constants.copy()
         self.unfinished = graph.endings
         """Calls, and streams from other actors, that have not ended."""
+        self.arrived = 0
+        """A bit for each source that has ended."""
+        self.cursor = 0
+        """The index of the call whose turn it is."""
+        self.queued = False
+        """Whether that call is on its way to starting."""
+        self.ready_at = 0.0
+        """Since when."""
+        self.skips = False
+        """Whether that call is to be skipped."""
+        self.aborted = False
+        self.running = 0
+        """Tasks that were created, and entries of batches that have begun, which have not ended."""
+        self.tasks: tuple[asyncio.Task[None] | Entry, ...] = ()
+        """Those of them that have begun."""
+        self.parked: tuple[Step, ...] = ()
+        """Calls over a stream whose turn has passed, and whose other arguments are still to come."""
+        self.debts: tuple[tuple[int, int], ...] = ()
+        """The edge and size of each large value for which TAKEN is owed."""
+        self.unheard: set[Link] | None = None
+        """Once it is cancelled: the links on which frames about it could still come."""
+        self.tag: Tag | None = None
+        self.failure: tuple[Step, str] | None = None
+        """The call that raised, and the exception's type."""
 
     @property
     def name(self) -> int | str:

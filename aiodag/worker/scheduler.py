@@ -21,6 +21,8 @@ from aiodag.worker.tasks import CallTask
 
 _CHECK_SECONDS = 100e-6
 """How stale the actor's view of its links may be when it starts a method."""
+_QUICK_CHECK_SECONDS = 400e-6
+"""The same, for one that is known to be quick. A look costs as much as several such calls, and splits their writes."""
 _TURN_SECONDS = 1e-3
 """How long calls may follow each other before tasks and timers get a turn of the loop."""
 
@@ -80,12 +82,14 @@ class Scheduler:
         now = began = self.timesheet.busy_since = perf_counter()
         give_way_at = now + _TURN_SECONDS
         while ready and now < give_way_at:
-            if now - hub.checked_at > _CHECK_SECONDS:
-                hub.check()
             run = ready.popleft()
             if run.aborted:
                 continue
             step = run.graph.steps[run.cursor]
+            if now - hub.checked_at > (_QUICK_CHECK_SECONDS if step.quick else _CHECK_SECONDS):
+                hub.check()
+                if run.aborted:
+                    continue
             if run.skips and not step.call.streams:
                 self._skip(run, step)
             elif step.congested and not run.skips:
@@ -147,14 +151,15 @@ class Scheduler:
 
     def flush_before(self, step: Step) -> None:
         """Results share a write with those of quick calls, but do not wait behind a slow one."""
-        if self.hub.unflushed:
-            if step.quick:
-                self.hub.guard()
-            else:
-                self.hub.flush()
+        hub = self.hub
+        if hub.unflushed:
+            if not step.quick:
+                hub.flush()
+            elif not hub.is_guarded:
+                hub.guard()
 
-    def look_for_cancellations(self) -> None:
-        if perf_counter() - self.hub.checked_at > _CHECK_SECONDS:
+    def look_for_cancellations(self, is_quick: bool = False) -> None:
+        if perf_counter() - self.hub.checked_at > (_QUICK_CHECK_SECONDS if is_quick else _CHECK_SECONDS):
             self.hub.check()
 
     def launch(self, run: Run, step: Step, *, in_turn: bool) -> None:

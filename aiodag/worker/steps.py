@@ -31,7 +31,7 @@ class Outlet(Meter):
 
     def __init__(self, edge: Edge, packer: Packer, way: Way | None) -> None:
         self.number = edge.number
-        self.slots = edge.slots
+        self.store = edge.store
         self.pick = edge.picker()
         self.receiver = edge.receiver
         self.is_local = edge.receiver == edge.sender
@@ -52,6 +52,7 @@ class Step:
         self.bit = 1 << call.number
         self.needs = sum(1 << source for source in call.needs)
         self.maps = bool(call.maps)
+        self.is_coroutine = call.kind is Kind.ASYNC
         self.plain = call.kind is Kind.DEF and not call.maps
         """Whether it runs without a task."""
         self.invoke = _invoker(call, _as_arguments if call.batching else method)
@@ -87,7 +88,7 @@ class Step:
     def count_error(self, run: Run, error: BaseException) -> None:
         self.errors += 1
         self.quick = False
-        run.failed_step, run.error = self, type(error).__name__
+        run.failure = (self, type(error).__name__)
 
     def is_skipped(self, values: dict[int, Any]) -> bool:
         for slot in self.guards:  # noqa: SIM110 (`any` is slower)
@@ -105,9 +106,10 @@ class Step:
             if mismatch := hint.mismatch(value):
                 raise NodeError(f"{self.call.name} gave {mismatch}")
 
-    def capture_item(self, item: Any, *, for_later: bool = True) -> list[Any]:
+    def capture_item(self, item: Any, for_later: bool) -> list[Any]:
         """What to put on each stream outlet: the parts, packed if they leave this actor."""
-        self.check_hints(item)
+        if self.hints:
+            self.check_hints(item)
         captured = []
         for outlet in self.stream_outlets:
             parts = outlet.pick(item)

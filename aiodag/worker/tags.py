@@ -50,6 +50,6 @@ def report_span(run: Run, step: Step, ready_at: float, started: float, batch_siz
     if run.tag and run.tag.parent:
         end = time.time_ns()
         start = end - int((perf_counter() - started) * 1e9)
-        error = run.error if run.failed_step is step else None
+        error = run.failure[1] if run.failure and run.failure[0] is step else None
         span = Span(run.tag.parent, step.call.name, start, end, started - ready_at, batch_size, error)
         run.graph.caller.send(frames.SPAN, payload=pickle.dumps(span))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from aiodag.channels import frames
 from aiodag.channels.channel import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Reader, Skipped, Writer
 from aiodag.channels.failures import pack_failure
+from aiodag.compiler.plan import Edge
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
 from aiodag.logs import request_id
@@ -68,12 +69,14 @@ class CallTask:
     def __init__(self, scheduler: Scheduler, run: Run, step: Step, turn_seconds: float) -> None:
         self._scheduler = scheduler
         self.run = run
+        self._hub = scheduler.hub
         self.loop = scheduler.hub.loop
         self._step = step
         self._turn_seconds = turn_seconds
         self._give_way_at = 0.0
         self._had_room_at = 0.0
         self._readers: list[Reader] = []
+        self._sources: list[tuple[Reader, Edge]] = []
         self._writers: list[Writer] = []
         self._running_since: float | None = None
         self._waits: list[str] = []
@@ -171,21 +174,29 @@ class CallTask:
         for slot in step.last_uses:
             run.values.pop(slot, None)
         try:
-            result = await (self._stream(values) if call.streams else self._invoke(values))
+            result = await (self._stream(values) if call.streams else self._await(values))
         except Skipped:
             result = SKIP
         for reader in self._readers:
             reader.leave()
         return result
 
-    async def _invoke(self, values: dict[int, Any]) -> Any:
-        """Call a `def` or an `async def` once."""
+    def _invoke(self, values: dict[int, Any]) -> Any:
         step = self._step
         step.calls += 1
         started = self._running_since = perf_counter()
         try:
-            result = step.invoke(values)
-            return await result if step.call.kind is Kind.ASYNC else result
+            return step.invoke(values)
+        finally:
+            self._running_since = None
+            step.record(self.run, started)
+
+    async def _await(self, values: dict[int, Any]) -> Any:
+        step = self._step
+        step.calls += 1
+        started = self._running_since = perf_counter()
+        try:
+            return await step.invoke(values)
         finally:
             self._running_since = None
             step.record(self.run, started)
@@ -222,37 +233,53 @@ class CallTask:
                 self._task.cancel()
 
     async def _map(self, values: dict[int, Any]) -> None:
-        step = self._step
+        step, edges = self._step, self.run.graph.edges
+        self._sources = [(reader, edges[each]) for reader, each in zip(self._readers, step.call.maps, strict=True)]
         if step.call.batching and not any(reader.is_local for reader in self._readers):
             await self._map_ahead(values, step.call.batching.max_size)
             return
-        while await self._read_item(values):
-            self._before_next_item()
-            if step.is_skipped(values):
-                await self._write(SKIP)
+        yields = step.call.kind.yields
+        # Each `await` costs as much as a quick method, so there is one only where there is something to wait for.
+        while self._take_item(values) or await self._read_item(values):
+            self._before_user_code()
+            if step.guards and step.is_skipped(values):
+                captured = self._capture(SKIP)
             elif step.batcher:
-                await self._put(_result_of(await self._join_batch(values)))
-            elif step.call.kind.yields:
+                captured = _result_of(await self._join_batch(values))
+            elif yields:
                 await self._generate(values)
+                continue
             else:
-                await self._write(await self._invoke(values))
+                captured = self._capture(await self._await(values) if step.is_coroutine else self._invoke(values))
+            if self._put(captured):
+                await self._pause()
+
+    def _take_item(self, values: dict[int, Any]) -> bool:
+        """False unless each stream's next item is there."""
+        for reader, _ in self._sources:
+            if not reader.entries:
+                return False
+        since = self._had_room_at
+        for reader, edge in self._sources:
+            edge.store(reader.take(), values)
+            if reader.arrived_at > since:
+                since = reader.arrived_at
+        self._step.wait_seconds += perf_counter() - since
+        return True
 
     async def _read_item(self, values: dict[int, Any]) -> bool:
         # All at once: the next item of one stream may be waiting for room on another.
         for reader in self._readers:
             reader.finish_item()
-        for reader, edge in zip(self._readers, self._step.call.maps, strict=True):
-            try:
-                values.update(zip(self.run.graph.edges[edge].slots, await reader.read(), strict=True))
-            except StopAsyncIteration:
+        for reader in self._readers:
+            if not await reader.wait():
                 return False
-        self._step.wait_seconds += perf_counter() - max(reader.arrived_at, self._had_room_at)
-        return True
+        return self._take_item(values)
 
     def _join_batch(self, values: dict[int, Any]) -> asyncio.Future[Any]:
         step = self._step
         assert step.batcher is not None
-        entry = Entry(self.run, step, future := self._scheduler.hub.loop.create_future())
+        entry = Entry(self.run, step, future := self.loop.create_future())
         entry.arguments = step.invoke(values)
         if any(reader.is_local for reader in self._readers):
             entry.may_wait = False  # Its stream's next item cannot come until it has run, so it does not wait.
@@ -275,9 +302,9 @@ class CallTask:
         reading = asyncio.create_task(read_ahead())
         try:
             while (result := await results.get()) is not _EXHAUSTED:
-                await (
-                    self._put(_result_of(await result)) if asyncio.isfuture(result) else self._write(_result_of(result))
-                )
+                captured = _result_of(await result) if asyncio.isfuture(result) else self._capture(_result_of(result))
+                if self._put(captured):
+                    await self._pause()
                 room.release()
                 if self._deserted:
                     raise asyncio.CancelledError
@@ -306,39 +333,42 @@ class CallTask:
                     step.record(self.run, started)
                 if item is _EXHAUSTED:
                     return
-                await self._write(item)
-                self._before_next_item()
+                if self._put(self._capture(item)):
+                    await self._pause()
+                self._before_user_code()
 
-    async def _write(self, item: Any) -> None:
+    def _capture(self, item: Any) -> list[Any]:
         if self.run.aborted:
             raise asyncio.CancelledError  # The method swallowed its cancellation.
-        await self._put(self._step.capture_item(item, for_later=False))
+        return self._step.capture_item(item, False)
 
-    async def _put(self, captured: list[Any]) -> None:
-        # Every reader's copy is made before the first wait, during which other code could change the item.
-        for writer, each in zip(self._writers, captured, strict=True):
-            writer.put(each)
-        self._send_soon()
+    def _put(self, captured: list[Any]) -> bool:
+        """True if a `_pause` is due. Every reader has its copy by then, so other code may change the item."""
+        is_full, at = False, 0
+        for writer in self._writers:
+            is_full |= writer.put(captured[at])
+            at += 1  # noqa: SIM113 (`zip` and `enumerate` are slower)
+        if not self._hub.is_guarded:
+            self._send_soon()
+        return is_full or perf_counter() > self._give_way_at
+
+    async def _pause(self) -> None:
         for writer in self._writers:
             if writer.full:
                 await writer.wait_for_room()
                 self._had_room_at = perf_counter()
+                self._give_way_at = self._had_room_at + self._turn_seconds
         if perf_counter() > self._give_way_at:
             await asyncio.sleep(0)
             self._give_way_at = perf_counter() + self._turn_seconds
 
     def _before_user_code(self) -> None:
-        self._scheduler.look_for_cancellations()
-        if self.run.aborted:
+        self._scheduler.look_for_cancellations(self._step.quick)
+        if self.run.aborted or self._deserted:
             raise asyncio.CancelledError
         self._scheduler.flush_before(self._step)
-
-    def _before_next_item(self) -> None:
-        self._before_user_code()
-        if self._deserted:
-            raise asyncio.CancelledError
 
     def _send_soon(self) -> None:
         """Any other task may block the loop before its next turn."""
         if len(self._scheduler.tasks) > 1:
-            self._scheduler.hub.guard()
+            self._hub.guard()

@@ -20,7 +20,7 @@ def _turns(part: str, peers: str) -> dict[str, list[str]]:
     """The command for each turn of one round."""
     ours = sys.executable
     if part == "http":
-        pythons = {name: ours if name in ("aiodag", "unmetered") else peers for name in over_http.CONTENDERS}
+        pythons = {name: ours if name == "aiodag" else peers for name in over_http.CONTENDERS}
         return {name: [ours, "-m", "benchmarks.over_http", name, python] for name, python in pythons.items()}
     if part in ("process", "hosts"):
         module = "benchmarks.in_process" if part == "process" else "benchmarks.hosts"

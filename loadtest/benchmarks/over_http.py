@@ -27,10 +27,9 @@ class Contender:
     stream: str | None = None
 
 
-_OURS = ["aiodag_server.cli", "serve", "benchmarks.chains:served"]
+OURS = ["aiodag_server.cli", "serve", "benchmarks.chains:served"]
 CONTENDERS = {
-    "aiodag": Contender(_OURS, "/readyz", "/graphs/echo", "/graphs/stream"),
-    "unmetered": Contender([*_OURS, "--no-metrics"], "/readyz", "/graphs/echo"),
+    "aiodag": Contender(OURS, "/readyz", "/graphs/echo", "/graphs/stream"),
     "mosec": Contender(["benchmarks.peers.with_mosec", "1"], "/", "/inference"),
     "mosec_batched": Contender(["benchmarks.peers.with_mosec", "32"], "/", "/inference"),
     "litserve": Contender(["benchmarks.peers.with_litserve"], "/health", "/predict"),
@@ -53,8 +52,8 @@ def run(name: str, python: str) -> Figures:
     contender = CONTENDERS[name]
     with server(contender.arguments, contender.probe, python=python) as (root, _):
         _check(url := root + contender.echo)
-        _wrk(url, CONNECTIONS, 1)
-        (p50, p99, _), rate = _wrk(url, 1, _SECONDS), _wrk(url, CONNECTIONS, _SECONDS)[2]
+        wrk(url, CONNECTIONS, 1)
+        (p50, p99, _), rate = wrk(url, 1, _SECONDS), wrk(url, CONNECTIONS, _SECONDS)[2]
         _check(url)
         streamed = {"items": uvloop.run(_items_a_second(root + contender.stream))} if contender.stream else {}
     return {"http_p50": p50, "http_p99": p99, "http_rate": rate, **streamed}
@@ -67,7 +66,7 @@ def _check(url: str) -> None:
             raise AssertionError(f"{url} gave a wrong answer")
 
 
-def _wrk(url: str, connections: int, seconds: int) -> list[float]:
+def wrk(url: str, connections: int, seconds: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "post.lua")
         script.write_text(_SCRIPT)

@@ -61,8 +61,10 @@ ROWS = {
         _beside_servers("HTTP p99, 3 stages, 1 connection", "µs", "http_p99"),
         _beside_servers("HTTP, 3 stages, 64 connections", "/s", "http_rate", 1),
         Row("streamed items, 3 stages, 32 streams", "/s", "aiodag.items", {"Ray Serve": "serve.items"}, 20),
-        Row("HTTP p50 with metrics", "µs", "aiodag.http_p50", {"`--no-metrics`": "unmetered.http_p50"}, most=1.05),
-        Row("HTTP rate with metrics", "/s", "aiodag.http_rate", {"`--no-metrics`": "unmetered.http_rate"}, 0.95),
+    ],
+    "metrics": [
+        _own("HTTP p50, 1 connection", "µs", "p50", "`--no-metrics`", most=1.05),
+        _own("HTTP, 64 connections", "/s", "rate", "`--no-metrics`", least=0.95),
     ],
     "hosts": [
         _beside_graphs("p50, small dict, 3 stages, 2 nodes", "µs", "small", 3),

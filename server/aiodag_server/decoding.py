@@ -29,7 +29,7 @@ class Decoder:
     def decode(self, body: bytes, media_type: str) -> Any:
         try:
             if media_type == JSON:
-                value = _decode_json(body.decode("utf-8-sig"))
+                value = _decode_json(body.decode().removeprefix("\ufeff"))
             else:
                 self._spare_lists = _SPARE_LISTS
                 value = self._decode_msgpack(body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import perf_counter
@@ -16,6 +17,8 @@ from aiodag_server.exchange import REQUEST_ID, Exchange
 from aiodag_server.problems import Disconnected, Problem, problem_for
 
 _NO_ITEM = object()
+_MOST_PARTS = 64
+_SMALL_BYTES = 1024
 
 
 class StreamAborted(Exception):
@@ -69,7 +72,7 @@ async def answer(
 
 async def reply_to(exchange: Exchange, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Raises whatever fails before there is a first byte to send."""
-    if isinstance(outcome, AsyncIterator):
+    if not isinstance(outcome, asyncio.Future) and isinstance(outcome, AsyncIterator):
         return await stream_reply(exchange, outcome, formats.FRAMINGS[exchange.reply_format])
     with exchange:
         result = await outcome
@@ -141,6 +144,7 @@ class StreamReply(Response):
 
     async def _send_items(self, send: Send) -> None:
         exchange, encode = self._exchange, self._framing.item
+        stream = self._rest if isinstance(self._rest, aiodag.Stream) else None
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         exchange.traffic.enter(exchange)
         try:
@@ -149,7 +153,13 @@ class StreamReply(Response):
                 self._has_begun = True
                 await exchange.send_in_time(send, _part(self._first))
                 async for item in self._rest:
-                    await exchange.send_in_time(send, _part(encode(item)))
+                    parts = [encode(item)]
+                    try:
+                        # Small items that have arrived together leave together.
+                        while stream and stream.is_ready and len(parts) < _MOST_PARTS and len(parts[-1]) < _SMALL_BYTES:
+                            parts.append(encode(await anext(stream)))
+                    finally:
+                        await exchange.send_in_time(send, _part(b"".join(parts)))
         finally:
             exchange.traffic.leave(exchange)
             await close_stream(self._rest)

@@ -19,7 +19,7 @@ ADDRESS = (1, 2, 3)
 
 class PackingWriter(LinkWriter):
     def put(self, item):
-        super().put(Packer().pack(item))
+        return super().put(Packer().pack(item))
 
 
 class BothEnds:

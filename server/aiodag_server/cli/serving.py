@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import shlex
@@ -23,6 +24,7 @@ from aiodag_server.replies import StreamAborted
 from aiodag_server.service import ServedGraph, Service
 
 _PROGRESS_SECONDS = 10
+_YOUNG_OBJECTS = 10_000
 _ABORT_SECONDS = 1.0
 """How long a second signal leaves for an orderly stop. Actors do not outlive this process."""
 _SAMPLES = {"string": "Once upon a time", "integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
@@ -76,6 +78,9 @@ async def _keep_open(service: Service, server: Server, url: str, ready: asyncio.
     try:
         async with service.running():
             progress.cancel()
+            # What has been loaded stays, and nearly all that a request makes is freed by counting.
+            gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             ready.set()
             say(f"Ready after {time.monotonic() - started:.1f} s at {url} (the console; the API is at /docs). Try:")
             say(textwrap.indent("\n".join(_curl(each, url) for each in service.graphs.values()), "  "))
