@@ -22,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_itemcollected(item):
     """Two halves run side by side. Each keeps its order, in which tests share their actors."""
     item.add_marker(
-        pytest.mark.xdist_group("library" if item.path.parent.name in ("runtime", "tensors") else "service")
+        pytest.mark.xdist_group("library" if item.path.parent.name in ("runtime", "tensors", "loadtest") else "service")
     )
 
 
