@@ -17,7 +17,7 @@ serve: setup
 	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
 # With the Python that has this machine's CUDA build of torch. Ray is not needed.
 test-gpu:

@@ -20,10 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):
-    """Two halves run side by side. Each keeps its order, in which tests share their actors."""
-    item.add_marker(
-        pytest.mark.xdist_group("library" if item.path.parent.name in ("runtime", "tensors", "loadtest") else "service")
-    )
+    """Three parts run side by side, as each often waits. Each keeps its order, in which tests share their actors."""
+    part = {"runtime": "library", "tensors": "library", "service": "service", "loadtest": "service"}
+    item.add_marker(pytest.mark.xdist_group(part.get(item.path.parent.name, "whole")))
 
 
 def pytest_runtest_setup(item):

@@ -107,7 +107,7 @@ async def test_the_slowest_reader_bounds_the_writer(channel, item):
     written = []
     writing = asyncio.create_task(write_all(channel.writer, (written.append(n) or item(n) for n in range(200))))
     reading = asyncio.create_task(numbers(quick))
-    await until(lambda: channel.writer.full and len(slow._entries) == len(written))
+    await until(lambda: channel.writer.full and len(slow.entries) == len(written))
     assert len(written) <= CAPACITY
     assert await numbers(slow) == await reading == list(range(200))
     await writing
