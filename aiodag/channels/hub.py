@@ -16,6 +16,7 @@ from aiodag.channels.polling import Poller
 from aiodag.channels.values import Packer
 
 _GUARD_SECONDS = 0.005
+_HOLD_SECONDS = 250e-6
 _POLLS_PER_TURN = 32
 
 
@@ -44,6 +45,7 @@ class Hub:
         self.packer = Packer()
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
+        self._flush_due_at = 0.0
         self._links: dict[int, Link] = {}
         self._readable = select.poll()
         self._scratch = memoryview(bytearray(256 * 1024))
@@ -92,6 +94,12 @@ class Hub:
     def flush(self) -> None:
         while self.unflushed:
             self.unflushed.pop().flush()
+
+    def flush_if_overdue(self) -> None:
+        """Under load frames share a write. But if all that a long turn makes left together, its readers would idle."""
+        if (now := perf_counter()) > self._flush_due_at:
+            self._flush_due_at = now + _HOLD_SECONDS
+            self.flush()
 
     def check(self) -> None:
         """Flush and read now, for an endpoint that has kept the loop from turning."""

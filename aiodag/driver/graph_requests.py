@@ -129,10 +129,11 @@ class GraphRequest(Request):
         if not self._unfinished:
             self._finish()
         elif len(installation.requests) == 1:
-            # A lone request leaves at once. Under load, all that this turn of the loop makes share a write.
             graph.hub.flush()
             if installation.watch.timer is None:
                 installation.watch.wake()
+        else:
+            graph.hub.flush_if_overdue()
 
     def on_value(self, edge: Edge, payload: Payload) -> None:
         try:
