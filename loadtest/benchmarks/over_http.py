@@ -28,9 +28,10 @@ class Contender:
 
 
 OURS = ["aiodag_server.cli", "serve", "benchmarks.chains:served"]
+# A shared machine drifts, so the closest peers have their turns next to ours.
 CONTENDERS = {
-    "aiodag": Contender(OURS, "/readyz", "/graphs/echo", "/graphs/stream"),
     "mosec": Contender(["benchmarks.peers.with_mosec", "1"], "/", "/inference"),
+    "aiodag": Contender(OURS, "/readyz", "/graphs/echo", "/graphs/stream"),
     "mosec_batched": Contender(["benchmarks.peers.with_mosec", "32"], "/", "/inference"),
     "litserve": Contender(["benchmarks.peers.with_litserve"], "/health", "/predict"),
     "fastapi": Contender(["benchmarks.peers.with_fastapi"], "/docs", "/echo"),
