@@ -75,6 +75,7 @@ ROWS = {
     ],
     "scaling": [
         _tenfold("p50, 30 stages", "stages", "3 stages"),
+        _tenfold("CPU for a request, 30 stages, 256 callers", "loaded_stages", "3 stages"),
         _tenfold("p50, fan-out to 30 actors", "fan_out", "to 3"),
         _tenfold("p50, 40 MB through 3 stages", "payload", "4 MB"),
         _tenfold("p50, 320 callers", "callers", "32 callers"),

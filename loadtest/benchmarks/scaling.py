@@ -1,7 +1,10 @@
-"""How cost grows with ten times the work: `python -m benchmarks.scaling` prints the time for each size."""
+"""How cost grows with ten times the work: `python -m benchmarks.scaling` prints the figure for each size."""
 
 import asyncio
+import contextlib
+import functools
 import json
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy
@@ -9,9 +12,13 @@ import uvloop
 
 import aiodag
 from benchmarks.chains import declare, echo_graph, stream_graph
-from benchmarks.work import SMALL, Figures, measure, measure_echo
+from benchmarks.turns import medians_in_turns
+from benchmarks.work import SMALL, Figures, Timing, measure
 
+_SCALES = (1, 10)
 _ITEMS = 100
+_TURNS = 4
+_TURN_SECONDS = 0.4
 
 
 def _fan_out(width: int) -> Any:
@@ -20,30 +27,58 @@ def _fan_out(width: int) -> Any:
         return aiodag.MultiOutputNode([declare().echo.bind(source) for _ in range(width)])
 
 
-async def at_scale(scale: int) -> Figures:
-    async with aiodag.compile(echo_graph(3 * scale)) as dag:
-        figures = {"stages": (await measure_echo(dag.execute, SMALL)).p50}
-    async with aiodag.compile(_fan_out(3 * scale)) as dag:
-        if await dag.execute(SMALL) != [SMALL] * 3 * scale:
-            raise AssertionError("the fan-out gave a wrong answer")
-        figures["fan_out"] = (await measure(lambda: dag.execute(SMALL))).p50
-    async with aiodag.compile(echo_graph(3)) as dag:
-        array = numpy.ones(scale << 20, "f4")
-        numpy.testing.assert_array_equal(await dag.execute(array), array)
-        figures["payload"] = (await measure(lambda: dag.execute(array))).p50
-        figures["callers"] = (await measure_echo(dag.execute, SMALL, 32 * scale)).p50
-    async with aiodag.compile(stream_graph()) as dag:
+async def _timed(dag: aiodag.Dag, value: Any, expected: Any, callers: int = 1) -> Timing:
+    numpy.testing.assert_array_equal(await dag.execute(value), expected, strict=True)
+    return await measure(lambda: dag.execute(value), callers, _TURN_SECONDS)
 
-        async def read() -> None:
-            if [item["id"] async for item in dag.stream(count=_ITEMS)] != list(range(_ITEMS)):
-                raise AssertionError("a stream gave a wrong answer")
 
-        figures["streams"] = (await measure(lambda: asyncio.gather(*(read() for _ in range(25 * scale))))).p50
-    return {f"{name}_{scale}": value for name, value in figures.items()}
+async def _alone(dag: aiodag.Dag, scale: int) -> float:
+    return (await _timed(dag, SMALL, SMALL)).p50
+
+
+async def _loaded(dag: aiodag.Dag, scale: int) -> float:
+    return (await _timed(dag, SMALL, SMALL, 256)).cpu
+
+
+async def _fanned_out(dag: aiodag.Dag, scale: int) -> float:
+    return (await _timed(dag, SMALL, [SMALL] * 3 * scale)).p50
+
+
+async def _payload(dag: aiodag.Dag, scale: int) -> float:
+    array = numpy.ones(scale << 20, "f4")
+    return (await _timed(dag, array, array)).p50
+
+
+async def _callers(dag: aiodag.Dag, scale: int) -> float:
+    return (await _timed(dag, SMALL, SMALL, 32 * scale)).p50
+
+
+async def _streams(dag: aiodag.Dag, scale: int) -> float:
+    async def read() -> None:
+        if [item["id"] async for item in dag.stream(count=_ITEMS)] != list(range(_ITEMS)):
+            raise AssertionError("a stream gave a wrong answer")
+
+    return (await measure(lambda: asyncio.gather(*(read() for _ in range(25 * scale))), 1, _TURN_SECONDS)).p50
+
+
+async def _in_turns(
+    name: str, graph_at: Callable[[int], Any], figure_at: Callable[[aiodag.Dag, int], Awaitable[float]]
+) -> Figures:
+    async with contextlib.AsyncExitStack() as stack:
+        dags = {scale: await stack.enter_async_context(aiodag.compile(graph_at(scale))) for scale in _SCALES}
+        work = {f"{name}_{scale}": functools.partial(figure_at, dag, scale) for scale, dag in dags.items()}
+        return await medians_in_turns(work, _TURNS, 1)
 
 
 async def main() -> Figures:
-    return await at_scale(1) | await at_scale(10)
+    return (
+        await _in_turns("stages", lambda scale: echo_graph(3 * scale), _alone)
+        | await _in_turns("loaded_stages", lambda scale: echo_graph(3 * scale), _loaded)
+        | await _in_turns("fan_out", lambda scale: _fan_out(3 * scale), _fanned_out)
+        | await _in_turns("payload", lambda _: echo_graph(3), _payload)
+        | await _in_turns("callers", lambda _: echo_graph(3), _callers)
+        | await _in_turns("streams", lambda _: stream_graph(), _streams)
+    )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ Call = Callable[[Any], Awaitable[Any]]
 
 SMALL = {"id": 1, "text": "hello"}
 CONNECTIONS = 64
-WARM_UP_SECONDS = 0.5
 SECONDS = 2.0
 
 
@@ -50,20 +49,22 @@ async def idle_percent() -> float:
     return (cpu_seconds(processes) - before) / SECONDS * 100
 
 
-async def measure(send: Callable[[], Awaitable[Any]], callers: int = 1) -> Timing:
+async def measure(send: Callable[[], Awaitable[Any]], callers: int = 1, seconds: float = SECONDS) -> Timing:
+    """A quarter of the time warms up first."""
+
     async def caller(until: float) -> None:
         while (sent := perf_counter()) < until:
             await send()
             latencies.append(perf_counter() - sent)
 
-    for seconds in (WARM_UP_SECONDS, SECONDS):
+    for length in (seconds / 4, seconds):
         latencies: list[float] = []
         before, started = cpu_seconds(processes := family()), perf_counter()
-        await asyncio.gather(*(caller(started + seconds) for _ in range(callers)))
+        await asyncio.gather(*(caller(started + length) for _ in range(callers)))
     rate = len(latencies) / (perf_counter() - started)
     cpu = (cpu_seconds(processes) - before) / len(latencies)
-    percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
-    return Timing(percentiles[49] * 1e6, percentiles[98] * 1e6, rate, cpu * 1e6)
+    p99 = sorted(latencies)[len(latencies) * 99 // 100]
+    return Timing(statistics.median(latencies) * 1e6, p99 * 1e6, rate, cpu * 1e6)
 
 
 async def measure_echo(call: Call, value: Any, callers: int = 1) -> Timing:
