@@ -21,7 +21,8 @@ from aiodag.channels.link import Link
 from aiodag.channels.values import Packed, Payload, size_of, unpack
 
 CAPACITY = 64
-"""How far a writer may get ahead, in credits. An item costs one, and one more for each 128 KB."""
+"""How far a writer may get ahead, in credits. An item costs one, and one more for each `_CREDIT_BYTES`."""
+_CREDIT_BYTES = 128 << 10
 
 Address = tuple[int, int, int]
 """A graph, a request and an edge."""
@@ -39,10 +40,6 @@ class Meter:
     """Counts what an edge carries, for all requests."""
 
     bytes = 0
-
-
-def _cost(size: int) -> int:
-    return 1 + (size >> 17)
 
 
 class BrokenOff(Exception):
@@ -93,10 +90,7 @@ class Writer:
 
     def put(self, item: Any) -> bool:
         """Send `item` now, whether or not there is room. True if there is none left."""
-        if self.deserted:
-            return False
-        self._credits -= self._send(item)
-        return self._credits <= 0
+        raise NotImplementedError
 
     @property
     def full(self) -> bool:
@@ -120,10 +114,6 @@ class Writer:
         self._room.wake()
         if self.on_deserted is not None:
             self.on_deserted()
-
-    def _send(self, item: Any) -> int:
-        """Gives the item's cost."""
-        raise NotImplementedError
 
     def end(self, ending: int = FINISHED) -> None:
         raise NotImplementedError
@@ -200,6 +190,22 @@ class Reader:
         item, _, self.arrived_at, _ = self._current = self.entries.popleft()
         return item
 
+    def take_all(self) -> list[Any]:
+        """As if each item that is there were taken in turn, with one refund for all."""
+        if not self.entries:
+            return []
+        *earlier, last = self.entries
+        self.entries.clear()
+        self.finish_item()
+        self._current, credits = last, 0
+        for entry in earlier:
+            entry[3] -= 1
+            if not entry[3]:
+                credits += entry[1]
+        if credits and not self._inbox.ended:
+            self._inbox._refund(credits)
+        return [entry[0] for entry in (*earlier, last)]
+
     __anext__ = read
 
     def __aiter__(self) -> Self:
@@ -222,8 +228,7 @@ class Reader:
         if not self._left:
             self._left = True
             self._inbox._remove(self)
-            while self.entries:
-                self.take()
+            self.take_all()
             self.finish_item()
 
 
@@ -238,9 +243,12 @@ class LocalWriter(Writer):
         super().__init__(capacity)
         self.inbox = Inbox(self.refund, self.desert)
 
-    def _send(self, item: Any) -> int:
+    def put(self, item: Any) -> bool:
+        if self.deserted:
+            return False
+        self._credits -= 1
         self.inbox.put(item)
-        return 1
+        return self._credits <= 0
 
     def end(self, ending: int = FINISHED) -> None:
         self.inbox.end(ending_error(ending))
@@ -255,11 +263,14 @@ class LinkWriter(Writer):
         self._link = link
         self._address = address
 
-    def _send(self, item: Any) -> int:
+    def put(self, item: Any) -> bool:
+        if self.deserted:
+            return False
         graph, request, edge = self._address
         size = self._link.send_value(ITEM, graph, request, edge, item)
         self._meter.bytes += size
-        return _cost(size)
+        self._credits -= 1 + size // _CREDIT_BYTES
+        return self._credits <= 0
 
     def begin(self) -> None:
         self._link.send(BEGIN, *self._address)
@@ -299,13 +310,13 @@ class LinkInbox(Inbox):
 
     def receive(self, payload: Payload) -> None:
         if self._readers:
-            cost = _cost(size_of(payload))
+            cost = 1 + (len(payload) if type(payload) is bytes else size_of(payload)) // _CREDIT_BYTES
             self._unread += cost
             self.put(unpack(payload), cost)
 
     def pass_through(self, payload: Payload) -> Any:
         """Unpack an item that is read as it arrives."""
-        cost = _cost(size_of(payload))
+        cost = 1 + size_of(payload) // _CREDIT_BYTES
         self._unread += cost
         self._save_up(cost)
         return unpack(payload)

@@ -78,11 +78,16 @@ class Link:
 
     def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int:
         """Like `send`, and copies a large value before it returns. Gives the value's size."""
-        if isinstance(packed, bytes):
-            self.send(kind, graph, request, edge, packed)
-            return len(packed)
         if self.closed:
             return 0
+        if type(packed) is bytes:  # Every request and item comes this way, so it does not call `send`.
+            self._unsent.append((kind, graph, request, edge, packed))
+            hub = self._hub
+            hub.unflushed.add(self)
+            if not hub.awake:
+                hub.wake()
+            return len(packed)
+        assert isinstance(packed, Large)
         if not (self.is_local and arena.AVAILABLE):
             return self._send_bulk(kind, graph, request, edge, packed)
         payload = self._outgoing.store(packed)

@@ -26,11 +26,9 @@ class Stream:
         request.inbox = request.open_inbox()
         self._reader = request.inbox.reader()
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether the next item has arrived, so that reading it will not wait."""
-        entries = self._reader.entries
-        return bool(entries) and entries[0][0][0] is not SKIP
+    def read_ready(self) -> list[Any]:
+        """The items that have arrived, if any, without waiting. The stream's end or error is left for `anext`."""
+        return [parts[0] for parts in self._reader.take_all() if parts[0] is not SKIP]
 
     def __aiter__(self) -> Self:
         return self
@@ -39,7 +37,7 @@ class Stream:
         if self._interrupted:
             raise ClosedError("the stream was cancelled during an earlier read")
         self._request.reader = asyncio.current_task(self._loop)
-        if self.is_ready:
+        if (entries := self._reader.entries) and entries[0][0][0] is not SKIP:
             return self._reader.take()[0]
         try:
             while (item := (await self._reader.read())[0]) is SKIP:

@@ -15,14 +15,10 @@ from aiodag.graph.skipping import SKIP
 from aiodag.worker.batches import Batcher, Entry
 from aiodag.worker.figures import Timed, Timesheet
 from aiodag.worker.runs import Run
-from aiodag.worker.steps import Step
+from aiodag.worker.steps import CHECK_SECONDS, QUICK_CHECK_SECONDS, Step
 from aiodag.worker.tags import named_after, report_span
 from aiodag.worker.tasks import CallTask
 
-_CHECK_SECONDS = 100e-6
-"""How stale the actor's view of its links may be when it starts a method."""
-_QUICK_CHECK_SECONDS = 400e-6
-"""The same, for one that is known to be quick. A look costs as much as several such calls, and splits their writes."""
 _TURN_SECONDS = 1e-3
 """How long calls may follow each other before tasks and timers get a turn of the loop."""
 
@@ -86,7 +82,7 @@ class Scheduler:
             if run.aborted:
                 continue
             step = run.graph.steps[run.cursor]
-            if now - hub.checked_at > (_QUICK_CHECK_SECONDS if step.quick else _CHECK_SECONDS):
+            if now - hub.checked_at > (QUICK_CHECK_SECONDS if step.quick else CHECK_SECONDS):
                 hub.check()
                 if run.aborted:
                     continue
@@ -158,8 +154,8 @@ class Scheduler:
             elif not hub.is_guarded:
                 hub.guard()
 
-    def look_for_cancellations(self, is_quick: bool = False) -> None:
-        if perf_counter() - self.hub.checked_at > (_QUICK_CHECK_SECONDS if is_quick else _CHECK_SECONDS):
+    def look_for_cancellations(self) -> None:
+        if perf_counter() - self.hub.checked_at > CHECK_SECONDS:
             self.hub.check()
 
     def launch(self, run: Run, step: Step, *, in_turn: bool) -> None:

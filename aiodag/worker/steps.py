@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from aiodag.worker.figures import Timesheet
     from aiodag.worker.runs import Run
 
+CHECK_SECONDS = 100e-6
+"""How stale the actor's view of its links may be when it starts a method."""
+QUICK_CHECK_SECONDS = 400e-6
+"""The same, for one that is known to be quick. A look costs as much as several such calls, and splits their writes."""
 _QUICK_SECONDS = 50e-6
 _BACKLOG_BYTES = 32 << 20
 
@@ -106,7 +110,7 @@ class Step:
             if mismatch := hint.mismatch(value):
                 raise NodeError(f"{self.call.name} gave {mismatch}")
 
-    def capture_item(self, item: Any, for_later: bool) -> list[Any]:
+    def capture_item(self, item: Any, for_later: bool = False) -> list[Any]:
         """What to put on each stream outlet: the parts, packed if they leave this actor."""
         if self.hints:
             self.check_hints(item)

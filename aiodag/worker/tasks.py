@@ -19,7 +19,7 @@ from aiodag.worker.barriers import current_call
 from aiodag.worker.batches import Entry
 from aiodag.worker.loops import run_on
 from aiodag.worker.runs import Run
-from aiodag.worker.steps import Step
+from aiodag.worker.steps import CHECK_SECONDS, QUICK_CHECK_SECONDS, Step
 from aiodag.worker.tags import report_span
 
 if TYPE_CHECKING:
@@ -243,14 +243,14 @@ class CallTask:
         while self._take_item(values) or await self._read_item(values):
             self._before_user_code()
             if step.guards and step.is_skipped(values):
-                captured = self._capture(SKIP)
+                captured = step.capture_item(SKIP)
             elif step.batcher:
                 captured = _result_of(await self._join_batch(values))
             elif yields:
                 await self._generate(values)
                 continue
             else:
-                captured = self._capture(await self._await(values) if step.is_coroutine else self._invoke(values))
+                captured = step.capture_item(await self._await(values) if step.is_coroutine else self._invoke(values))
             if self._put(captured):
                 await self._pause()
 
@@ -302,7 +302,8 @@ class CallTask:
         reading = asyncio.create_task(read_ahead())
         try:
             while (result := await results.get()) is not _EXHAUSTED:
-                captured = _result_of(await result) if asyncio.isfuture(result) else self._capture(_result_of(result))
+                is_skipped = not asyncio.isfuture(result)
+                captured = self._step.capture_item(_result_of(result)) if is_skipped else _result_of(await result)
                 if self._put(captured):
                     await self._pause()
                 room.release()
@@ -333,17 +334,14 @@ class CallTask:
                     step.record(self.run, started)
                 if item is _EXHAUSTED:
                     return
-                if self._put(self._capture(item)):
+                if self._put(step.capture_item(item)):
                     await self._pause()
                 self._before_user_code()
 
-    def _capture(self, item: Any) -> list[Any]:
-        if self.run.aborted:
-            raise asyncio.CancelledError  # The method swallowed its cancellation.
-        return self._step.capture_item(item, False)
-
     def _put(self, captured: list[Any]) -> bool:
         """True if a `_pause` is due. Every reader has its copy by then, so other code may change the item."""
+        if self.run.aborted:
+            raise asyncio.CancelledError  # The method swallowed its cancellation.
         is_full, at = False, 0
         for writer in self._writers:
             is_full |= writer.put(captured[at])
@@ -363,10 +361,13 @@ class CallTask:
             self._give_way_at = perf_counter() + self._turn_seconds
 
     def _before_user_code(self) -> None:
-        self._scheduler.look_for_cancellations(self._step.quick)
+        step, hub = self._step, self._hub
+        if perf_counter() - hub.checked_at > (QUICK_CHECK_SECONDS if step.quick else CHECK_SECONDS):
+            hub.check()
         if self.run.aborted or self._deserted:
             raise asyncio.CancelledError
-        self._scheduler.flush_before(self._step)
+        if not (step.quick and hub.is_guarded):
+            self._scheduler.flush_before(step)
 
     def _send_soon(self) -> None:
         """Any other task may block the loop before its next turn."""

@@ -17,8 +17,6 @@ from aiodag_server.exchange import REQUEST_ID, Exchange
 from aiodag_server.problems import Disconnected, Problem, problem_for
 
 _NO_ITEM = object()
-_MOST_PARTS = 64
-_SMALL_BYTES = 1024
 
 
 class StreamAborted(Exception):
@@ -155,9 +153,8 @@ class StreamReply(Response):
                 async for item in self._rest:
                     parts = [encode(item)]
                     try:
-                        # Small items that have arrived together leave together.
-                        while stream and stream.is_ready and len(parts) < _MOST_PARTS and len(parts[-1]) < _SMALL_BYTES:
-                            parts.append(encode(await anext(stream)))
+                        for each in stream.read_ready() if stream else ():  # What arrived together leaves together.
+                            parts.append(encode(each))
                     finally:
                         await exchange.send_in_time(send, _part(b"".join(parts)))
         finally:

@@ -253,3 +253,26 @@ async def test_close_waits_for_a_stream_that_another_task_reads(kits, compiled, 
         reading = asyncio.create_task(read_slowly(dag.stream()))
         await journal.sees("reading")
     assert await reading == list(range(500))
+
+
+async def test_items_that_have_arrived_are_read_at_once_and_make_room(kits, compiled):
+    a, b, _ = kits
+
+    def odd_numbers_then_a_fault():
+        for number in range(10 * CAPACITY):
+            yield number if number % 2 else aiodag.SKIP
+        raise ValueError("the last word")
+
+    def has_read_all():
+        items.extend(stream.read_ready())
+        return len(items) == 5 * CAPACITY
+
+    with aiodag.InputNode():
+        graph = b.echo.bind(a.generate.bind(odd_numbers_then_a_fault))
+    async with compiled(graph) as dag:
+        stream, items = dag.stream(), []
+        await until(has_read_all)
+        assert items == list(range(1, 10 * CAPACITY, 2))
+        assert stream.read_ready() == []
+        with pytest.raises(ValueError, match="the last word"):
+            await anext(stream)
