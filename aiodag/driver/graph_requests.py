@@ -247,7 +247,7 @@ class GraphRequest(Request):
                 self._inboxes[edge.number] = LinkInbox()
         if graph.reruns.discard not in self.on_release:
             self.on_release += (graph.reruns.discard,)
-        graph.reruns.narrow()
+        graph.reruns.on_lost(self)
 
     def _leave_remains(self, route: Route) -> None:
         self.route, self._has_remains = None, True

@@ -1,7 +1,8 @@
 """Starts again the requests that were lost to a death.
 
 One of them may have caused it, and would use up the others' retries along with its own. So they start one at a time,
-oldest first, and twice as many may run for each turn that passes without another death.
+oldest first, and twice as many may run for each turn that passes without another death. Once one of them has
+been lost a second time the turns are longer, because the culprit may be slow to kill.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from aiodag.driver.graph_requests import GraphRequest
 
 _TURN_SECONDS = 0.25
+_WARY_TURN_SECONDS = 5.0
 
 
 class Reruns:
@@ -23,6 +25,7 @@ class Reruns:
         self._running: set[GraphRequest] = set()
         self._can_start = can_start
         self._width = 1
+        self._turn_seconds = _TURN_SECONDS
         self._turn: asyncio.TimerHandle | None = None
 
     def add(self, request: GraphRequest) -> None:
@@ -33,7 +36,14 @@ class Reruns:
     def discard(self, request: GraphRequest) -> None:
         self.waiting.discard(request)
         self._running.discard(request)
+        if not (self.waiting or self._running):
+            self._turn_seconds = _TURN_SECONDS
         self.resume()
+
+    def on_lost(self, request: GraphRequest) -> None:
+        if request in self._running:
+            self._turn_seconds = _WARY_TURN_SECONDS
+        self.narrow()
 
     def narrow(self) -> None:
         self._width = 1
@@ -55,7 +65,7 @@ class Reruns:
             self._running.add(request)
             request.start()
         if self.waiting and self._turn is None:
-            self._turn = asyncio.get_running_loop().call_later(_TURN_SECONDS, self._widen)
+            self._turn = asyncio.get_running_loop().call_later(self._turn_seconds, self._widen)
 
     def _widen(self) -> None:
         self._turn = None

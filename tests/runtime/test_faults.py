@@ -32,8 +32,9 @@ class Mortal(Kit):
         array += 1
         return array
 
-    def work(self, value):
+    def work(self, value, seconds_to_die=0):
         if value == "poison":
+            time.sleep(seconds_to_die)
             os._exit(1)
         return value
 
@@ -94,9 +95,10 @@ async def test_a_lost_request_runs_again_with_its_original_input(compiled, journ
     assert journal.entries == ["try"] * 3
 
 
-async def test_a_request_that_kills_its_actor_fails_alone(compiled):
+@pytest.mark.parametrize("seconds_to_die", [0, 0.6])
+async def test_a_request_that_kills_its_actor_fails_alone(compiled, seconds_to_die):
     with aiodag.InputNode() as inp:
-        graph = Kit.bind().echo.bind(Mortal.bind().work.bind(inp))
+        graph = Kit.bind().echo.bind(Mortal.bind().work.bind(inp, seconds_to_die))
     async with compiled(graph, retries=2) as dag:
         results = await asyncio.gather(*map(dag.execute, ["poison", *range(50)]), return_exceptions=True)
         assert isinstance(results[0], aiodag.ActorDiedError)
