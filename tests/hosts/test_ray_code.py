@@ -185,15 +185,22 @@ async def test_coroutines_run_on_the_actors_own_loop_and_are_cancelled_there(han
     ray.kill(handle)
 
 
-async def test_an_attached_actor_returns_only_if_ray_restarts_it(ray_cluster):
-    handle = ray.remote(num_cpus=0, max_restarts=1)(Plain).remote()
+async def test_an_attached_actor_returns_only_if_ray_restarts_it_however_slowly(ray_cluster, journal, caplog):
+    class Slow(Plain):
+        def __init__(self):
+            if ray.get_runtime_context().was_current_actor_reconstructed:
+                journal.block_until("go")
+
+    handle = ray.remote(num_cpus=0, max_restarts=1)(Slow).remote()
     with aiodag.InputNode() as inp:
         graph = aiodag.attach(handle).add.bind(inp.value)
     assert [each.annotation for each in aiodag.plan(graph).inputs] == [int]
     async with aiodag.compile(graph) as dag:
-        os.kill(dag.stats().actors["Plain"].pid, signal.SIGKILL)
-        await until(lambda: not dag.stats().ready)
+        os.kill(dag.stats().actors["Slow"].pid, signal.SIGKILL)
+        await until(lambda: "Slow waits for Ray" in caplog.text)
+        journal.write("go")
         assert await dag.execute(value=1) == 2
+        assert "failed to restart" not in caplog.text
         ray.kill(handle)
         await until(lambda: not dag.stats().ready)
         with pytest.raises(aiodag.ActorDiedError):

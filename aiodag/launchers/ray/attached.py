@@ -81,8 +81,13 @@ def attach(handle: Any) -> Any:
     return actor
 
 
+def _call_in(handle: Any, function: Any, *args: Any) -> Any:
+    # Without retries, Ray fails a call to an actor that is restarting, where it should wait.
+    return handle.__ray_call__.options(max_task_retries=-1).remote(function, *args)
+
+
 def _description_of(handle: Any) -> Any:
-    answer = handle.__ray_call__.remote(_describe).future()
+    answer = _call_in(handle, _describe).future()
     if not concurrent.futures.wait([answer], _NOTICE_SECONDS).done:
         logging.getLogger("aiodag").warning("%s has not answered yet: %s", handle, OBSTACLES)
         if not concurrent.futures.wait([answer], _ANSWER_SECONDS).done:
@@ -114,7 +119,7 @@ def _describe(instance: Any) -> tuple[str, int, dict[str, _Description]]:
 
 def start_worker(actor: AttachedActor, callers_node: str | None, poll_window: float) -> Any:
     """Gives a reference to the worker's Whereabouts."""
-    return actor._handle.__ray_call__.remote(_start_thread, callers_node, poll_window, bool(actor._options.num_gpus))
+    return _call_in(actor._handle, _start_thread, callers_node, poll_window, bool(actor._options.num_gpus))
 
 
 def _start_thread(instance: Any, callers_node: str | None, poll_window: float, has_gpu: bool) -> Whereabouts:
