@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 STAGES ?= 2
 
+# Tests and benchmarks start hundreds of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup serve test test-gpu lint bench chaos
 
 setup: $(VENV)/.installed
