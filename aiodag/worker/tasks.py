@@ -248,6 +248,8 @@ class CallTask:
                 captured = _result_of(await self._join_batch(values))
             elif yields:
                 await self._generate(values)
+                if perf_counter() > self._give_way_at:  # It may have yielded nothing.
+                    await self._pause()
                 continue
             else:
                 captured = step.capture_item(await self._await(values) if step.is_coroutine else self._invoke(values))
@@ -302,8 +304,8 @@ class CallTask:
         reading = asyncio.create_task(read_ahead())
         try:
             while (result := await results.get()) is not _EXHAUSTED:
-                is_skipped = not asyncio.isfuture(result)
-                captured = self._step.capture_item(_result_of(result)) if is_skipped else _result_of(await result)
+                is_batched = asyncio.isfuture(result)
+                captured = _result_of(await result) if is_batched else self._step.capture_item(_result_of(result))
                 if self._put(captured):
                     await self._pause()
                 room.release()
