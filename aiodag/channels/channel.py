@@ -192,11 +192,11 @@ class Reader:
 
     def take_all(self) -> list[Any]:
         """As if each item that is there were taken in turn, with one refund for all."""
+        self.finish_item()
         if not self.entries:
             return []
         *earlier, last = self.entries
         self.entries.clear()
-        self.finish_item()
         self._current, credits = last, 0
         for entry in earlier:
             entry[3] -= 1

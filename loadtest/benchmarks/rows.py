@@ -46,7 +46,9 @@ ROWS = {
     "process": [
         _beside_graphs("p50, small dict, 1 stage", "µs", "small_1", 7),
         _beside_graphs("p50, small dict, 3 stages", "µs", "small_3", 6),
-        Row("p50, 1 stage, beside a blocking call", "µs", "aiodag.small_1", {f"{_GRAPHS}, sync": "graphs.blocking"}, 1),
+        Row(
+            "p50, 1 stage, against a blocking call", "µs", "aiodag.small_1", {f"{_GRAPHS}, sync": "graphs.blocking"}, 1
+        ),
         _beside_graphs("throughput, 3 stages, 32 callers", "/s", "throughput", 12),
         _beside_graphs("p50, 16 KB tensor, 3 stages", "µs", "tensor_16kb", 12),
         _beside_graphs("p50, 4 MB tensor, 3 stages", "µs", "tensor_4mb", 15),
@@ -54,7 +56,7 @@ ROWS = {
         _beside_graphs("CPU for a request, 3 stages, 32 callers", "µs", "cpu"),
         _beside_graphs("idle, 3 stages", "% of a core", "idle"),
         _beside_graphs("an actor's memory", "MB", "memory"),
-        _beside_graphs("from nothing to one actor's first answer", "ms", "start"),
+        _beside_graphs("from `compile` to one actor's first answer", "ms", "start"),
     ],
     "http": [
         _beside_servers("HTTP p50, 3 stages, 1 connection", "µs", "http_p50", 1.5),

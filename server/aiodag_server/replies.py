@@ -17,6 +17,7 @@ from aiodag_server.exchange import REQUEST_ID, Exchange
 from aiodag_server.problems import Disconnected, Problem, problem_for
 
 _NO_ITEM = object()
+_SMALL_BYTES = 1024
 
 
 class StreamAborted(Exception):
@@ -152,11 +153,16 @@ class StreamReply(Response):
                 await exchange.send_in_time(send, _part(self._first))
                 async for item in self._rest:
                     parts = [encode(item)]
+                    # Small items that arrived together leave together. A long write would look like a stalled reader.
                     try:
-                        for each in stream.read_ready() if stream else ():  # What arrived together leaves together.
+                        for each in stream.read_ready() if stream and len(parts[0]) < _SMALL_BYTES else ():
+                            if len(parts[-1]) >= _SMALL_BYTES:
+                                joined, parts = b"".join(parts), []
+                                await exchange.send_in_time(send, _part(joined))
                             parts.append(encode(each))
                     finally:
-                        await exchange.send_in_time(send, _part(b"".join(parts)))
+                        if parts:
+                            await exchange.send_in_time(send, _part(b"".join(parts)))
         finally:
             exchange.traffic.leave(exchange)
             await close_stream(self._rest)

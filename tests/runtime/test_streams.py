@@ -1,11 +1,13 @@
 import asyncio
+import contextlib
 import itertools
+import time
 
 import pytest
 
 import aiodag
 from aiodag.channels.channel import CAPACITY
-from tests.support import idle, until
+from tests.support import PATIENCE, idle, until
 
 
 async def collect(stream):
@@ -276,3 +278,34 @@ async def test_items_that_have_arrived_are_read_at_once_and_make_room(kits, comp
         assert stream.read_ready() == []
         with pytest.raises(ValueError, match="the last word"):
             await anext(stream)
+
+
+async def test_reading_only_what_is_ready_gets_items_that_use_up_all_credits(kits, compiled):
+    def has_read_all():
+        sizes.extend(map(len, stream.read_ready()))
+        return len(sizes) == 3
+
+    with aiodag.InputNode():
+        graph = kits[0].generate.bind(lambda: (bytes(9 << 20) for _ in range(3)))
+    async with compiled(graph) as dag:
+        stream, sizes = dag.stream(), []
+        await until(has_read_all)
+        assert await collect(stream) == []
+    assert sizes == [9 << 20] * 3
+
+
+async def test_a_filter_that_lets_nothing_through_does_not_starve_other_requests(kits, compiled, journal):
+    a, b, _ = kits
+
+    def negative_only(item):
+        journal.write("filtering")
+        time.sleep(0.005)
+        if item < 0:
+            yield item
+
+    with aiodag.InputNode() as inp:
+        graph = b.generate.bind(negative_only, a.generate.bind(inp))
+    async with compiled(graph) as dag, contextlib.aclosing(dag.stream(itertools.count)):
+        await journal.sees("filtering")
+        async with asyncio.timeout(PATIENCE):
+            assert await dag.execute(lambda: iter([-1])) == [-1]

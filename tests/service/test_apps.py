@@ -1,6 +1,7 @@
 """aiodag inside an app of the user's own, and a service's life."""
 
 import asyncio
+import json
 from typing import Annotated
 
 import pytest
@@ -103,3 +104,20 @@ async def test_a_lost_actor_is_a_502_and_fails_readiness():
         with pytest.raises(aiodag.ActorDiedError):
             await client.execute("fail", "die")
         assert [await status(http.get(path)) for path in ("/healthz", "/readyz")] == [200, 503]
+
+
+async def test_large_items_are_written_one_by_one_so_that_a_slow_reader_is_no_stall():
+    app = aiodag_server.create_app({"items": graph(Worker.bind().items, "items")}, launcher="inline")
+    items, writes = ["small", "x" * 100_000] * 20, []
+
+    def noting_writes(app):
+        async def call(scope, receive, send):
+            await app(scope, receive, lambda message: writes.append(len(message.get("body", b""))) or send(message))
+
+        return call
+
+    app.add_middleware(noting_writes)
+    lines = {"accept": "application/x-ndjson"}
+    async with serving(app) as (http, _), http.post("/graphs/items", json={"items": items}, headers=lines) as response:
+        assert list(map(json.loads, (await response.text()).splitlines())) == items
+    assert 100_000 < max(writes) < 101_000
