@@ -13,6 +13,9 @@ import uvloop
 from benchmarks.private_ray import private_ray
 from benchmarks.work import SMALL, Figures, family, idle_percent, measure_echo
 
+# Without it Ray takes six times as long over a large tensor. Ray reads it when it is imported.
+os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
+
 
 def chain_of(contender: str) -> Any:
     """Each environment can import only its own."""
