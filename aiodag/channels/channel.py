@@ -28,6 +28,10 @@ Address = tuple[int, int, int]
 """A graph, a request and an edge."""
 
 
+def _cost(size: int) -> int:
+    return 1 + size // _CREDIT_BYTES
+
+
 class Way(Protocol):
     """The sending side of a link, or what stands in for it on an edge with a transport of its own."""
 
@@ -90,6 +94,13 @@ class Writer:
 
     def put(self, item: Any) -> bool:
         """Send `item` now, whether or not there is room. True if there is none left."""
+        if self.deserted:
+            return False
+        self._credits -= self._send(item)
+        return self._credits <= 0
+
+    def _send(self, item: Any) -> int:
+        """Gives the item's cost."""
         raise NotImplementedError
 
     @property
@@ -185,26 +196,13 @@ class Reader:
         return True
 
     def take(self) -> Any:
-        if self._current is not None:
-            self.finish_item()
+        self.finish_item()
         item, _, self.arrived_at, _ = self._current = self.entries.popleft()
         return item
 
     def take_all(self) -> list[Any]:
-        """As if each item that is there were taken in turn, with one refund for all."""
         self.finish_item()
-        if not self.entries:
-            return []
-        *earlier, last = self.entries
-        self.entries.clear()
-        self._current, credits = last, 0
-        for entry in earlier:
-            entry[3] -= 1
-            if not entry[3]:
-                credits += entry[1]
-        if credits and not self._inbox.ended:
-            self._inbox._refund(credits)
-        return [entry[0] for entry in (*earlier, last)]
+        return [self.take() for _ in range(len(self.entries))]
 
     __anext__ = read
 
@@ -212,7 +210,7 @@ class Reader:
         return self
 
     @property
-    def is_local(self) -> bool:
+    def by_reference(self) -> bool:
         """Whether items come by reference, so that reading the next lets the writer change this one."""
         return not isinstance(self._inbox, LinkInbox)
 
@@ -243,12 +241,9 @@ class LocalWriter(Writer):
         super().__init__(capacity)
         self.inbox = Inbox(self.refund, self.desert)
 
-    def put(self, item: Any) -> bool:
-        if self.deserted:
-            return False
-        self._credits -= 1
+    def _send(self, item: Any) -> int:
         self.inbox.put(item)
-        return self._credits <= 0
+        return 1
 
     def end(self, ending: int = FINISHED) -> None:
         self.inbox.end(ending_error(ending))
@@ -263,14 +258,11 @@ class LinkWriter(Writer):
         self._link = link
         self._address = address
 
-    def put(self, item: Any) -> bool:
-        if self.deserted:
-            return False
+    def _send(self, item: Any) -> int:
         graph, request, edge = self._address
         size = self._link.send_value(ITEM, graph, request, edge, item)
         self._meter.bytes += size
-        self._credits -= 1 + size // _CREDIT_BYTES
-        return self._credits <= 0
+        return _cost(size)
 
     def begin(self) -> None:
         self._link.send(BEGIN, *self._address)
@@ -310,13 +302,13 @@ class LinkInbox(Inbox):
 
     def receive(self, payload: Payload) -> None:
         if self._readers:
-            cost = 1 + (len(payload) if type(payload) is bytes else size_of(payload)) // _CREDIT_BYTES
+            cost = _cost(size_of(payload))
             self._unread += cost
             self.put(unpack(payload), cost)
 
     def pass_through(self, payload: Payload) -> Any:
         """Unpack an item that is read as it arrives."""
-        cost = 1 + size_of(payload) // _CREDIT_BYTES
+        cost = _cost(size_of(payload))
         self._unread += cost
         self._save_up(cost)
         return unpack(payload)

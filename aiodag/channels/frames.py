@@ -44,7 +44,7 @@ RECORD: Final = 38  # start keeping the times of calls
 RECORDED: Final = 39  # stop, and answer with them
 
 # From an actor to the caller. `edge` holds a ticket where an answer is due.
-READY: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
+OFFER: Final = 40  # a collective or a send can be launched; answered by GO or SIT_OUT
 ARRIVE: Final = 41  # a call waits at a barrier
 WITHDRAW: Final = 42  # it no longer does
 BROKEN: Final = 43  # a process group failed, and why

@@ -15,7 +15,7 @@ from aiodag.channels.link import Link
 from aiodag.channels.polling import Poller
 from aiodag.channels.values import Packer
 
-_GUARD_SECONDS = 0.005
+_BACKSTOP_SECONDS = 0.005
 _HOLD_SECONDS = 250e-6
 _POLLS_PER_TURN = 32
 
@@ -53,9 +53,9 @@ class Hub:
         self._turning = False
         self.awake = False
         """Whether the endpoint will work, and the links be flushed, before the loop sleeps."""
-        self._guard_thread: threading.Thread | None = None
-        self._guarded = threading.Event()
-        self.is_guarded = False
+        self._backstop_thread: threading.Thread | None = None
+        self._backstop_set = threading.Event()
+        self.has_backstop = False
         self._closed = False
 
     @property
@@ -77,7 +77,7 @@ class Hub:
 
     def close(self) -> None:
         self._closed = True
-        self._guarded.set()
+        self._backstop_set.set()
         for link in list(self._links.values()):
             self.disconnect(link)
 
@@ -117,21 +117,21 @@ class Hub:
                 self._read(link)
         self.checked_at = perf_counter()
 
-    def guard(self) -> None:
+    def set_backstop(self) -> None:
         """Have a thread flush within milliseconds, in case the code about to run is not as quick as expected."""
-        if not self.is_guarded:
-            self.is_guarded = True
-            self._guarded.set()
-            if self._guard_thread is None:
-                self._guard_thread = threading.Thread(target=self._keep_guard, name="aiodag-guard", daemon=True)
-                self._guard_thread.start()
+        if not self.has_backstop:
+            self.has_backstop = True
+            self._backstop_set.set()
+            if self._backstop_thread is None:
+                self._backstop_thread = threading.Thread(target=self._flush_late, name="aiodag-backstop", daemon=True)
+                self._backstop_thread.start()
 
-    def _keep_guard(self) -> None:
+    def _flush_late(self) -> None:
         while not self._closed:
-            self._guarded.wait()
-            time.sleep(_GUARD_SECONDS)
-            self._guarded.clear()
-            self.is_guarded = False
+            self._backstop_set.wait()
+            time.sleep(_BACKSTOP_SECONDS)
+            self._backstop_set.clear()
+            self.has_backstop = False
             for link in list(self._links.values()):
                 link.flush()
 

@@ -39,8 +39,8 @@ _decode = msgspec.msgpack.Decoder(list[Frame]).decode
 class Link:
     def __init__(self, hub: Hub, sock: socket.socket) -> None:
         sock.setblocking(False)
-        self.is_local = sock.family == socket.AF_UNIX
-        if self.is_local:
+        self.is_unix = sock.family == socket.AF_UNIX
+        if self.is_unix:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         else:
             tcp.tune(sock)
@@ -65,7 +65,7 @@ class Link:
         """Whether the other host has stopped answering. Safe on any thread."""
         errors = (self._read_error, self._sender.error)
         timed_out = any(error and not isinstance(error, ConnectionError) for error in errors)
-        return not self.is_local and (timed_out or tcp.is_unanswered(self._socket))
+        return not self.is_unix and (timed_out or tcp.is_unanswered(self._socket))
 
     def send(self, kind: int, graph: int = 0, request: int = 0, edge: int = 0, payload: Any = None) -> None:
         """Queue a frame for the hub's next flush. A closed link drops it."""
@@ -80,15 +80,10 @@ class Link:
         """Like `send`, and copies a large value before it returns. Gives the value's size."""
         if self.closed:
             return 0
-        if type(packed) is bytes:  # Every request and item comes this way, so it does not call `send`.
-            self._unsent.append((kind, graph, request, edge, packed))
-            hub = self._hub
-            hub.unflushed.add(self)
-            if not hub.awake:
-                hub.wake()
+        if isinstance(packed, bytes):
+            self.send(kind, graph, request, edge, packed)
             return len(packed)
-        assert isinstance(packed, Large)
-        if not (self.is_local and arena.AVAILABLE):
+        if not (self.is_unix and arena.AVAILABLE):
             return self._send_bulk(kind, graph, request, edge, packed)
         payload = self._outgoing.store(packed)
         self.send(kind, graph, request, edge, payload)

@@ -116,7 +116,7 @@ class Call:
     constants: Mapping[int, Any]
     slots: frozenset[int]
     """Every slot that its arguments read."""
-    guards: tuple[int, ...]
+    skipped_by: tuple[int, ...]
     """The slots that hold other calls' results. It is skipped if one of them is SKIP."""
     is_choice: bool
     """Whether it is an `either`, which has no method."""

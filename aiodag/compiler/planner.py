@@ -150,7 +150,7 @@ def _wire_call(
         states=reads.states,
         constants=reads.constants,
         slots=frozenset(reads.slots),
-        guards=() if is_choice or round else tuple(reads.results),
+        skipped_by=() if is_choice or round else tuple(reads.results),
         is_choice=is_choice,
         batching=batching,
         hints=tuple(hints),

@@ -131,7 +131,7 @@ class Installation:
             return "in process"
         ends = [place for place in (edge.sender, edge.receiver) if place != CALLER]
         members = [member for place in ends for member in self.members[place]]
-        is_near = len({each.host for each in members}) == 1 if ends[1:] else all(each.link.is_local for each in members)
+        is_near = len({each.host for each in members}) == 1 if ends[1:] else all(each.link.is_unix for each in members)
         return self.placement.transports.get(edge.number, "shm" if is_near else "tcp")
 
     @property
@@ -199,7 +199,7 @@ class Installation:
 
     def _on_frame(self, link: Link, kind: int, number: int, edge: int, payload: Any) -> None:
         request = self.requests.get(number)
-        if kind >= frames.READY:
+        if kind >= frames.OFFER:
             self._on_report(link, kind, number, request, edge, payload)
         elif request is None:
             if kind == frames.RELEASED and (remains := self.remains.get(number)):
@@ -218,9 +218,9 @@ class Installation:
     def _on_report(
         self, link: Link, kind: int, number: int, request: GraphRequest | None, ticket: int, payload: Any
     ) -> None:
-        if kind == frames.READY:
+        if kind == frames.OFFER:
             try:
-                self.sequencer.on_ready(number, request is not None, ticket, payload)
+                self.sequencer.on_offer(number, request is not None, ticket, payload)
             except CollectiveError as error:
                 assert request is not None
                 request.fail(error.with_traceback(None))

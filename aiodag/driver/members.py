@@ -172,7 +172,7 @@ class Member:
     def part_from(self, peer: Member) -> None:
         """Two that live and cannot reach each other: one must start again, if possible elsewhere."""
         # They take turns, because one of them may have nowhere else to go.
-        victim, other = sorted((peer, self), key=lambda each: (each._seat.partings, each.link.is_local))
+        victim, other = sorted((peer, self), key=lambda each: (each._seat.partings, each.link.is_unix))
         if not (victim._ending.is_set() or other._ending.is_set()):
             victim._seat.partings += 1
             self._grounds.launcher.shun(victim.host, but_not=other.host)

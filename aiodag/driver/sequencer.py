@@ -39,7 +39,7 @@ class Sequencer:
         self._waiting: dict[int, dict[int, tuple[int, Any]]] = {}
         """The ticket and offer of each rank that is ready, by request and call. An offer may be None or "skip"."""
 
-    def on_ready(self, request: int, is_wanted: bool, ticket: int, payload: bytes) -> None:
+    def on_offer(self, request: int, is_wanted: bool, ticket: int, payload: bytes) -> None:
         """Raises CollectiveError if the ranks disagree; `forget` must then follow."""
         kind, number, detail = pickle.loads(payload)
         if kind == "send":

@@ -47,12 +47,12 @@ def _hand_over(member: Member, ticket: int, sock: socket.socket) -> None:
 
 async def connect(one: Member, other: Member, ticket: int) -> None:
     """Afterwards both can take their end."""
-    if one.link.is_local and other.link.is_local:
+    if one.link.is_unix and other.link.is_unix:
         for member, end in zip((one, other), socket.socketpair(), strict=True):
             _hand_over(member, ticket, end)
         return
     # The caller's host may be one that only reaches out.
-    host, guest = (other, one) if one.link.is_local else (one, other)
+    host, guest = (other, one) if one.link.is_unix else (one, other)
     invitation = await _step(host, "open_door", ticket, None if host.host == guest.host else host.address)
     await _step(guest, "knock", ticket, invitation)
 
@@ -69,7 +69,7 @@ async def join(one: Member, other: Member) -> None:
 async def side_socket(member: Member, thread: str) -> socket.socket:
     """From the caller to one of the actor's threads."""
     with new_ticket(member) as ticket, contextlib.ExitStack() as on_failure:
-        if member.link.is_local:
+        if member.link.is_unix:
             ours, theirs = socket.socketpair()
             _hand_over(member, ticket, theirs)
         else:

@@ -1,6 +1,6 @@
 """One graph's transfers and collectives on one actor.
 
-Agree, then launch: the actor *stages* an operation under a ticket, and tells the caller's sequencer that it is READY.
+Agree, then launch: the actor *stages* an operation under a ticket, and sends the caller's sequencer an OFFER.
 The sequencer answers each ticket once, to the courier, which launches operations in the order of those answers.
 Only an answer unstages one, so whatever is cancelled meanwhile, all ranks launch it or none does.
 """
@@ -88,7 +88,7 @@ class Port:
     def _stage(self, request: int, offer: Any, launch: Callable[[Any], None]) -> None:
         ticket = next(self._tickets)
         self._staged[ticket] = launch
-        self._caller.send(frames.READY, self._graph, request, ticket, pickle.dumps(offer))
+        self._caller.send(frames.OFFER, self._graph, request, ticket, pickle.dumps(offer))
         self._caller.flush()
 
     def on_receipt(self, edge: int, receipt: int) -> None:

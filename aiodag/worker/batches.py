@@ -136,10 +136,10 @@ class Batcher:
                     attempt = []
         finally:
             self._end(batch)
-            self._scheduler.hub.guard()
+            self._scheduler.hub.set_backstop()
 
     def _begin(self) -> list[Entry]:
-        self._scheduler.look_for_cancellations()
+        self._scheduler.look_for_cancellations(perf_counter())
         self._scheduler.hub.flush()
         batch = self._form()
         for entry in batch:
@@ -247,7 +247,7 @@ class Batcher:
         if len(attempt) == 1 or any(entry.step.call.states for entry in attempt):
             return [error] * len(attempt)
         attempts.extend([entry] for entry in attempt)
-        self._scheduler.look_for_cancellations()
+        self._scheduler.look_for_cancellations(perf_counter())
         return []
 
     def _settle(self, attempt: list[Entry], outcomes: list[Any], started: float) -> None:

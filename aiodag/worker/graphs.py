@@ -254,7 +254,7 @@ class InstalledGraph:
             step.check_hints(result)
         for outlet in step.outlets:
             parts = outlet.pick(result)
-            if outlet.is_local:
+            if outlet.by_reference:
                 outlet.store(parts, run.values)
                 run.arrived |= step.bit
                 continue

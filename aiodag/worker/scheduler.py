@@ -15,12 +15,16 @@ from aiodag.graph.skipping import SKIP
 from aiodag.worker.batches import Batcher, Entry
 from aiodag.worker.figures import Timed, Timesheet
 from aiodag.worker.runs import Run
-from aiodag.worker.steps import CHECK_SECONDS, QUICK_CHECK_SECONDS, Step
+from aiodag.worker.steps import Step
 from aiodag.worker.tags import named_after, report_span
 from aiodag.worker.tasks import CallTask
 
 _TURN_SECONDS = 1e-3
 """How long calls may follow each other before tasks and timers get a turn of the loop."""
+_CHECK_SECONDS = 100e-6
+"""How stale the actor's view of its links may be when it starts a method."""
+_QUICK_CHECK_SECONDS = 400e-6
+"""The same, for one that is known to be quick. A look costs as much as several such calls, and splits their writes."""
 
 
 class Scheduler:
@@ -58,7 +62,7 @@ class Scheduler:
     def enqueue(self, run: Run, step: Step, first: bool) -> None:
         """`step` is the call whose turn it is, and has all its arguments."""
         run.ready_at = perf_counter()
-        if step.guards and not step.maps and step.is_skipped(run.values):
+        if step.skipped_by and not step.maps and step.is_skipped(run.values):
             run.skips = first = True
         elif step.batcher is not None and not step.maps:
             step.batcher.add(Entry(run, step))
@@ -74,7 +78,7 @@ class Scheduler:
         self._context.run(self._run_ready)
 
     def _run_ready(self) -> None:
-        ready, hub = self.ready, self.hub
+        ready = self.ready
         now = began = self.timesheet.busy_since = perf_counter()
         give_way_at = now + _TURN_SECONDS
         while ready and now < give_way_at:
@@ -82,10 +86,9 @@ class Scheduler:
             if run.aborted:
                 continue
             step = run.graph.steps[run.cursor]
-            if now - hub.checked_at > (QUICK_CHECK_SECONDS if step.quick else CHECK_SECONDS):
-                hub.check()
-                if run.aborted:
-                    continue
+            self.look_for_cancellations(now, step.quick)
+            if run.aborted:
+                continue
             if run.skips and not step.call.streams:
                 self._skip(run, step)
             elif step.congested and not run.skips:
@@ -151,11 +154,11 @@ class Scheduler:
         if hub.unflushed:
             if not step.quick:
                 hub.flush()
-            elif not hub.is_guarded:
-                hub.guard()
+            elif not hub.has_backstop:
+                hub.set_backstop()
 
-    def look_for_cancellations(self) -> None:
-        if perf_counter() - self.hub.checked_at > CHECK_SECONDS:
+    def look_for_cancellations(self, now: float, before_quick_call: bool = False) -> None:
+        if now - self.hub.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS):
             self.hub.check()
 
     def launch(self, run: Run, step: Step, *, in_turn: bool) -> None:

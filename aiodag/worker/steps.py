@@ -22,10 +22,6 @@ if TYPE_CHECKING:
     from aiodag.worker.figures import Timesheet
     from aiodag.worker.runs import Run
 
-CHECK_SECONDS = 100e-6
-"""How stale the actor's view of its links may be when it starts a method."""
-QUICK_CHECK_SECONDS = 400e-6
-"""The same, for one that is known to be quick. A look costs as much as several such calls, and splits their writes."""
 _QUICK_SECONDS = 50e-6
 _BACKLOG_BYTES = 32 << 20
 
@@ -38,7 +34,7 @@ class Outlet(Meter):
         self.store = edge.store
         self.pick = edge.picker()
         self.receiver = edge.receiver
-        self.is_local = edge.receiver == edge.sender
+        self.by_reference = edge.receiver == edge.sender
         self.packer = packer
         self.bytes = 0
         self.way = way
@@ -62,7 +58,7 @@ class Step:
         self.invoke = _invoker(call, _as_arguments if call.batching else method)
         """Calls the method with a request's values. For a batched one, it only gives the arguments."""
         self.batcher: Batcher | None = None
-        self.guards = call.guards
+        self.skipped_by = call.skipped_by
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """Constants that a method could change, so that each request needs its own copy."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
@@ -95,7 +91,7 @@ class Step:
         run.failure = (self, type(error).__name__)
 
     def is_skipped(self, values: dict[int, Any]) -> bool:
-        for slot in self.guards:  # noqa: SIM110 (`any` is slower)
+        for slot in self.skipped_by:  # noqa: SIM110 (`any` is slower)
             if values[slot] is SKIP:
                 return True
         return False
@@ -118,7 +114,7 @@ class Step:
         for outlet in self.stream_outlets:
             parts = outlet.pick(item)
             try:
-                packed = None if outlet.is_local else outlet.packer.pack(parts)
+                packed = None if outlet.by_reference else outlet.packer.pack(parts)
                 captured.append(parts if packed is None else detach(packed) if for_later else packed)
             except Exception as error:
                 raise unsendable(f"an item of {self.call.name}", parts, error) from error

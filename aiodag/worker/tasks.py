@@ -19,7 +19,7 @@ from aiodag.worker.barriers import current_call
 from aiodag.worker.batches import Entry
 from aiodag.worker.loops import run_on
 from aiodag.worker.runs import Run
-from aiodag.worker.steps import CHECK_SECONDS, QUICK_CHECK_SECONDS, Step
+from aiodag.worker.steps import Step
 from aiodag.worker.tags import report_span
 
 if TYPE_CHECKING:
@@ -235,14 +235,14 @@ class CallTask:
     async def _map(self, values: dict[int, Any]) -> None:
         step, edges = self._step, self.run.graph.edges
         self._sources = [(reader, edges[each]) for reader, each in zip(self._readers, step.call.maps, strict=True)]
-        if step.call.batching and not any(reader.is_local for reader in self._readers):
+        if step.call.batching and not any(reader.by_reference for reader in self._readers):
             await self._map_ahead(values, step.call.batching.max_size)
             return
         yields = step.call.kind.yields
         # Each `await` costs as much as a quick method, so there is one only where there is something to wait for.
         while self._take_item(values) or await self._read_item(values):
             self._before_user_code()
-            if step.guards and step.is_skipped(values):
+            if step.skipped_by and step.is_skipped(values):
                 captured = step.capture_item(SKIP)
             elif step.batcher:
                 captured = _result_of(await self._join_batch(values))
@@ -283,7 +283,7 @@ class CallTask:
         assert step.batcher is not None
         entry = Entry(self.run, step, future := self.loop.create_future())
         entry.arguments = step.invoke(values)
-        if any(reader.is_local for reader in self._readers):
+        if any(reader.by_reference for reader in self._readers):
             entry.may_wait = False  # Its stream's next item cannot come until it has run, so it does not wait.
         step.batcher.add(entry)
         return future
@@ -348,7 +348,7 @@ class CallTask:
         for writer in self._writers:
             is_full |= writer.put(captured[at])
             at += 1  # noqa: SIM113 (`zip` and `enumerate` are slower)
-        if not self._hub.is_guarded:
+        if not self._hub.has_backstop:
             self._send_soon()
         return is_full or perf_counter() > self._give_way_at
 
@@ -363,15 +363,12 @@ class CallTask:
             self._give_way_at = perf_counter() + self._turn_seconds
 
     def _before_user_code(self) -> None:
-        step, hub = self._step, self._hub
-        if perf_counter() - hub.checked_at > (QUICK_CHECK_SECONDS if step.quick else CHECK_SECONDS):
-            hub.check()
+        self._scheduler.look_for_cancellations(perf_counter(), self._step.quick)
         if self.run.aborted or self._deserted:
             raise asyncio.CancelledError
-        if not (step.quick and hub.is_guarded):
-            self._scheduler.flush_before(step)
+        self._scheduler.flush_before(self._step)
 
     def _send_soon(self) -> None:
         """Any other task may block the loop before its next turn."""
         if len(self._scheduler.tasks) > 1:
-            self._hub.guard()
+            self._hub.set_backstop()

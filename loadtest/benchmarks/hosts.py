@@ -5,6 +5,7 @@ Stages alternate between the nodes, the first on the one that the caller is not 
 
 import json
 import sys
+from typing import Any
 
 import torch
 import uvloop
@@ -16,10 +17,10 @@ from benchmarks.work import SMALL, Figures, measure_echo
 _NODES = [{"far": 1.0}, {"node:__internal_head__": 0.01}]
 
 
-async def echoes(contender: str) -> Figures:
+async def echoes(chain: Any) -> Figures:
     figures, large = {}, torch.randn(1 << 20)
     for name, value, size in (("small", SMALL, 0), ("tensor_4mb", large, large.nbytes)):
-        async with chain_of(contender)((_NODES * 2)[:3], 1, size) as call:
+        async with chain((_NODES * 2)[:3], 1, size) as call:
             figures[name] = (await measure_echo(call, value)).p50
     return figures
 
@@ -38,11 +39,12 @@ async def own_work() -> Figures:
     return figures
 
 
-async def main(contender: str) -> Figures:
-    return await echoes(contender) | (await own_work() if contender == "aiodag" else {})
+async def main(contender: str, chain: Any) -> Figures:
+    return await echoes(chain) | (await own_work() if contender == "aiodag" else {})
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    chain = chain_of(sys.argv[1])
     with private_ray() as cluster, second_node(cluster):
-        print(json.dumps(uvloop.run(main(sys.argv[1]))))
+        print(json.dumps(uvloop.run(main(sys.argv[1], chain))))

@@ -13,9 +13,6 @@ import uvloop
 from benchmarks.private_ray import private_ray
 from benchmarks.work import SMALL, Figures, family, idle_percent, measure_echo
 
-# Without it Ray takes six times as long over a large tensor. Ray reads it when it is imported.
-os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
-
 
 def chain_of(contender: str) -> Any:
     """Each environment can import only its own."""
@@ -28,8 +25,8 @@ def chain_of(contender: str) -> Any:
     return compiled_graphs.chain
 
 
-async def main(contender: str) -> Figures:
-    chain, figures = chain_of(contender), {}
+async def main(contender: str, chain: Any) -> Figures:
+    figures = {}
     started = perf_counter()
     async with chain([{}], 1, 0) as call:
         await call(SMALL)
@@ -52,5 +49,6 @@ async def main(contender: str) -> Figures:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    chain = chain_of(sys.argv[1])
     with contextlib.nullcontext() if sys.argv[1] == "aiodag" else private_ray():
-        print(json.dumps(uvloop.run(main(sys.argv[1]))))
+        print(json.dumps(uvloop.run(main(sys.argv[1], chain))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -142,7 +142,7 @@ class StreamReply(Response):
             await self.background()
 
     async def _send_items(self, send: Send) -> None:
-        exchange, encode = self._exchange, self._framing.item
+        exchange = self._exchange
         stream = self._rest if isinstance(self._rest, aiodag.Stream) else None
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
         exchange.traffic.enter(exchange)
@@ -152,20 +152,25 @@ class StreamReply(Response):
                 self._has_begun = True
                 await exchange.send_in_time(send, _part(self._first))
                 async for item in self._rest:
-                    parts = [encode(item)]
-                    # Small items that arrived together leave together. A long write would look like a stalled reader.
-                    try:
-                        for each in stream.read_ready() if stream and len(parts[0]) < _SMALL_BYTES else ():
-                            if len(parts[-1]) >= _SMALL_BYTES:
-                                joined, parts = b"".join(parts), []
-                                await exchange.send_in_time(send, _part(joined))
-                            parts.append(encode(each))
-                    finally:
-                        if parts:
-                            await exchange.send_in_time(send, _part(b"".join(parts)))
+                    first = self._framing.item(item)
+                    others = stream.read_ready() if stream and len(first) < _SMALL_BYTES else ()
+                    await self._send_together(send, first, others)
         finally:
             exchange.traffic.leave(exchange)
             await close_stream(self._rest)
+
+    async def _send_together(self, send: Send, first: bytes, others: Iterable[Any]) -> None:
+        """A write ends at a large item, because a long one would look like a stalled reader."""
+        parts, encode = [first], self._framing.item
+        try:
+            for item in others:
+                if len(parts[-1]) >= _SMALL_BYTES:
+                    joined, parts = b"".join(parts), []
+                    await self._exchange.send_in_time(send, _part(joined))
+                parts.append(encode(item))
+        finally:
+            if parts:  # Even if the next item cannot be encoded.
+                await self._exchange.send_in_time(send, _part(b"".join(parts)))
 
 
 def _part(data: bytes) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from benchmarks.work import Call
 
 # Its asyncio path waits this limit out on every teardown.
 os.environ["RAY_CGRAPH_teardown_timeout"] = "1"  # noqa: SIM112
+# Without it Ray takes six times as long over a large tensor.
+os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
+if "ray" in sys.modules:
+    raise ImportError("import this before Ray, which reads these settings only once")
 
 
 class Echo:
