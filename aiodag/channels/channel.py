@@ -12,20 +12,17 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, Protocol, Self
 
-from aiodag.channels.frames import BEGIN, CREDIT, END, ITEM, LEFT
+from aiodag.channels.frames import BEGIN, CREDIT, END, LEFT, Address
 from aiodag.channels.link import Link
 from aiodag.channels.values import Packed, Payload, size_of, unpack
 
 CAPACITY = 64
 """How far a writer may get ahead, in credits. An item costs one, and one more for each `_CREDIT_BYTES`."""
 _CREDIT_BYTES = 128 << 10
-
-Address = tuple[int, int, int]
-"""A graph, a request and an edge."""
 
 
 def _cost(size: int) -> int:
@@ -38,6 +35,8 @@ class Way(Protocol):
     def send(self, kind: int, graph: int = 0, request: int = 0, edge: int = 0, payload: Any = None) -> None: ...
 
     def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int: ...
+
+    def send_item(self, address: Address, packed: Packed) -> int: ...
 
 
 class Meter:
@@ -146,10 +145,12 @@ class Inbox:
         self._readers.append(reader)
         return reader
 
-    def put(self, item: Any, cost: int = 1) -> None:
-        entry = [item, cost, perf_counter(), len(self._readers)]
-        for reader in self._readers:
-            reader.entries.append(entry)
+    def put(self, items: Iterable[Any], cost_each: int = 1) -> None:
+        now, readers = perf_counter(), self._readers
+        for item in items:
+            entry = [item, cost_each, now, len(readers)]
+            for reader in readers:
+                reader.entries.append(entry)
         if self._changed.waiters:
             self._changed.wake()
 
@@ -242,7 +243,7 @@ class LocalWriter(Writer):
         self.inbox = Inbox(self.refund, self.desert)
 
     def _send(self, item: Any) -> int:
-        self.inbox.put(item)
+        self.inbox.put([item])
         return 1
 
     def end(self, ending: int = FINISHED) -> None:
@@ -259,8 +260,7 @@ class LinkWriter(Writer):
         self._address = address
 
     def _send(self, item: Any) -> int:
-        graph, request, edge = self._address
-        size = self._link.send_value(ITEM, graph, request, edge, item)
+        size = self._link.send_item(self._address, item)
         self._meter.bytes += size
         return _cost(size)
 
@@ -272,7 +272,7 @@ class LinkWriter(Writer):
 
 
 class LinkInbox(Inbox):
-    """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` for BEGIN, ITEM and END."""
+    """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` as the frames come."""
 
     def __init__(self) -> None:
         super().__init__(self._save_up, self._say_left)
@@ -300,18 +300,19 @@ class LinkInbox(Inbox):
         if not self._readers:
             self._desert()
 
-    def receive(self, payload: Payload) -> None:
+    def receive(self, payloads: list[Payload]) -> None:
+        """One frame's items. They cost the same, because only small ones share a frame."""
         if self._readers:
-            cost = _cost(size_of(payload))
-            self._unread += cost
-            self.put(unpack(payload), cost)
+            cost_each = _cost(size_of(payloads[0]))
+            self._unread += cost_each * len(payloads)
+            self.put(map(unpack, payloads), cost_each)
 
-    def pass_through(self, payload: Payload) -> Any:
-        """Unpack an item that is read as it arrives."""
-        cost = _cost(size_of(payload))
+    def pass_through(self, payloads: list[Payload]) -> Iterable[Any]:
+        """The same, for items that are read as they arrive."""
+        cost = _cost(size_of(payloads[0])) * len(payloads)
         self._unread += cost
         self._save_up(cost)
-        return unpack(payload)
+        return map(unpack, payloads)
 
     def _save_up(self, credits: int) -> None:
         # Less than half is ever held back, so a writer that waits always has an unread item out.

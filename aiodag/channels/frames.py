@@ -6,26 +6,29 @@ Kinds are plain integers, because they are compared for every frame.
 from typing import Any, Final, TypeAlias
 
 Frame: TypeAlias = tuple[int, int, int, int, Any]
+Address: TypeAlias = tuple[int, int, int]
+"""A graph, a request and an edge."""
 
 # Along an edge.
 VALUE: Final = 0  # the parts that the receiver needs from a source that has ended
 BEGIN: Final = 1  # a stream's producer has started, so a LEFT will find it from now on
 ITEM: Final = 2  # the parts of one item of a stream
-END: Final = 3  # the stream has no more items; and how it ended
-TENSORS: Final = 4  # which buffers of the VALUE or ITEM before it come by the edge's own transport
-TAG: Final = 9  # before all else, for a request that has a name or a trace: those, pickled
+ITEMS: Final = 3  # a list of small ones
+END: Final = 4  # the stream has no more items; and how it ended
+TENSORS: Final = 5  # which buffers of the VALUE or ITEM before it come by the edge's own transport
+TAG: Final = 6  # before all else, for a request that has a name or a trace: those, pickled
 
 # Back along an edge.
-TAKEN: Final = 5  # a large VALUE, of this many bytes, no longer waits for a busy actor
-CREDIT: Final = 6  # items of this total cost have been read
-LEFT: Final = 7  # every reader of the stream has left
-COPIED: Final = 8  # the receiver is done with this slab of GPU memory
+TAKEN: Final = 10  # a large VALUE, of this many bytes, no longer waits for a busy actor
+CREDIT: Final = 11  # items of this total cost have been read
+LEFT: Final = 12  # every reader of the stream has left
+COPIED: Final = 13  # the receiver is done with this slab of GPU memory
 
 # About a request.
-DONE: Final = 10  # to the caller: all of this actor's calls have ended
-FAILED: Final = 11  # to the caller: the packed exception. `edge` is 1 if earlier items may still be on their way
-CANCEL: Final = 12  # the sender will send nothing more about this request
-RELEASED: Final = 13  # to the caller: this actor has forgotten the cancelled request
+DONE: Final = 15  # to the caller: all of this actor's calls have ended
+FAILED: Final = 16  # to the caller: the packed exception. `edge` is 1 if earlier items may still be on their way
+CANCEL: Final = 17  # the sender will send nothing more about this request
+RELEASED: Final = 18  # to the caller: this actor has forgotten the cancelled request
 
 # From the caller to one graph on an actor.
 DROP: Final = 20  # the sequence whose number is in `edge` has ended

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from aiodag.channels import arena, tcp
-from aiodag.channels.frames import BULK, FREE, SEGMENT, Frame
+from aiodag.channels.frames import BULK, FREE, ITEM, ITEMS, SEGMENT, Address, Frame
 from aiodag.channels.pool import pool
 from aiodag.channels.sockets import Sender, keep_private
 from aiodag.channels.values import Large, Packed
@@ -88,6 +88,17 @@ class Link:
         payload = self._outgoing.store(packed)
         self.send(kind, graph, request, edge, payload)
         return sum(payload[2])
+
+    def send_item(self, address: Address, packed: Packed) -> int:
+        """Like `send_value`. Small items that follow each other share a frame, and so the cost of delivering it."""
+        if not isinstance(packed, bytes):
+            return self.send_value(ITEM, *address, packed)
+        with self._sender.lock:  # Or another thread could flush the frame before the item is in it.
+            if self._unsent and (last := self._unsent[-1])[0] == ITEMS and last[1:4] == address:
+                last[4].append(packed)
+            else:
+                self.send(ITEMS, *address, [packed])
+        return len(packed)
 
     def _send_bulk(self, kind: int, graph: int, request: int, edge: int, value: Large) -> int:
         sizes = value.sizes()
@@ -165,7 +176,7 @@ class Link:
             body, used = data[used + 8 : end], end
             for kind, graph, request, edge, payload in _decode(body):
                 if kind < SEGMENT:
-                    if type(payload) is list:
+                    if type(payload) is list and kind != ITEMS:
                         payload = self._incoming.view(*payload)
                     on_frame(self, kind, graph, request, edge, payload)
                 elif kind == FREE:

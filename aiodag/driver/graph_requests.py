@@ -143,18 +143,18 @@ class GraphRequest(Request):
         else:
             self.count_ending()
 
-    def on_item(self, edge: Edge, payload: Payload) -> None:
+    def on_items(self, edge: Edge, payloads: list[Payload]) -> None:
         inbox = self._inboxes[edge.number]
-        self.items += 1
+        self.items += len(payloads)
         try:
             if inbox is self.inbox:
                 if self._retries:
                     self._retries, self._unsent = 0, []
-                inbox.receive(payload)
+                inbox.receive(payloads)
                 if self._late_error is not None:
                     self._wait_for_late_items(self._late_error)
             else:
-                self._items[edge.number].append(inbox.pass_through(payload))
+                self._items[edge.number].extend(inbox.pass_through(payloads))
         except Exception as error:
             self.fail(unreadable(self._graph.plan.source_name(edge.source), error))
 
@@ -199,7 +199,7 @@ class GraphRequest(Request):
             result = fill(output.template, values)
             values.clear()
             if self.inbox is not None:
-                self.inbox.put((result,))
+                self.inbox.put([(result,)])
         assert self.route is not None
         del self.route.installation.requests[self._number]
         self.route.leave(self._number)

@@ -206,8 +206,8 @@ class Installation:
                 remains.on_let_go(link)
         elif kind == frames.VALUE:
             request.on_value(self._plan.edges[edge], payload)
-        elif kind == frames.ITEM:
-            request.on_item(self._plan.edges[edge], payload)
+        elif kind in (frames.ITEMS, frames.ITEM):
+            request.on_items(self._plan.edges[edge], payload if kind == frames.ITEMS else [payload])
         elif kind == frames.FAILED:
             request.on_failed(unpack_failure(payload), follows_items=bool(edge))
         elif kind == frames.END and payload == BROKEN_OFF:

@@ -45,6 +45,9 @@ class TensorLink:
             self._link.send(frames.TENSORS, graph, request, edge, places)
         return size + sum(tensor.nbytes for tensor in tensors.values())
 
+    def send_item(self, address: frames.Address, packed: Packed) -> int:
+        return self.send_value(frames.ITEM, *address, packed)
+
 
 class Inlet:
     """The receiving end. It holds each frame, and those behind it, until the frame's tensors have arrived."""

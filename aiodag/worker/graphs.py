@@ -198,9 +198,9 @@ class InstalledGraph:
             return
         inbox = run.streams.inboxes[number]
         assert isinstance(inbox, LinkInbox)
-        if kind == frames.ITEM:
+        if kind in (frames.ITEMS, frames.ITEM):
             try:
-                inbox.receive(payload)
+                inbox.receive(payload if kind == frames.ITEMS else [payload])
             except Exception as error:
                 self._fail_to_unpack(run, self.edges[number].source, error)
             return  # BEGIN came first, and an item makes no other call ready.

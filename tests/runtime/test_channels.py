@@ -1,7 +1,9 @@
 """The conformance suite: every kind of channel behaves in the same way."""
 
 import asyncio
+import pickle
 import socket
+import sys
 from types import SimpleNamespace
 
 import numpy
@@ -34,7 +36,8 @@ class BothEnds:
     def on_frame(self, link, kind, graph, request, edge, payload):
         assert (graph, request, edge) == ADDRESS
         {
-            frames.ITEM: lambda: self.inbox.receive(payload),
+            frames.ITEM: lambda: self.inbox.receive([payload]),
+            frames.ITEMS: lambda: self.inbox.receive(payload),
             frames.END: self.inbox.end,
             frames.CREDIT: lambda: self.writer.refund(payload),
             frames.LEFT: self.writer.desert,
@@ -100,6 +103,29 @@ async def test_values_of_any_size_arrive_intact(channel):
     writing = asyncio.create_task(write_all(channel.writer, values))
     assert [each async for each in reader] == values
     await writing
+
+
+async def test_no_item_is_lost_while_another_thread_flushes():
+    ends = BothEnds(socket.socketpair())
+    reader, count, interval = ends.inbox.reader(), 30_000, sys.getswitchinterval()
+
+    def flush():
+        while not ends.inbox.ended:
+            ends.links[0].flush()
+
+    sys.setswitchinterval(1e-6)
+    flushing = asyncio.create_task(asyncio.to_thread(flush))
+    try:
+        await asyncio.sleep(0)
+        for number in range(count):
+            ends.links[0].send_item(ADDRESS, pickle.dumps(number))
+        ends.writer.end()
+        assert [each async for each in reader] == list(range(count))
+    finally:
+        sys.setswitchinterval(interval)
+        ends.inbox.end()
+        await flushing
+        ends.hub.close()
 
 
 async def test_the_slowest_reader_bounds_the_writer(channel, item):
