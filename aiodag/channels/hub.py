@@ -16,7 +16,8 @@ from aiodag.channels.polling import Poller
 from aiodag.channels.values import Packer
 
 _BACKSTOP_SECONDS = 0.005
-_HOLD_SECONDS = 250e-6
+_HOLD_SECONDS = 0.002
+_PARTS = 3
 _POLLS_PER_TURN = 32
 
 
@@ -46,6 +47,7 @@ class Hub:
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
         self._flush_due_at = 0.0
+        self._held = 0
         self._links: dict[int, Link] = {}
         self._readable = select.poll()
         self._scratch = memoryview(bytearray(256 * 1024))
@@ -92,12 +94,15 @@ class Hub:
             self.loop.call_soon(self._turn, context=self._context)
 
     def flush(self) -> None:
+        self._held = 0
         while self.unflushed:
             self.unflushed.pop().flush()
 
-    def flush_if_overdue(self) -> None:
-        """Under load frames share a write. But if all that a long turn makes left together, its readers would idle."""
-        if (now := perf_counter()) > self._flush_due_at:
+    def hold_or_flush(self, requests_in_flight: int) -> None:
+        """After a request is sent. Those of one turn share writes, but leave in parts, so that no actor idles."""
+        self._held += 1
+        now = perf_counter()
+        if self._held * _PARTS >= requests_in_flight or now > self._flush_due_at:
             self._flush_due_at = now + _HOLD_SECONDS
             self.flush()
 

@@ -128,12 +128,10 @@ class GraphRequest(Request):
             self.fail(error)
         if not self._unfinished:
             self._finish()
-        elif len(installation.requests) == 1:
-            graph.hub.flush()
-            if installation.watch.timer is None:
-                installation.watch.wake()
-        else:
-            graph.hub.flush_if_overdue()
+            return
+        graph.hub.hold_or_flush(len(installation.requests))
+        if installation.watch.timer is None:
+            installation.watch.wake()
 
     def on_value(self, edge: Edge, payload: Payload) -> None:
         try:
