@@ -17,6 +17,8 @@ from tests.support import Journal, until
 os.environ.pop("RAY_ADDRESS", None)
 # By default Ray's workers yield to every other process, and starve beside the other parts of the suite.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
+# Idle OpenMP threads spin, which on busy cores makes a model five times slower.
+os.environ["GOMP_SPINCOUNT"] = "0"
 # A shell's background job ignores Ctrl-C, and so would the programs that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
