@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ssl
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from aiodag_server.cli.gathering import GatheringTransport
+from aiodag_server.cli.gathering import Gatherer, GatheringTransport
 from aiodag_server.problems import Problem
 from aiodag_server.replies import problem_reply
 
@@ -31,9 +32,13 @@ class _Connection(HttpToolsProtocol):
     _unserved: tuple[Any, float] | None = None
     """The state in which a sweep first found it waiting for its client, and when."""
 
+    def __init__(self, gatherer: Gatherer, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._gatherer = gatherer
+
     def connection_made(self, transport: Any) -> None:
         HttpToolsProtocol.connection_made(self, transport)
-        gathering: Any = GatheringTransport(transport, self.loop)
+        gathering: Any = GatheringTransport(transport, self._gatherer)
         self.transport, self._flush = gathering, gathering.flush
 
     def data_received(self, data: bytes) -> None:
@@ -67,7 +72,8 @@ class _Connection(HttpToolsProtocol):
                 self.transport.close()
 
     def on_response_complete(self) -> None:
-        self._flush()
+        if len(self.tasks) == 1:  # No other reply can follow in this turn.
+            self._flush()
         if self.pipeline:
             HttpToolsProtocol.on_response_complete(self)
         elif not self.transport.is_closing():  # The sweep stands in for a timer after each reply.
@@ -106,7 +112,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, header_timeout: float, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             app,
-            http=_Connection,
+            http=functools.partial(_Connection, Gatherer()),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
