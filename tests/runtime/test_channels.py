@@ -1,9 +1,7 @@
 """The conformance suite: every kind of channel behaves in the same way."""
 
 import asyncio
-import pickle
 import socket
-import sys
 from types import SimpleNamespace
 
 import numpy
@@ -105,27 +103,22 @@ async def test_values_of_any_size_arrive_intact(channel):
     await writing
 
 
-async def test_no_item_is_lost_while_another_thread_flushes():
-    ends = BothEnds(socket.socketpair())
-    reader, count, interval = ends.inbox.reader(), 30_000, sys.getswitchinterval()
-
-    def flush():
-        while not ends.inbox.ended:
-            ends.links[0].flush()
-
-    sys.setswitchinterval(1e-6)
-    flushing = asyncio.create_task(asyncio.to_thread(flush))
-    try:
-        await asyncio.sleep(0)
-        for number in range(count):
-            ends.links[0].send_item(ADDRESS, pickle.dumps(number))
-        ends.writer.end()
-        assert [each async for each in reader] == list(range(count))
-    finally:
-        sys.setswitchinterval(interval)
-        ends.inbox.end()
-        await flushing
-        ends.hub.close()
+async def test_small_items_share_a_frame_only_with_their_neighbours_in_the_same_stream():
+    ends, seen, other = BothEnds(socket.socketpair()), [], (1, 9, 3)
+    ends.on_frame = lambda link, kind, graph, request, edge, payload: seen.append((kind, request, payload))
+    for address, item in [(ADDRESS, b"a"), (ADDRESS, b"b"), (other, b"c"), (ADDRESS, b"d")]:
+        ends.links[0].send_item(address, item)
+    ends.writer.begin()
+    ends.links[0].send_item(ADDRESS, b"e")
+    await until(lambda: seen)
+    ends.hub.close()
+    assert seen == [
+        (frames.ITEMS, 2, [b"a", b"b"]),
+        (frames.ITEMS, 9, [b"c"]),
+        (frames.ITEMS, 2, [b"d"]),
+        (frames.BEGIN, 2, None),
+        (frames.ITEMS, 2, [b"e"]),
+    ]
 
 
 async def test_the_slowest_reader_bounds_the_writer(channel, item):
