@@ -8,12 +8,16 @@ from typing import Any
 
 from benchmarks.work import Call
 
-# Its asyncio path waits this limit out on every teardown.
-os.environ["RAY_CGRAPH_teardown_timeout"] = "1"  # noqa: SIM112
-# Without it Ray takes six times as long over a large tensor.
-os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
-if "ray" in sys.modules:
+_SETTINGS = {
+    # Its asyncio path waits this limit out on every teardown.
+    "RAY_CGRAPH_teardown_timeout": "1",
+    # Without it Ray takes six times as long over a large tensor.
+    "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1",
+}
+# Its workers load Ray first, but inherit them.
+if "ray" in sys.modules and not _SETTINGS.items() <= os.environ.items():
     raise ImportError("import this before Ray, which reads these settings only once")
+os.environ.update(_SETTINGS)
 
 
 class Echo:
