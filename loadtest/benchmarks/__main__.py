@@ -6,14 +6,19 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 from benchmarks import over_http, report
 from benchmarks.rows import ROWS
 from benchmarks.work import Figures
 
 _CHARTED = ("process", "http", "hosts")
+_MOST_STOLEN = 0.05
+_TRIES = 3
 
 
 def _turns(part: str, peers: str) -> dict[str, list[str]]:
@@ -36,13 +41,31 @@ def _figures(command: Sequence[str]) -> Figures:
     return dict(json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{"))))
 
 
+def _stolen_seconds() -> float:
+    """For which the host of this virtual machine has withheld a core that had work, for each core."""
+    return getattr(psutil.cpu_times(), "steal", 0.0) / (os.cpu_count() or 1)
+
+
+def _undisturbed_figures(command: Sequence[str]) -> Figures:
+    """A turn that the host disturbed is taken again, whoever's it is and whatever it measured."""
+    tries = []
+    for _ in range(_TRIES):
+        stolen, started = _stolen_seconds(), time.monotonic()
+        figures = _figures(command)
+        tries.append((share := (_stolen_seconds() - stolen) / (time.monotonic() - started), figures))
+        if share <= _MOST_STOLEN:
+            break
+        print(f"  the host withheld {share:.0%} of the cores", file=sys.stderr)
+    return min(tries, key=lambda each: each[0])[1]
+
+
 def _rounds(part: str, count: int, peers: str) -> list[Figures]:
     rounds: list[Figures] = []
     for number in range(count):
         rounds.append({})
         for name, command in _turns(part, peers).items():
             print(f"{part}, round {number + 1} of {count}: {name}", file=sys.stderr)
-            rounds[-1] |= {f"{name}.{key}": value for key, value in _figures(command).items()}
+            rounds[-1] |= {f"{name}.{key}": value for key, value in _undisturbed_figures(command).items()}
     return rounds
 
 
