@@ -25,6 +25,11 @@ class Slice(NamedTuple):
     end: float
 
 
+def wall_clock_lead() -> float:
+    """Over `perf_counter`. A pause between the two readings makes it seem less, so the greatest of a few counts."""
+    return max(time.time() - perf_counter() for _ in range(3))
+
+
 class Timesheet:
     def __init__(self) -> None:
         self.busy_seconds = 0.0
@@ -57,8 +62,8 @@ class Timesheet:
 
     def end_recording(self, still_open: Iterable[Slice]) -> list[Slice]:
         """Their times are the wall clock's, which hosts share."""
-        offset = time.time() - perf_counter()
-        slices = [Slice(*each[:2], each.start + offset, each.end + offset) for each in (*self._slices, *still_open)]
+        lead = wall_clock_lead()
+        slices = [Slice(*each[:2], each.start + lead, each.end + lead) for each in (*self._slices, *still_open)]
         self.recordings -= 1
         if not self.recordings:
             self._slices = deque(self._slices, _RECENT_SLICES)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import time
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiodag.channels import frames
 from aiodag.logs import request_id
+from aiodag.worker.figures import wall_clock_lead
 
 if TYPE_CHECKING:
     from aiodag.worker.runs import Run
@@ -48,8 +48,8 @@ def named_after(runs: Sequence[Run]) -> Iterator[None]:
 def report_span(run: Run, step: Step, ready_at: float, started: float, batch_size: int | None = None) -> None:
     """Call it as the call ends."""
     if run.tag and run.tag.parent:
-        end = time.time_ns()
-        start = end - int((perf_counter() - started) * 1e9)
+        lead = wall_clock_lead()
+        start, end = int((started + lead) * 1e9), int((perf_counter() + lead) * 1e9)
         error = run.failure[1] if run.failure and run.failure[0] is step else None
         span = Span(run.tag.parent, step.call.name, start, end, started - ready_at, batch_size, error)
         run.graph.caller.send(frames.SPAN, payload=pickle.dumps(span))

@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import aiodag
+from aiodag.worker import figures
 from tests.support import until
 
 
@@ -123,8 +125,20 @@ async def test_a_timeline_has_a_track_for_each_actor_and_a_lane_for_each_overlap
     for lane in lanes.values():
         assert all(one["ts"] + one["dur"] <= later["ts"] + 0.2 for one, later in itertools.pairwise(lane))
     first, second = ({each["args"]["requests"][0]: each for each in slices if each["pid"] == pid} for pid in (1, 2))
-    assert (both := first.keys() & second.keys())
-    assert all(first[name]["ts"] + 2000 <= second[name]["ts"] for name in both)
+    # A call that began before the recording is cut, and starts at 0.
+    assert (whole := [name for name in first.keys() & second.keys() if first[name]["ts"]])
+    assert all(first[name]["ts"] + 2000 <= second[name]["ts"] for name in whole)
+
+
+@pytest.mark.parametrize("paused", range(3))
+def test_a_pause_between_two_clocks_does_not_shift_a_track(monkeypatch, paused):
+    readings = itertools.count()
+    monkeypatch.setattr(figures, "time", SimpleNamespace(time=lambda: 1000))
+    monkeypatch.setattr(figures, "perf_counter", lambda: 15 if next(readings) == paused else 10)
+    timesheet = figures.Timesheet()
+    timesheet.begin_recording()
+    timesheet.note("a.work", [], 1, 2)
+    assert timesheet.end_recording([]) == [("a.work", [], 991, 992)]
 
 
 async def test_an_actor_is_seen_to_be_busy_before_its_call_ends(compiled, kits, journal):
