@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create_tracker_id
 
-from aiodag.channels import tensors
+from aiodag.channels import arrays, tensors
 
 LARGE = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
@@ -153,7 +153,7 @@ class _Pickler(_CodePickler):
     is_carried: Callable[[Any], bool] | None
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is tensors.rebuild_tensor or obj is tensors.rebuild_carried:
+        if obj is tensors.rebuild_tensor or obj is tensors.rebuild_carried or obj is arrays.rebuild_array:
             return NotImplemented
         # Neither library is imported here: a value of its types can exist only once it has been.
         kind = type(obj)
@@ -163,7 +163,7 @@ class _Pickler(_CodePickler):
             subclassed: Any = obj
             return subclassed.detach().__reduce_ex__(5) if subclassed.requires_grad else NotImplemented
         if (numpy := sys.modules.get("numpy")) and kind is getattr(numpy, "ndarray", None):
-            return NotImplemented if obj.flags.writeable else obj.copy().__reduce_ex__(5)
+            return arrays.reduce_array(obj)
         if not isinstance(obj, type):
             return super().reducer_override(obj)
         if obj not in _class_pickles:

@@ -232,6 +232,28 @@ async def test_tensors_and_arrays_keep_dtype_and_shape(kits, compiled):
         assert got.flags.writeable
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (5,), (2, 3), (300, 300)])
+async def test_arrays_of_every_kind_arrive_as_they_were(kits, compiled, shape):
+    numbers = numpy.arange(numpy.prod(shape, dtype=int)).reshape(shape) % 100
+    dtypes = [*"?bBhHiIlLqQefdgFDG", ">f4", "M8[s]", "m8[ms]", "U2", "S2", "O", [("x", "i2"), ("y", "f8")]]
+    dtypes += [numpy.dtype("f4", metadata={"unit": "m"}), ("i4", [("low", "i2"), ("high", "i2")])]
+    arrays = [numpy.array(numbers).astype(dtype) for dtype in dtypes]
+    arrays += [numpy.asfortranarray(numbers), numpy.ma.masked_greater(numbers, 2)]
+    with aiodag.InputNode() as inp:
+        graph = kits[0].echo.bind(inp)
+    async with compiled(graph) as dag:
+        result = await dag.execute(arrays)
+
+    def facts(array):
+        dtype, flags = array.dtype, array.flags
+        return type(array), array.shape, dtype, dtype.fields, dtype.metadata, flags.f_contiguous, flags.aligned
+
+    for sent, got in zip(arrays, result, strict=True):
+        assert facts(got) == facts(sent)
+        assert got.tolist() == sent.tolist()
+        assert got.flags.writeable
+
+
 async def test_a_class_with_no_module_of_its_own_keeps_its_identity(kits, compiled):
     class Local:
         pass

@@ -1,0 +1,20 @@
+"""Pickles a NumPy array of numbers as its raw bytes. NumPy's own way spends most of its time on the dtype."""
+
+import pickle
+from typing import Any
+
+
+def reduce_array(array: Any) -> Any:
+    if not array.flags.writeable:
+        array = array.copy()  # Or the receiver's would be read-only too.
+    dtype = array.dtype
+    # `isbuiltin` rules out fields, metadata, a foreign byte order and dtypes that other libraries define.
+    if array.flags.c_contiguous and dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return rebuild_array, (pickle.PickleBuffer(array), dtype.str, array.shape)
+    return array.__reduce_ex__(5)
+
+
+def rebuild_array(data: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    import numpy
+
+    return numpy.frombuffer(data, dtype).reshape(shape)
