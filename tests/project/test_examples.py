@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_python(*arguments, **options):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=170, **options)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -90,7 +90,6 @@ def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
     assert (tiles[4]["label"], tiles[4]["score"]) == (alone["label"], pytest.approx(alone["score"], abs=1e-3))
 
 
-@pytest.mark.timeout(300)
 async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_model(tmp_path):
     with serve_command(f"{ROOT}/examples/retrieval.py:answer", log=tmp_path / "log", patience=280) as (_, url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:

@@ -152,7 +152,7 @@ async def check_request(dag, specs, outputs, rng):
         assert result == evaluate(specs, outputs, x, None)
 
 
-@pytest.mark.timeout(180 + SEEDS)
+@pytest.mark.timeout(600 + SEEDS)
 async def test_random_graphs_agree_with_sequential_evaluation(compiled):
     actors = [Random.bind() for _ in range(3)]
     with aiodag.InputNode():

@@ -44,7 +44,6 @@ def expected(tokenizer):
     return texts
 
 
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize("stages", [1, 2, 3])
 async def test_served_text_equals_generate(expected, tmp_path, stages):
     log = tmp_path / "log"

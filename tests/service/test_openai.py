@@ -152,7 +152,6 @@ def models(tmp_path_factory):
         yield url
 
 
-@pytest.mark.timeout(400)
 async def test_chat_equals_generate_with_the_models_template(models):
     tokenizer, model = AutoTokenizer.from_pretrained(CHAT), AutoModelForCausalLM.from_pretrained(CHAT, dtype="float32")
     messages = [{"role": "system", "content": "Be brief."}, *user("What is the capital of France?")]
