@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from benchmarks.ray_agents import agents_may_be_late
+
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -26,7 +28,7 @@ os.environ.update(LOOPBACK)
 
 
 @contextlib.contextmanager
-def private_home() -> Iterator[dict[str, str]]:
+def _private_home() -> Iterator[dict[str, str]]:
     """The rest of the environment for a process that starts Ray."""
     with tempfile.TemporaryDirectory(prefix="ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -39,7 +41,7 @@ def private_ray(**options: Any) -> Iterator[dict[str, str]]:
     """Start a cluster and connect this process to it. Gives the environment in which another process can join."""
     import ray
 
-    with private_home() as environment:
+    with _private_home() as environment, agents_may_be_late():
         with mock.patch.dict(os.environ, environment):
             context = ray.init(
                 address="local",

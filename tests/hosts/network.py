@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.private_ray import private_home
+from benchmarks.private_ray import private_ray
 
 # Inside the namespaces, hosts must use their own addresses. Anywhere else, Ray would then reach out.
 if os.getpid() != 1 or any(not name.startswith(("lo", "sit", "tunl", "ip6tnl")) for _, name in socket.if_nameindex()):
@@ -29,6 +29,12 @@ from tests.kit import Kit
 from tests.support import blocking_until, until
 
 HEAD, WORKERS = "10.77.0.1", ["10.77.0.2", "10.77.0.3"]
+RAY_COMMAND = """
+from benchmarks.ray_agents import agents_may_be_late
+from ray.scripts.scripts import main
+with agents_may_be_late():
+    main()
+"""
 
 
 def shell(command):
@@ -54,7 +60,7 @@ def add_host(stack, address):
 
 def start_node(stack, address):
     """Gives the process group that holds all of it."""
-    command = [*add_host(stack, address), sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+    command = [*add_host(stack, address), sys.executable, "-c", RAY_COMMAND, "start", "--block"]
     command += [f"--address={ray.get_runtime_context().gcs_address}", f"--node-ip-address={address}", "--num-cpus=2"]
     command += ["--disable-usage-stats", "--object-store-memory=300000000"]
     node = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True))
@@ -68,9 +74,7 @@ def start_cluster(stack):
     """Gives each worker's process group."""
     shell("ip link set lo up && ip link add bridge0 address 02:00:00:00:00:01 type bridge")
     shell(f"ip addr add {HEAD}/24 dev bridge0 && ip link set bridge0 up")
-    os.environ.update(stack.enter_context(private_home()))
-    ray.init(address="local", num_cpus=0, _node_ip_address=HEAD, include_dashboard=False, log_to_driver=False)
-    stack.callback(ray.shutdown)
+    os.environ.update(stack.enter_context(private_ray(num_cpus=0, _node_ip_address=HEAD, log_to_driver=False)))
     return {address: start_node(stack, address) for address in WORKERS}
 
 
