@@ -17,7 +17,7 @@ NOT_IN_USE = -1
 def agents_may_be_late() -> Iterator[None]:
     """Holds for the nodes that this process starts meanwhile. They export no metrics."""
     from ray._private import services
-    from ray._raylet import persist_port
+    from ray._raylet import persist_port  # type: ignore[attr-defined]  # Its stubs lack it.
 
     start_raylet = services.start_raylet
 
