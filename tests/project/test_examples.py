@@ -70,7 +70,7 @@ def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
     picture = Image.effect_mandelbrot((672, 448), (-2, -1, 1, 1), 50).convert("RGB")
     picture.save(tmp_path / "whole.png")
     picture.crop((224, 224, 448, 448)).save(tmp_path / "part.png")
-    with serve_command(f"{ROOT}/examples/tiles.py:tiles", log=tmp_path / "log", patience=170) as (_, url):
+    with serve_command(f"{ROOT}/examples/tiles.py:tiles", log=tmp_path / "log") as (_, url):
 
         def post(name):
             command = [
@@ -91,7 +91,7 @@ def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
 
 
 async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_model(tmp_path):
-    with serve_command(f"{ROOT}/examples/retrieval.py:answer", log=tmp_path / "log", patience=280) as (_, url):
+    with serve_command(f"{ROOT}/examples/retrieval.py:answer", log=tmp_path / "log") as (_, url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
             question = [{"role": "user", "content": "At what time does the library close?"}]
             chunks = await client.chat.completions.create(model="answer", messages=question, stream=True)

@@ -19,6 +19,8 @@ from tests.support import PATIENCE, blocking_until, until
 
 AIODAG = str(Path(sys.executable).with_name("aiodag"))
 WAYS = ["create_app", "router behind middleware"]
+# A server whose actors import torch or load a model takes up to two minutes to start on busy cores.
+START_PATIENCE = 300
 
 
 def app_of(way, graphs, **settings):
@@ -97,14 +99,14 @@ async def read_reply(reader):
 
 
 @contextlib.contextmanager
-def serve_command(*arguments, log, command=(AIODAG,), patience=PATIENCE, **options):
+def serve_command(*arguments, log, command=(AIODAG,), **options):
     """Gives the process and its URL, once it is ready."""
     with (
         log.open("w") as output,
         subprocess.Popen([*command, "serve", "--port=0", *arguments], stdout=output, stderr=output, **options) as child,
     ):
         try:
-            blocking_until(lambda: "curl" in log.read_text() or child.poll() is not None, patience)
+            blocking_until(lambda: "curl" in log.read_text() or child.poll() is not None, START_PATIENCE)
             assert child.poll() is None, log.read_text()
             yield child, re.search(r"at (https?://\S+)", log.read_text())[1]
         finally:
@@ -115,4 +117,4 @@ def serve_command(*arguments, log, command=(AIODAG,), patience=PATIENCE, **optio
 
 
 def run_command(*arguments, **options):
-    return subprocess.run([AIODAG, *arguments], capture_output=True, text=True, timeout=2 * PATIENCE, **options)
+    return subprocess.run([AIODAG, *arguments], capture_output=True, text=True, timeout=START_PATIENCE, **options)

@@ -47,7 +47,7 @@ def expected(tokenizer):
 @pytest.mark.parametrize("stages", [1, 2, 3])
 async def test_served_text_equals_generate(expected, tmp_path, stages):
     log = tmp_path / "log"
-    with serve_command("--model", MODEL, f"--stages={stages}", "--dtype=float32", log=log, patience=300) as (_, url):
+    with serve_command("--model", MODEL, f"--stages={stages}", "--dtype=float32", log=log) as (_, url):
         async with Client(url) as client:
             streams = await asyncio.gather(*(client.execute("generate", each, max_tokens=20) for each in PROMPTS))
             with pytest.raises(aiodag.InvalidInputError, match=r"too long at \d+ tokens.*8192"):

@@ -148,7 +148,7 @@ async def test_a_late_error_raises_and_a_client_that_leaves_frees_its_place(clie
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     flags = [f"--model={each}" for each in (CHAT, EMBEDDER, RERANKER)]
-    with serve_command(*flags, "--stages=2", log=tmp_path_factory.mktemp("log") / "log", patience=300) as (_, url):
+    with serve_command(*flags, "--stages=2", log=tmp_path_factory.mktemp("log") / "log") as (_, url):
         yield url
 
 
