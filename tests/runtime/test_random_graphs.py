@@ -11,7 +11,7 @@ import pytest
 
 import aiodag
 from aiodag.worker.graphs import InstalledGraph
-from tests.support import PATIENCE, idle, until
+from tests.support import idle, until
 
 SEEDS = int(os.environ.get("AIODAG_TEST_SEEDS", 60))
 
@@ -170,7 +170,7 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled):
                 continue
             ran += 1
             try:
-                async with dag, asyncio.timeout(PATIENCE):
+                async with dag, asyncio.timeout(30):
                     requests = [check_request(dag, specs, outputs, random.Random(rng.random())) for _ in range(16)]
                     await asyncio.gather(*requests)
                     await idle(dag)
