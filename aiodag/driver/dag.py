@@ -224,10 +224,9 @@ class Dag:
         edges = [each for prefix, graph in graphs for each in edge_stats(graph, prefix)]
         actors = {name: actor_stats(name, replicas, nodes) for name, replicas in self._directory.values()}
         ready = self._is_ready() and all(actor.alive for actor in actors.values())
-        admission = self._admission
-        return Stats(
-            len(admission.inflight), admission.queued, ready, nodes, actors, self._waiting(perf_counter()), edges
-        )
+        lost = next((graph.loss for _, graph in graphs if graph.loss), None)
+        admission, waiting = self._admission, self._waiting(perf_counter())
+        return Stats(len(admission.inflight), admission.queued, ready, nodes, actors, waiting, edges, lost)
 
     async def record(self, seconds: float) -> dict[str, Any]:
         """What the actors do in the next seconds. Saved as JSON, it opens in Perfetto, with a track for each."""

@@ -51,6 +51,8 @@ class ActorStats:
     """How long its latest start took, on the slowest replica."""
     busy_seconds: float
     """Of computing, for any graph, averaged over the replicas. Its rate of growth is the busy share."""
+    lost: bool = False
+    """Whether every replica is down for good, as opposed to restarting."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Stats:
     waiting: Sequence[Waiting]
     """Where each slow request is, oldest first. One may wait at several nodes."""
     edges: Sequence[EdgeStats]
+    lost: str | None = None
+    """Why the graph will never run a request again. None while it serves, and while it may recover."""
 
 
 def waiting_at_entrance(admission: Admission, target: object, now: float) -> list[Waiting]:
@@ -105,4 +109,5 @@ def actor_stats(name: str, replicas: Sequence[Replica], nodes: Mapping[str, Node
         restarts=sum(replica.restarts for replica in replicas),
         start_seconds=max(replica.start_seconds for replica in replicas),
         busy_seconds=sum(replica.busy_seconds for replica in replicas) / len(replicas),
+        lost=all(replica.loss for replica in replicas),
     )

@@ -90,6 +90,7 @@ class ServedGraph:
             "mermaid": plan.mermaid(),
             "diagram": plan.diagram(),
             "clock": time.monotonic(),
+            "stopping": self.traffic.draining,
             "requests": self.tally and self.tally.describe(),
             "stats": dataclasses.asdict(self.dag.stats()),
         }
