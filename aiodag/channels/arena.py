@@ -1,7 +1,8 @@
 """Shared memory for large values, in one direction of one link.
 
 The sender owns *segments*: anonymous files whose descriptors cross the link, so that they cannot outlive
-both processes and do not count against /dev/shm. A segment is cut into *slabs* of one size, a power of two.
+both processes and do not count against /dev/shm. Neither end keeps the descriptor once it has mapped the file.
+A segment is cut into *slabs* of one size, a power of two.
 Pages that were never written cost nothing, so rounding up wastes only address space.
 
 The receiver's value is a view of its slab, which goes back to the sender when the last view dies. If views
@@ -19,7 +20,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from aiodag.channels.values import Large
+from aiodag.channels.forks import Region, shared_values
+from aiodag.channels.mapping import map_shared
+from aiodag.channels.values import Large, Unmapped
 
 AVAILABLE = hasattr(os, "memfd_create")
 
@@ -59,6 +62,7 @@ class SendingArena:
         self._warm: dict[int, list[Slab]] = defaultdict(list)
         self._cold: dict[int, list[Slab]] = defaultdict(list)
         self._trim_timer: asyncio.TimerHandle | None = None
+        self._owner = os.getpid()
 
     def store(self, value: Large) -> list[Any]:
         """Copy `value` into a slab, and return what `ReceivingArena.view` needs to find it."""
@@ -75,12 +79,12 @@ class SendingArena:
         return [index, start, sizes]
 
     def _grow(self, size: int) -> list[Slab]:
-        # Each segment of a size is twice the last, so that descriptors stay few.
+        # Each segment of a size is twice the last, so that mappings stay few.
         length = max(size, _FIRST_SEGMENT) << self._segment_counts[size]
         descriptor = os.memfd_create("aiodag")
         try:
             os.ftruncate(descriptor, length)
-            memory = mmap.mmap(descriptor, length)
+            memory = map_shared(descriptor)
         except OSError:
             os.close(descriptor)
             raise
@@ -93,6 +97,13 @@ class SendingArena:
     def free(self, index: int, start: int) -> None:
         self._hot[self._segments[index][1]].append((index, start))
         self._trim_later()
+
+    def abandon(self, index: int) -> None:
+        """The receiver could not map this segment, so it has freed none of its slabs, and never will."""
+        memory, size = self._segments[index]
+        self._cold[size] = [slab for slab in self._cold[size] if slab[0] != index]
+        self._segment_counts[size] -= 1
+        memory.close()
 
     def _trim_later(self) -> None:
         if self._trim_timer is None:
@@ -116,8 +127,9 @@ class SendingArena:
         if self._trim_timer is not None:
             self._trim_timer.cancel()
         # A result that the receiver keeps holds its whole segment open, so the rest is emptied first.
-        self._give_back(self._hot)
-        self._give_back(self._warm)
+        if os.getpid() == self._owner:  # What a forked child takes for free, its parent may be using.
+            self._give_back(self._hot)
+            self._give_back(self._warm)
         for memory, _ in self._segments:
             memory.close()
 
@@ -144,23 +156,33 @@ class ReceivingArena:
     def __init__(self, on_free: Callable[[Slab], None]) -> None:
         """`on_free` may be called on any thread."""
         self._on_free = on_free
-        self._segments: list[mmap.mmap] = []
+        self._segments: list[mmap.mmap | None] = []
         self._closed = False
         self._owner = os.getpid()
 
     def add_segment(self, descriptor: int) -> None:
         try:
-            self._segments.append(mmap.mmap(descriptor, 0))
+            self._segments.append(map_shared(descriptor))
         finally:
             os.close(descriptor)
 
-    def view(self, index: int, start: int, sizes: list[int]) -> list[memoryview]:
-        memory, size = self._segments[index], _slab_size(sizes)
-        return split(lease(memory, start, size, functools.partial(self._release, memory, index, start, size)), sizes)
+    def skip_segment(self) -> int:
+        """Its descriptor was lost, which fails only the values in it. Gives its index."""
+        self._segments.append(None)
+        return len(self._segments) - 1
 
-    def _release(self, memory: mmap.mmap, index: int, start: int, size: int) -> None:
+    def view(self, index: int, start: int, sizes: list[int]) -> list[Any]:
+        if (memory := self._segments[index]) is None:
+            return [Unmapped(sum(sizes))]
+        shared_values.add(region := (memory, start, sum(map(aligned, sizes))))
+        size = _slab_size(sizes)
+        return split(lease(memory, start, size, functools.partial(self._release, region, index, size)), sizes)
+
+    def _release(self, region: Region, index: int, size: int) -> None:
         if os.getpid() != self._owner:
             return  # A forked child's copy died; the parent still uses the slab.
+        shared_values.discard(region)
+        memory, start, _ = region
         if self._closed:
             memory.madvise(mmap.MADV_REMOVE, start, size)
         else:

@@ -1,5 +1,6 @@
 """Carries an exception to the caller, as its own type wherever that is possible and safe."""
 
+import contextlib
 import pickle
 import traceback
 from collections.abc import Iterable
@@ -30,11 +31,8 @@ def summarize(error: BaseException) -> str:
 def pack_failure(error: BaseException, where: str) -> bytes:
     original = None
     if can_be_raised(error):
-        try:
-            packed = Packer().pack((error, error.args))
-            original = packed if isinstance(packed, bytes) else packed.parts()
-        except Exception:
-            pass  # It arrives as a NodeError.
+        with contextlib.suppress(Exception):  # It then arrives as a NodeError.
+            original = Packer().snapshot((error, error.args))
     return pickle.dumps((where, summarize(error), "".join(traceback.format_exception(error)), original))
 
 
@@ -44,7 +42,7 @@ def unpack_failure(payload: bytes) -> Exception:
     if original is not None:
         try:
             rebuilt, args = unpack(original)
-            # Unpickling passes the arguments through __init__ again, which may have reworded them.
+            # A class's own `__reduce__` may pass the arguments through __init__ again, which may reword them.
             rebuilt.args = args
             rebuilt.add_note(f"raised in {where}")
             error = rebuilt

@@ -35,6 +35,7 @@ DROP: Final = 20  # the sequence whose number is in `edge` has ended
 PASS: Final = 21  # answers the ARRIVE whose ticket is in `edge`: false if a rank skipped, or why it failed
 
 # From the caller to an actor. One with a number as its `request` gets a REPLY with that number.
+GONE: Final = 29  # the actor whose number is in `edge` is dead, even if a child of it holds its link open
 BUILD: Final = 30  # construct the object
 WIRE: Final = 31  # a step in making a socket, or in putting it to use: a method of the switchboard, with its arguments
 SOCKET: Final = 32  # the descriptor is the socket whose ticket is in `edge`
@@ -66,8 +67,10 @@ CLOSE: Final = 53  # the graph has no more orders
 
 # From the caller to a reporter.
 PROBE: Final = 55  # how far have these requests got?
+METRICS: Final = 56  # what is in the actor's Prometheus registry? It gets a REPLY
 
 # Between the two ends of a link.
 SEGMENT: Final = 60  # the descriptor is more shared memory
 FREE: Final = 61  # the receiver is done with these slabs
 BULK: Final = 62  # holds another frame's kind and the sizes of its large value, whose bytes follow the packet
+UNMAPPED: Final = 63  # the receiver had no room for the descriptor of the segment whose index is in `edge`

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from aiodag.channels import arena, tcp
-from aiodag.channels.frames import BULK, FREE, ITEM, ITEMS, SEGMENT, Address, Frame
+from aiodag.channels.frames import BULK, FREE, ITEM, ITEMS, SEGMENT, UNMAPPED, Address, Frame
 from aiodag.channels.pool import pool
 from aiodag.channels.sockets import Sender, keep_private
 from aiodag.channels.values import Large, Packed
@@ -52,7 +52,8 @@ class Link:
         self._bulk: tuple[Frame, memoryview] | None = None
         """A frame whose large value is arriving, and the part of that which is still to be filled."""
         self._read_error: OSError | None = None
-        self._descriptors: deque[int] = deque()
+        self._descriptors: deque[int | None] = deque()
+        """Those that have arrived ahead of their frames. None stands for one that this process had no room for."""
         self._outgoing = arena.SendingArena(lambda segment: self.send_descriptor((SEGMENT, 0, 0, 0, None), segment))
         self._incoming = arena.ReceivingArena(self._free_from_any_thread)
         self.closed = False
@@ -85,7 +86,10 @@ class Link:
             return len(packed)
         if not (self.is_unix and arena.AVAILABLE):
             return self._send_bulk(kind, graph, request, edge, packed)
-        payload = self._outgoing.store(packed)
+        try:
+            payload = self._outgoing.store(packed)
+        except OSError:  # There is no descriptor for another segment, and the socket needs none.
+            return self._send_bulk(kind, graph, request, edge, packed)
         self.send(kind, graph, request, edge, payload)
         return sum(payload[2])
 
@@ -120,7 +124,9 @@ class Link:
             self._sender.send(packet([frame]), descriptor)
 
     def take_descriptor(self) -> int:
-        return self._descriptors.popleft()
+        if (descriptor := self._descriptors.popleft()) is None:
+            raise OSError("a descriptor was lost: this process has too many open files")
+        return descriptor
 
     def _free_from_any_thread(self, slab: arena.Slab) -> None:
         self._unsent.append((FREE, 0, 0, 0, slab))
@@ -147,8 +153,8 @@ class Link:
                 return False
             for _, _, data in ancillary:
                 self._descriptors.extend(array.array("i", data))
-            if flags & _TRUNCATED:
-                raise OSError("a descriptor was lost: this process has too many open files")
+            if is_truncated := flags & _TRUNCATED:
+                self._descriptors.append(None)
             if not count:
                 return False
             if self._bulk:
@@ -161,7 +167,7 @@ class Link:
             elif (used := self._read_packets(scratch, count)) < count:
                 self._partial += scratch[used:count]
             # The kernel ends a read early at a descriptor.
-            if self.closed or (count < len(into) and not ancillary):
+            if self.closed or (count < len(into) and not (ancillary or is_truncated)):
                 return True
 
     def _read_packets(self, data: memoryview, count: int) -> int:
@@ -183,9 +189,17 @@ class Link:
                     self._outgoing.free(*payload)
                 elif kind == BULK:
                     used += self._begin_bulk(graph, request, edge, payload, data[used:count])
+                elif kind == SEGMENT:
+                    self._add_segment()
                 else:
-                    self._incoming.add_segment(self.take_descriptor())
+                    self._outgoing.abandon(edge)
         return used
+
+    def _add_segment(self) -> None:
+        try:
+            self._incoming.add_segment(self.take_descriptor())
+        except OSError:
+            self.send(UNMAPPED, edge=self._incoming.skip_segment())
 
     def _begin_bulk(self, graph: int, request: int, edge: int, header: Any, at_hand: memoryview) -> int:
         """Gives how many of the bytes `at_hand` were the value's. The rest is read straight into place."""
@@ -223,7 +237,8 @@ class Link:
         self._outgoing.close()
         self._incoming.close()
         while self._descriptors:
-            os.close(self.take_descriptor())
+            with contextlib.suppress(OSError):
+                os.close(self.take_descriptor())
 
 
 def packet(frames: list[Frame]) -> bytes:

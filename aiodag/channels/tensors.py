@@ -31,16 +31,25 @@ def is_dense(tensor: Any, torch: Any) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
-def check_storage(tensor: Any) -> None:
-    """Sharded training frees the storage of tensors that it keeps, and reading one would crash the process."""
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise ValueError("the tensor's storage has been freed")
+def readable(tensor: Any) -> Any:
+    """A dense tensor, made safe to read through its address. Reading memory that it lacks would crash the process."""
+    if tensor._is_zerotensor():  # Autograd's gradient that is known to be zero has no memory.
+        return tensor.new_zeros(tensor.shape)
+    if count := tensor.numel():
+        if not tensor.is_contiguous():
+            count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        # Sharded training frees the storage of tensors that it keeps.
+        if (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise ValueError("the tensor's storage has been freed or shrunk")
+        if not tensor.data_ptr():
+            raise ValueError("the tensor has no memory: it only stands for another, inside one of torch's transforms")
+    return tensor
 
 
 def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | None) -> Any:
     if not is_dense(tensor, torch):
         return (tensor.detach() if tensor.requires_grad else tensor).__reduce_ex__(5)
-    check_storage(tensor)
+    tensor = readable(tensor)
     if is_carried is not None and is_carried(tensor) and tensor.numel():
         carried = Carried()
         carried.tensor = tensor
@@ -56,13 +65,22 @@ def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | N
     return rebuild_tensor, (data, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
 
 
+def reduce_subclassed(tensor: Any, torch: Any) -> Any:
+    # A subclass that overrides dispatch has no memory of its own. It wraps tensors, which are pickled in their turn.
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and is_dense(tensor, torch):
+        tensor = readable(tensor)
+    return (tensor.detach() if tensor.requires_grad else tensor).__reduce_ex__(5)
+
+
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def rebuild_carried(tensor_bytes: Any, name: str, shape: tuple[int, ...]) -> Any:
-    return tensor_bytes.view(getattr(sys.modules["torch"], name)).view(shape)
+def rebuild_carried(carried: Any, name: str, shape: tuple[int, ...]) -> Any:
+    """`carried` is a tensor of the bytes or, in a snapshot, the copy itself."""
+    dtype = getattr(sys.modules["torch"], name)
+    return carried if (carried.dtype, carried.shape) == (dtype, shape) else carried.view(dtype).view(shape)
 
 
 def rebuild_tensor(data: Any, name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:

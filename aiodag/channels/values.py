@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create_tracker_id
 
-from aiodag.channels import arrays, tensors
+from aiodag.channels import arrays, exceptions, tensors
 
 LARGE = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
@@ -37,7 +37,9 @@ class Large:
 
     def parts(self) -> list[Any]:
         """A private copy, in the form that `unpack` takes."""
-        return [b"".join(self.chunks), *map(bytearray, self.buffers)]
+        # A buffer that is not a view of bytes is a carried tensor.
+        copies = [bytearray(each) if isinstance(each, memoryview) else each.clone() for each in self.buffers]
+        return [b"".join(self.chunks), *copies]
 
     def shrunk(self) -> Packed:
         """Just the pickle, if that is small and all there is."""
@@ -49,9 +51,21 @@ Payload: TypeAlias = bytes | list[Any]
 """A packed value as it arrives: a pickle, or a pickle followed by its buffers."""
 
 
+@dataclass
+class Unmapped:
+    """Stands for the pickle of a large value whose shared memory never arrived."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
 def unpack(payload: Payload) -> Any:
     if isinstance(payload, bytes):
         return pickle.loads(payload)
+    if type(payload[0]) is Unmapped:
+        raise OSError("its shared memory could not be mapped, because this process has too many open files")
     return pickle.loads(payload[0], buffers=payload[1:])
 
 
@@ -63,9 +77,8 @@ def detach(packed: Packed) -> Packed:
     """Make a packed value independent of the original, for sending later."""
     if isinstance(packed, bytes):
         return packed
-    # A buffer that is not a view of bytes is a tensor, left for a carrier.
-    buffers = [bytearray(each) if isinstance(each, memoryview) else each.detach().clone() for each in packed.buffers]
-    return Large([b"".join(packed.chunks)], buffers)
+    pickled, *buffers = packed.parts()
+    return Large([pickled], buffers)
 
 
 def is_immutable(value: Any) -> bool:
@@ -122,12 +135,14 @@ class Packer:
             if not reusable:
                 self._reset()
 
+    def snapshot(self, value: Any) -> Payload:
+        """The value as it is now, for `unpack` to make later."""
+        packed = self.pack(value)
+        return packed if isinstance(packed, bytes) else packed.parts()
+
     def copy(self, value: Any) -> Any:
         """What a receiver would get."""
-        if is_immutable(value):
-            return value
-        packed = self.pack(value)
-        return unpack(packed if isinstance(packed, bytes) else packed.parts())
+        return value if is_immutable(value) else unpack(self.snapshot(value))
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -135,6 +150,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle sends a cached function by name, even from a script, where no other process can find it.
         if type(obj) is _CachedFunction and obj.__module__ == "__main__":
             return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        if isinstance(obj, BaseException):
+            return exceptions.reduce_exception(obj)
         return super().reducer_override(obj)
 
 
@@ -160,8 +177,7 @@ class _Pickler(_CodePickler):
         if (torch := sys.modules.get("torch")) and isinstance(obj, getattr(torch, "Tensor", ())):
             if kind is torch.Tensor or kind is torch.nn.Parameter:
                 return tensors.reduce_tensor(obj, torch, self.is_carried)
-            subclassed: Any = obj
-            return subclassed.detach().__reduce_ex__(5) if subclassed.requires_grad else NotImplemented
+            return tensors.reduce_subclassed(obj, torch)
         if (numpy := sys.modules.get("numpy")) and kind is getattr(numpy, "ndarray", None):
             return arrays.reduce_array(obj)
         if not isinstance(obj, type):

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from aiodag.errors import GraphError
+from aiodag.graph.fields import EMPTY, Factory, constrained, default_of
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import resolve_annotation
 from aiodag.graph.nodes import Argument, BoundCall, Node, nodes_in
-
-EMPTY = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,17 @@ class Input:
     keyword: str | None
     annotation: Any = Any
     default: Any = EMPTY
+    further_annotations: tuple[Any, ...] = ()
+    """Those of other parameters that take this input as the same type, but with limits of their own."""
 
     @property
     def required(self) -> bool:
         return self.default is EMPTY
+
+    @property
+    def has_fixed_default(self) -> bool:
+        """As opposed to none, or one that is made for each request."""
+        return not (self.required or type(self.default) is Factory)
 
     @property
     def name(self) -> str:
@@ -69,7 +74,7 @@ class Inputs:
                 values.append(kwargs[each.keyword])
                 unused -= 1
             elif each.default is not EMPTY:
-                values.append(each.default)
+                values.append(each.default.make() if type(each.default) is Factory else each.default)
         if unused or len(values) < len(self._inputs):
             raise TypeError(f"{self._mismatch(len(args), kwargs)}; the inputs are ({self})")
         return values
@@ -90,8 +95,8 @@ def flow_inputs(flow: Flow) -> Inputs:
         Input(
             position=None if each.kind is each.KEYWORD_ONLY else position,
             keyword=None if each.kind is each.POSITIONAL_ONLY else each.name,
-            annotation=resolve_annotation(flow.function, each.annotation),
-            default=each.default,
+            annotation=constrained(resolve_annotation(flow.function, each.annotation), each),
+            default=default_of(each),
         )
         for position, each in enumerate(parameters)
     )
@@ -116,14 +121,20 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     if bare and positions > 1:
         raise GraphError(f"`inp` is the one positional argument, but inp[{positions - 1}] is used: write inp[0]")
 
-    def annotation_of(key: int | str) -> Any:
-        return next((each for each in annotations.get(key, ()) if each is not Any), Any)
+    def make_input(position: int | None, keyword: str | None) -> Input:
+        known = [each for each in annotations.get(position if keyword is None else keyword, ()) if each is not Any]
+        first = next(iter(known), Any)
+        further = [each for each in known if each is not first and _unconstrained(each) == _unconstrained(first)]
+        further = [each for each in further if get_origin(each) is Annotated]
+        return Input(position, keyword, first, EMPTY if keyword is None else _agreed(defaults[keyword]), (*further,))
 
-    positional = [Input(position, None, annotation_of(position)) for position in range(positions)]
-    keywords = [
-        Input(None, key, annotation_of(key), _agreed(defaults[key])) for key in annotations if isinstance(key, str)
-    ]
+    positional = [make_input(position, None) for position in range(positions)]
+    keywords = [make_input(None, key) for key in annotations if isinstance(key, str)]
     return Inputs(positional + keywords, bare=bare)
+
+
+def _unconstrained(annotation: Any) -> Any:
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
 def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, Any]]:
@@ -142,7 +153,7 @@ def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, A
                         continue
                     if isinstance(value, Node) and not node._path:
                         annotation = call.method.annotation(parameter.annotation)
-                        yield node._source.key, annotation, parameter.default
+                        yield node._source.key, constrained(annotation, parameter), default_of(parameter)
                     else:
                         yield node._source.key, Any, EMPTY
 

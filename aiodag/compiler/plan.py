@@ -122,6 +122,8 @@ class Call:
     """Whether it is an `either`, which has no method."""
     batching: Batching | None
     hints: tuple[Hint, ...]
+    returns: int | None
+    """The length of the tuple that it must return, if any."""
     round: Round | None
     """The collective that it is one rank's part of. Such a call has no method."""
     round_places: tuple[int, ...]

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.compiler.inputs import flow_inputs, graph_inputs
 from aiodag.compiler.plan import CALLER, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
+from aiodag.compiler.results import annotation_of
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
 from aiodag.compiler.wiring import Reads, Wiring, numbered
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.choices import ChoiceMethod
+from aiodag.graph.fields import is_field, with_plain_defaults
 from aiodag.graph.flows import Flow
-from aiodag.graph.functions import item_annotation, result_annotation
+from aiodag.graph.functions import result_annotation
 from aiodag.graph.hints import Hint
-from aiodag.graph.nodes import Argument, BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
+from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, Node, Whole, nodes_in
 from aiodag.graph.rounds import RoundMethod
 
 
@@ -88,11 +91,10 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     edges = choose_transports(wiring.edges(), calls, actors)
     check_streams(calls, edges)
     feeders = _feeders(calls, edges, output)
-    plain_result = isinstance(graph, CallNode) and not graph._path
     return GraphPlan(
         inputs=inputs,
         streams=output.stream is not None,
-        result_annotation=_result_annotation(graph._source.method) if plain_result else Any,
+        result_annotation=annotation_of(graph),
         actors=actors,
         calls=calls,
         edges=edges,
@@ -108,9 +110,17 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     )
 
 
-def _result_annotation(method: Method) -> Any:
-    annotation = method.annotation(method.signature.return_annotation)
-    return item_annotation(annotation) if method.kind.yields else annotation
+def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
+    """Defaults become arguments where Python's own would not do.
+
+    All calls of a batched method must have one form, with each default as a list too. A `Field(3)` must arrive as 3.
+    """
+    signature = bound.method.signature
+    if not (bound.method.batching or any(is_field(each.default) for each in signature.parameters.values())):
+        return bound
+    given = with_plain_defaults(signature).bind(*bound.args, **bound.kwargs)
+    given.apply_defaults()
+    return given
 
 
 def _wire_call(
@@ -120,11 +130,8 @@ def _wire_call(
     round = bound.method.round if isinstance(bound.method, RoundMethod) else None
     reads = Reads(place)
     is_choice = isinstance(bound.method, ChoiceMethod)
-    given = bound.method.signature.bind(*bound.args, **bound.kwargs)
-    if batching := bound.method.batching:
-        # So that all calls of the method have one form, and a default arrives as a list too.
-        given.apply_defaults()
-    arguments = given if batching else bound
+    batching = bound.method.batching
+    arguments = _with_defaults(bound)
     args = tuple(wiring.template(value, reads) for value in arguments.args)
     kwargs = {keyword: wiring.template(value, reads) for keyword, value in arguments.kwargs.items()}
     if batching and ordered:
@@ -154,6 +161,7 @@ def _wire_call(
         is_choice=is_choice,
         batching=batching,
         hints=tuple(hints),
+        returns=bound.returns,
         round=round,
         round_places=tuple(places[number] for number in round.calls) if round else (),
     )

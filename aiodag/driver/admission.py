@@ -46,6 +46,10 @@ class Admission:
     def is_full(self) -> bool:
         return (self._room <= 0 or self.paused) and self.queued >= self._max_queued
 
+    def refuses(self, *, hold: bool) -> bool:
+        """Whether `enter` would fail a request with OverloadedError."""
+        return self.queued >= self._max_queued if hold else self.is_full
+
     def waiting(self, most: int) -> list[tuple[Request, str]]:
         """The first of the requests that have not started, with what they wait for."""
         cause = "an actor to restart" if self.paused else "room in max_inflight"

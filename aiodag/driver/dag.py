@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from time import perf_counter
 from typing import Any, Self
 
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.compiler.planner import make_plan, plan_one_call
-from aiodag.driver import timeline
+from aiodag.driver import prometheus, timeline
 from aiodag.driver.admission import Admission
 from aiodag.driver.fleet import Lease
 from aiodag.driver.flows import OpenFlow
@@ -30,6 +30,9 @@ from aiodag.launchers.ray.attached import AttachedActor
 
 _CLEAN_UP_SECONDS = 2.0
 """How long cancelled flows may take to end before their graphs stop."""
+
+_closing: set[asyncio.Task[None]] = set()
+"""The loop holds its tasks only weakly."""
 
 
 def plan(graph: Any) -> Plan:
@@ -60,7 +63,10 @@ def compile(
 
 
 class Dag:
-    """Made by `aiodag.compile`. While it is open, it belongs to the loop that opened it."""
+    """Made by `aiodag.compile`. While it is open, it belongs to the loop that opened it.
+
+    One that is dropped while it is open closes itself, once its requests have ended.
+    """
 
     _admission: Admission
     _is_recording = False
@@ -127,9 +133,10 @@ class Dag:
             await lease.take({actor: plan.actors[actor] for actor in plan.stages()})
             self._lease, self._graphs, self._calls = lease, {}, {}
             self._directory = {actor: (name, lease.crews[actor].replicas) for actor, name in plan.actors.items()}
-            stack.push_async_callback(self._stop_inner)
+            # Not a method, which would tie this object to itself, and keep it open until the next collection.
+            stack.push_async_callback(_stop_all, self._graphs, self._calls)
             if isinstance(plan, FlowPlan):
-                self._graphs = {name: self._inner(each) for name, each in plan.graphs.items()}
+                self._graphs |= {name: self._inner(each) for name, each in plan.graphs.items()}
                 await all_or_none(each.__aenter__() for each in self._graphs.values())
                 self._target = OpenFlow(plan, self._graphs)
                 for each in self._graphs.values():
@@ -182,14 +189,14 @@ class Dag:
         self._own_loop()
         values = self.plan.inputs.match(args, kwargs)
         request = self._target.new_request()
-        stream = Stream(request)
+        stream = Stream(request, self)
         self._admission.enter(request, values)
         return stream
 
     def sequence(self) -> Sequence:
         """For `async with`: requests that run one at a time and share their `aiodag.State` objects."""
         self._own_loop()
-        return Sequence(self.plan.inputs, self._target, self._admission)
+        return Sequence(self.plan.inputs, self._target, self._admission, self)
 
     async def call(self, method: Method, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method outside the graph and its limits. Gives a list with one result for each replica."""
@@ -240,6 +247,15 @@ class Dag:
         finally:
             self._is_recording = False
 
+    async def metrics(self) -> dict[str, list[Any]]:
+        """By actor, the metric families in its prometheus-client registry, with the labels `actor` and `replica`."""
+        self._own_loop()
+        if self._lease.fleet.launcher.shares_memory:
+            return {}  # Their registry is this process's.
+        actors = list(self._directory.values())
+        found = await asyncio.gather(*(prometheus.actor_metrics(*each) for each in actors))
+        return {name: families for (name, _), families in zip(actors, found, strict=True)}
+
     def _waiting(self, now: float) -> list[Waiting]:
         found = waiting_at_entrance(self._admission, self._target, now)
         if isinstance(self._target, OpenGraph):
@@ -253,7 +269,7 @@ class Dag:
 
     def _is_ready(self) -> bool:
         if isinstance(self._target, OpenGraph):
-            return self.is_open and not self._admission.paused and self._target.loss is None
+            return self.is_open and not self._admission.paused and self._target.outage is None
         return self.is_open and all(graph._is_ready() for graph in self._graphs.values())
 
     def _open_graphs(self, prefix: str) -> Iterator[tuple[str, OpenGraph]]:
@@ -297,5 +313,17 @@ class Dag:
             if isinstance(self._target, OpenFlow):
                 await self._admission.wait_until_empty(_CLEAN_UP_SECONDS)
 
-    async def _stop_inner(self) -> None:
-        await all_or_none(each._stop(cancel=False) for each in [*self._graphs.values(), *self._calls.values()])
+    def __del__(self) -> None:
+        if self._loop is not None and not self._admission.closing:
+            # The collector runs at any moment and on any thread, and the loop may have closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(_close_dropped, self)
+
+
+def _close_dropped(dag: Dag) -> None:
+    _closing.add(task := asyncio.create_task(dag.close()))
+    task.add_done_callback(_closing.discard)
+
+
+async def _stop_all(*groups: Mapping[Any, Dag]) -> None:
+    await all_or_none(each._stop(cancel=False) for group in groups for each in group.values())

@@ -84,7 +84,7 @@ class Fleet:
                 elif crew:
                     # It may hold a GPU or a port that its successor needs.
                     await asyncio.wait(crew.lives)
-            new = {actor: seats_for(actor, name) for actor, name in actors.items() if actor not in into}
+            new = {actor: seats_for(actor, name, self.launcher) for actor, name in actors.items() if actor not in into}
             if new:
                 await self.launcher.prepare([seat for replicas in new.values() for seats in replicas for seat in seats])
             for actor, replicas in new.items():

@@ -58,8 +58,8 @@ class GraphRequest(Request):
 
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:
         graph = self._graph
-        if graph.loss is not None:
-            raise ActorDiedError(graph.loss)
+        if graph.outage is not None:
+            raise ActorDiedError(graph.outage)
         if graph.plan.input_hints:
             self._check_hints(values)
         if graph.stateful:

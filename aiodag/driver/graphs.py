@@ -9,8 +9,9 @@ from typing import Any
 
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize
-from aiodag.compiler.plan import CALLER, INPUT, GraphPlan
-from aiodag.driver import tracing
+from aiodag.channels.values import Payload
+from aiodag.compiler.plan import CALLER, INPUT, GraphPlan, Program
+from aiodag.driver import backoff, tracing
 from aiodag.driver.admission import Admission
 from aiodag.driver.fleet import Fleet
 from aiodag.driver.graph_requests import GraphRequest
@@ -20,12 +21,9 @@ from aiodag.driver.members import DEATH_SECONDS
 from aiodag.driver.options import Options
 from aiodag.driver.reruns import Reruns
 from aiodag.driver.wiring import UnreachableError
-from aiodag.errors import ActorDiedError, CollectiveError
+from aiodag.errors import ActorDiedError, CollectiveError, GraphError
 
 logger = logging.getLogger("aiodag")
-
-_MOST_PARTINGS = 6
-"""Times in a row that actors which cannot reach each other are moved, before their graph is given up."""
 
 
 class OpenGraph:
@@ -49,8 +47,10 @@ class OpenGraph:
         self.is_call = only_replica is not None
         self.installations: set[Installation] = set()
         self.current: Installation
-        self.loss: str | None = None
-        """Why no request can run any more."""
+        self.outage: str | None = None
+        """Why requests fail at once, instead of waiting for the graph to come back."""
+        self.programs = [self._snapshot(program) for program in plan.programs]
+        """By place. Every installation gets the constants as they were when the graph opened."""
         self.figures: dict[int, list[Any]] = {call.number: [0, 0, 0.0, 0.0, 0] for call in plan.calls}
         self.edge_bytes = {edge.number: 0 for edge in plan.edges}
         self.traces = tracing.is_configured()
@@ -60,12 +60,26 @@ class OpenGraph:
         self._pins: dict[int, Route] = {}
         """The route of each sequence."""
         self._renewal: asyncio.Task[None] | None = None
-        self._partings = 0
+        self._failed_installs = 0
+        """In a row."""
+        self._install_outage: str | None = None
         self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
         results = [edge for edge in plan.edges if edge.receiver == CALLER and edge.source != INPUT]
         self.stream_edges = [edge for edge in results if edge.stream]
         self.endings = len(results) + sum(program.reports for program in plan.programs)
         self.stateful = [program.place for program in plan.programs if program.sequence_slot is not None]
+
+    def _snapshot(self, program: Program) -> Payload:
+        try:
+            return self.hub.packer.snapshot(program)
+        except Exception as error:
+            name = list(self.plan.actors.values())[program.place]
+            raise GraphError(f"a constant bound on {name} cannot be pickled: {summarize(error)}") from error
+
+    @property
+    def loss(self) -> str | None:
+        """Why no request will ever run again."""
+        return next((replicas[0].loss for replicas in self._replicas if all(each.loss for each in replicas)), None)
 
     def new_request(self) -> GraphRequest:
         return GraphRequest(self)
@@ -150,24 +164,26 @@ class OpenGraph:
         # First, so that nothing starts in the room that the failures below leave.
         if not self.current.usable:
             self._admission.pause()
-        for replicas in self._replicas:
-            if all(replica.loss for replica in replicas):
-                self._lose(replicas[0].loss)
+        self._update_outage()
         for installation in list(self.installations):
             installation.on_deaths()
         if self._renewal is None and self._is_outdated():
             self._renewal = asyncio.create_task(self._renew())
 
-    def _lose(self, cause: str | None) -> None:
-        self.loss = self.loss or cause
-        self._admission.end_all(lambda: ActorDiedError(self.loss))
-        self._admission.unpause()
+    def _update_outage(self) -> None:
+        down = (replicas[0].outage for replicas in self._replicas if all(each.outage for each in replicas))
+        self.outage = None if self.current.usable else next(down, self._install_outage)
+        if self.outage is not None:
+            self._admission.end_all(lambda: ActorDiedError(self.outage))
+            self._admission.unpause()
+        elif not self.current.usable:
+            self._admission.pause()
 
     def _is_outdated(self) -> bool:
         """Whether a new installation is possible, and would have more to offer."""
         up = [{replica.leader for replica in replicas} - {None} for replicas in self._replicas]
         has_all = all(live.issubset(members) for live, members in zip(up, self.current.members, strict=True))
-        return self.loss is None and all(up) and not (has_all and self.current.usable)
+        return all(up) and not (has_all and self.current.usable)
 
     async def _renew(self) -> None:
         try:
@@ -177,29 +193,34 @@ class OpenGraph:
             self._renewal = None
 
     async def _replace_current(self) -> None:
-        restarts = self._liveness()
+        """If this fails, the replicas of the current installation go on serving."""
+        leaders = self._leaders()
         try:
             newer = await self._install()
         except Exception as error:
             await asyncio.sleep(DEATH_SECONDS)
-            if isinstance(error, UnreachableError):
-                self._partings += 1
-                if self._partings > _MOST_PARTINGS and not self.current.usable:
-                    self._lose(str(error))
-                else:
-                    error.members[0].part_from(error.members[1])
-                return
-            if self._liveness() == restarts:
-                logger.exception("a graph could not be installed again")
-                self._lose(f"the graph could not be installed again: {summarize(error)}")
+            if isinstance(error, UnreachableError) or self._leaders() == leaders:  # Else a death explains it.
+                await self._on_failed_install(error)
             return
-        self._partings = 0
+        self._failed_installs, self._install_outage = 0, None
         older, self.current = self.current, newer
         older.retired = True
         older.uninstall_if_unused()
+        self._update_outage()
         if newer.usable:
             self.reruns.resume()
             self._admission.unpause()
 
-    def _liveness(self) -> list[Any]:
+    async def _on_failed_install(self, error: Exception) -> None:
+        self._failed_installs += 1
+        cause = f"the graph could not be installed again: {summarize(error)}"
+        logger.error("%s; the next try is in %g s", cause, pause := backoff.pause_after(self._failed_installs))
+        if self._failed_installs >= backoff.TRIES_BEFORE_OUTAGE:
+            self._install_outage = cause
+            self._update_outage()
+        await asyncio.sleep(pause)
+        if isinstance(error, UnreachableError):
+            error.members[0].part_from(error.members[1])
+
+    def _leaders(self) -> list[Any]:
         return [replica.leader for replicas in self._replicas for replica in replicas]

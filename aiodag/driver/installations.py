@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
 from aiodag.channels.channel import BROKEN_OFF, Way
-from aiodag.channels.failures import summarize, unpack_failure
+from aiodag.channels.failures import unpack_failure
 from aiodag.channels.link import Link
 from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
 from aiodag.compiler.plan import CALLER, Edge, Program
@@ -155,7 +155,9 @@ class Installation:
 
     async def _wire(self, program: Program, member: Member) -> None:
         places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
-        await all_or_none(member.join(peer) for place in places for peer in self.members[place])
+        # One by one, because descriptors on their way to another process count against this one's limit.
+        for peer in (each for place in places for each in self.members[place]):
+            await member.join(peer)
         fellows = {self.members[place][0] for places in self._backends if program.place in places for place in places}
         await member.join_if_apart(fellows)
         if program.place in self.placement.couriers:
@@ -163,10 +165,7 @@ class Installation:
             self._couriers[program.place] = member.courier
 
     async def _install(self, program: Program, member: Member) -> None:
-        try:
-            packed = member.hub.packer.pack((program, self.placement))
-        except Exception as error:
-            raise GraphError(f"a constant bound on {member.name} cannot be pickled: {summarize(error)}") from error
+        packed = member.hub.packer.pack((self._graph.programs[program.place], self.placement))
         await member.ask(frames.INSTALL, self.number, packed)
 
     def uninstall(self) -> None:

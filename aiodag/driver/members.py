@@ -14,10 +14,10 @@ from aiodag.channels.failures import summarize, unpack_failure
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
 from aiodag.channels.tcp import CUT_SECONDS
-from aiodag.channels.values import Packed, pickle_with_code
+from aiodag.channels.values import Packed
 from aiodag.driver import wiring
 from aiodag.driver.together import all_or_none
-from aiodag.errors import ActorDiedError, GraphError
+from aiodag.errors import ActorDiedError
 from aiodag.launchers.base import Launcher, Process, Seat
 from aiodag.worker.worker import RankSetup, Setup
 
@@ -57,7 +57,6 @@ class Member:
         self.death: str | None = None
         self.busy_seconds = 0.0
         self._seat = seat
-        self._blueprint: bytes | None = None
         self._grounds = grounds
         self._on_death = on_death
         self._links: list[Link] = []
@@ -82,8 +81,7 @@ class Member:
             self.reporter = self._adopt(await wiring.side_socket(self, "reporter"))
 
     async def build(self, ranks: RankSetup | None) -> None:
-        setup = self.hub.packer.pack(Setup(self.name, self._blueprint, ranks))
-        self._blueprint = None
+        setup = self.hub.packer.pack(Setup(self.name, self._seat.blueprint, ranks))
         self.pid, gpu = await self.ask(frames.BUILD, 0, setup)
         self.gpu = gpu and f"GPU {gpu} of {self.address}"
 
@@ -131,12 +129,12 @@ class Member:
         self._grounds.by_link[link] = self
         return link
 
-    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"") -> Any:
+    async def ask(self, kind: int, graph: int = 0, packed: Packed = b"", link: Link | None = None) -> Any:
         """Send a frame and return its REPLY, or raise the exception that it carries."""
         if self.death is not None:
             raise ActorDiedError(self.death)
         number = next(_numbers)
-        self.link.send_value(kind, graph, number, 0, packed)
+        (link or self.link).send_value(kind, graph, number, 0, packed)
         answer = self._questions[number] = self.hub.loop.create_future()
         try:
             reply = await answer
@@ -194,7 +192,6 @@ class Member:
 
     async def _live(self) -> None:
         try:
-            self._blueprint = self._pickle_blueprint()
             process = await self._grounds.launcher.start(self._seat)
         except Exception as error:
             self._launch_error = error
@@ -202,6 +199,7 @@ class Member:
         self.host, self.address = process.host, process.address
         try:
             self.link = self._adopt(process.socket)
+            process.watch(self.link.shut_down)  # What it has written is still read, and then the link is found closed.
             self._launched.set()
             await self._ending.wait()
             if self._lost.is_set():
@@ -214,16 +212,6 @@ class Member:
                 del self._grounds.by_link[link]
             self._declare_dead(f"the actor {self.name} died: it was stopped")
             await process.kill()
-
-    def _pickle_blueprint(self) -> bytes | None:
-        if not self._grounds.launcher.needs_blueprint(self._seat):
-            return None
-        try:
-            return pickle_with_code(self._seat.actor._blueprint)
-        except Exception as error:
-            raise GraphError(
-                f"the class or the constructor's arguments of {self.name} cannot be pickled: {summarize(error)}"
-            ) from error
 
     async def _cause_of_death(self, process: Process) -> str:
         if self._link_error is not None:
@@ -246,5 +234,7 @@ class Member:
                     answer.set_result(ActorDiedError(death))
             for key in list(self._wirings):
                 self._unwire(key)
+                if isinstance(key, Member):
+                    key.link.send(frames.GONE, edge=self.number)
             self._launched.set()
             self._on_death(self)

@@ -8,12 +8,13 @@ import logging
 from collections.abc import Callable
 
 from aiodag.channels.failures import summarize
-from aiodag.driver import wiring
+from aiodag.channels.values import pickle_with_code
+from aiodag.driver import backoff, wiring
 from aiodag.driver.members import Grounds, Member
 from aiodag.driver.together import all_or_none
-from aiodag.errors import ActorDiedError
+from aiodag.errors import ActorDiedError, GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Seat
+from aiodag.launchers.base import GoneForGoodError, Launcher, Seat
 from aiodag.worker.worker import RankSetup
 
 logger = logging.getLogger("aiodag")
@@ -23,18 +24,29 @@ _LONGEST_PAUSE = 0.5
 """After a death. Short, because a request may have caused it, and the others should not pay for that."""
 _STEADY_SECONDS = 10.0
 """A replica that has lived this long is restarted after the shortest pause again."""
-_PAUSES_AFTER_FAILED_STARTS = (0.25, 0.5, 1.0, 2.0)
-"""It is given up when one more start in a row fails."""
 
 
-def seats_for(actor: Actor, name: str) -> list[list[Seat]]:
+def seats_for(actor: Actor, name: str, launcher: Launcher) -> list[list[Seat]]:
     """By replica and rank."""
     options = actor._options
+    blueprint = _pickled_blueprint(actor, name) if launcher.needs_blueprint(actor) else None
     replicas = [f"{name}[{index}]" for index in range(options.replicas)] if options.replicas > 1 else [name]
     return [
-        [Seat(actor, f"{label} rank {n}" if options.ranks > 1 else label, index) for n in range(options.ranks)]
+        [
+            Seat(actor, f"{label} rank {n}" if options.ranks > 1 else label, index, blueprint=blueprint)
+            for n in range(options.ranks)
+        ]
         for index, label in enumerate(replicas)
     ]
+
+
+def _pickled_blueprint(actor: Actor, name: str) -> bytes:
+    try:
+        return pickle_with_code(actor._blueprint)
+    except Exception as error:
+        raise GraphError(
+            f"the class or the constructor's arguments of {name} cannot be pickled: {summarize(error)}"
+        ) from error
 
 
 class Replica:
@@ -46,12 +58,14 @@ class Replica:
         self.pid: int | None = None
         self.loss: str | None = None
         """Why it will not come back."""
+        self.outage: str | None = None
+        """Why nobody should wait for it: it is lost, or its starts keep failing."""
         self.restarts = 0
         self.start_seconds = 0.0
         self.load = 0
         """Its requests and open sequences, in graphs that have a choice of replicas."""
         self.watchers: set[Callable[[], None]] = set()
-        """Told when it comes up, goes down or is lost."""
+        """Told when it comes up, goes down, begins an outage or is lost."""
         self._seats = seats
         self._busy_before = 0.0
         self._grounds = grounds
@@ -68,10 +82,15 @@ class Replica:
     def busy_seconds(self) -> float:
         return self._busy_before + sum(member.busy_seconds for member in self._members[:1])
 
+    @property
+    def ranks(self) -> list[Member]:
+        """Its processes, while it is up."""
+        return self._members if self.leader else []
+
     async def started(self) -> None:
         while self.leader is None:
-            if self.loss is not None:
-                raise self._start_error or ActorDiedError(self.loss)
+            if self.outage is not None:
+                raise self._start_error or ActorDiedError(self.outage)
             await self._changed.wait()
 
     def stop(self) -> None:
@@ -100,7 +119,7 @@ class Replica:
                 return
             if loop.time() - born > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE
-            await asyncio.sleep(_PAUSES_AFTER_FAILED_STARTS[failed_starts - 1] if failed_starts else pause)
+            await asyncio.sleep(backoff.pause_after(failed_starts) if failed_starts else pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self.restarts += 1
 
@@ -123,7 +142,9 @@ class Replica:
         for member in self._members:
             if member.death is not None:
                 raise ActorDiedError(member.death)
-        self.leader = self._members[0]
+        if self.outage is not None:
+            logger.warning("the actor %s is back", self.name)
+        self.leader, self.outage = self._members[0], None
         self.pid = self.leader.pid
         self._announce()
 
@@ -131,10 +152,14 @@ class Replica:
         cause = f"the actor {self.name} failed to restart: {summarize(error)}"
         if not self.restarts:
             self._start_error = error
-        else:
-            logger.error("%s", cause)
-        if not self.restarts or count > len(_PAUSES_AFTER_FAILED_STARTS) or not self._may_restart():
             self._lose(cause)
+        elif isinstance(error, GoneForGoodError) or not self._may_restart():
+            self._give_up(cause)
+        else:
+            logger.error("%s; the next try is in %g s", cause, backoff.pause_after(count))
+            if count >= backoff.TRIES_BEFORE_OUTAGE:
+                self.outage = cause
+                self._announce()
 
     def _may_restart(self) -> bool:
         limit = self._seats[0].actor._options.max_restarts
@@ -152,11 +177,15 @@ class Replica:
             logger.warning("%s; it will be restarted", member.death)
             self._announce()
         else:
-            self._lose(member.death)
+            self._give_up(member.death)
+
+    def _give_up(self, cause: str) -> None:
+        logger.error("%s; it has no restarts left, so it is lost for good", cause)
+        self._lose(cause)
 
     def _lose(self, cause: str) -> None:
         if self.loss is None:
-            self.leader, self.loss = None, cause
+            self.leader, self.loss, self.outage = None, cause, cause
             self._announce()
 
     def _announce(self) -> None:

@@ -25,7 +25,8 @@ _numbers = itertools.count(-1, -1)
 class Sequence:
     """Use it with `async with`. Leaving lets its requests end, unless it is by an exception or out of a stream."""
 
-    def __init__(self, inputs: Inputs, target: OpenGraph | OpenFlow, admission: Admission) -> None:
+    def __init__(self, inputs: Inputs, target: OpenGraph | OpenFlow, admission: Admission, dag: object) -> None:
+        self._dag = dag  # It closes once nothing refers to it.
         self._inputs = inputs
         self._target = target
         self._admission = admission
@@ -56,7 +57,7 @@ class Sequence:
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         values = self._inputs.match(args, kwargs)
         request = self._target.new_request()
-        stream = Stream(request)
+        stream = Stream(request, self._dag)
         self._enter(request, values)
         return stream
 
@@ -64,6 +65,10 @@ class Sequence:
         if self._broken or self._ended:
             request.admission = self._admission
             request.fail(ClosedError(_BROKEN if self._broken else "the sequence has ended"))
+            return
+        if self._admission.refuses(hold=self._current is not None):
+            # It does not join the sequence: nothing runs, so the states still agree.
+            self._admission.enter(request, values, hold=True)
             return
         request.sequence = self._number
         request.on_failure = self._break

@@ -17,7 +17,8 @@ class Stream:
     Closing it, dropping it or cancelling a read cancels the request.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, dag: object) -> None:
+        self._dag = dag  # It closes once nothing refers to it.
         self._loop = asyncio.get_running_loop()
         self._request = request
         self._over = False

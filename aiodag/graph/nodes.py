@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiodag.errors import GraphError
+from aiodag.graph.fields import with_plain_defaults
 from aiodag.graph.hints import Hint, TorchTensorType
+from aiodag.graph.misuse import REPR_PREFIX, NotAValueError, Placeholder, open_block
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ class BoundCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     after: list[BoundCall] = field(default_factory=list)
+    returns: int | None = None
+    """The length of the tuple that it must return, for a Ray method with `num_returns`."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,11 @@ class Argument:
     key: int | str | None
 
 
-_open_block: ContextVar[Block | None] = ContextVar("aiodag_block", default=None)
+class NoSuchAttributeError(GraphError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works on a node."""
 
 
-class Node:
+class Node(Placeholder):
     """A value of a request, or the part of it that `_path` leads to.
 
     Attributes are underscored so that none of them hides a keyword such as `inp.source`.
@@ -68,11 +72,11 @@ class Node:
         self._block.hints.append((self._source, Hint(self._path, hint)))
         return self
 
-    def __iter__(self) -> NoReturn:
-        raise GraphError("a node cannot be unpacked or looped over: pick parts with node[0], node['key']")
-
-    def __bool__(self) -> NoReturn:
-        raise GraphError("a node has no value until a request runs: branch inside a method or a flow")
+    def __getattr__(self, name: str) -> Any:
+        raise NoSuchAttributeError(
+            f"a node has no attribute {name!r}, because it has no value until a request runs: "
+            "pick a part with node['key'], or pass the node to a method"
+        )
 
     def __reduce__(self) -> NoReturn:
         raise GraphError("a node can stand only in an argument of bind, or in its lists, tuples and dicts")
@@ -82,6 +86,10 @@ class CallNode(Node):
     """The result of a call."""
 
     _source: BoundCall
+
+    def _may_compare(self, other: object) -> bool:
+        """So that a program can look for a call in its own list of them."""
+        return isinstance(other, CallNode)
 
     def after(self, *others: Node | Whole) -> Self:
         """Make this call wait until `others`, bound earlier, have ended."""
@@ -105,11 +113,11 @@ class InputNode(Node):
         super().__init__(Block(), Argument(None))
 
     def __enter__(self) -> Self:
-        self._token = _open_block.set(self._block)
+        self._token = open_block.set(self._block)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _open_block.reset(self._token)
+        open_block.reset(self._token)
 
     def __getitem__(self, key: int | str) -> Node:
         if not (isinstance(key, str) or (type(key) is int and key >= 0)):
@@ -122,8 +130,8 @@ class InputNode(Node):
         return self[name]
 
 
-@dataclass(frozen=True, eq=False)
-class Whole:
+@dataclass(frozen=True, eq=False, repr=False)
+class Whole(Placeholder):
     """A stream taken as one value. See `whole`."""
 
     node: CallNode
@@ -197,6 +205,8 @@ def _snapshot(value: Any) -> Any:
     """Copy the containers, so that a list that grows after `bind` does not rewire the graph."""
     if isinstance(value, MultiOutputNode):
         return value.outputs
+    if isinstance(value, str) and REPR_PREFIX in value:  # As from f"{node!r}" or str([node]).
+        raise NotAValueError("turned into text")
     if not is_container(value):
         return value
     keys, items = take_apart(value)
@@ -211,14 +221,14 @@ def check_signature(name: str, signature: inspect.Signature, args: Any, kwargs: 
 
 
 def bind_call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallNode:
-    block = _open_block.get()
+    block = open_block.get()
     if block is None:
         raise GraphError(f"{method} was bound outside a graph: bind it in `with aiodag.InputNode() as inp:`")
     return add_call(block, method, args, kwargs)
 
 
 def add_call(block: Block, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallNode:
-    check_signature(str(method), method.signature, args, kwargs)
+    check_signature(str(method), with_plain_defaults(method.signature), args, kwargs)
     if any(node._block is not block for node in nodes_in((args, kwargs))):
         raise GraphError(f"{method} was bound to a node from another `with` block; a flow joins graphs")
     call = BoundCall(len(block.calls) + 1, method, _snapshot(args), _snapshot(kwargs))

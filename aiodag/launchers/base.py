@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import logging
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiodag.channels.polling import configured_window
+from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
+from aiodag.launchers.environment import Environment
 from aiodag.logs import configured_format, configured_level
 
 LOOPBACK = "127.0.0.1"
@@ -25,6 +29,19 @@ class Seat:
     replica: int
     partings: int = 0
     """How often it has been restarted because it could not reach another."""
+    blueprint: bytes | None = field(default=None, repr=False)
+    """The class and the constructor's arguments, pickled before the first start. None if no worker is sent them."""
+
+
+class GoneForGoodError(GraphError):
+    """No later try to start this actor can succeed."""
+
+
+def warn_of_ray_options(seats: Sequence[Seat], launcher: str) -> None:
+    for actor in dict.fromkeys(seat.actor for seat in seats):
+        if options := actor._options.ray_options:
+            message = 'the %s launcher ignores these ray_options of %s: %s. They need launcher="ray"'
+            logging.getLogger("aiodag").warning(message, launcher, actor, ", ".join(options))
 
 
 class Process(abc.ABC):
@@ -47,6 +64,9 @@ class Process(abc.ABC):
     async def kill(self) -> None:
         """End it if it still runs, and free all that it held."""
 
+    def watch(self, on_exit: Callable[[], None]) -> None:  # noqa: B027
+        """Call `on_exit` when it ends. Its closed socket says so too, unless a child of it holds that open."""
+
     async def wait(self, timeout: float) -> str | None:
         """`exit_reason`, as soon as there is one."""
         deadline = asyncio.get_running_loop().time() + timeout
@@ -62,6 +82,10 @@ class Launcher(abc.ABC):
     def __init__(self) -> None:
         self.poll_window = configured_window()
         self._log_settings = {"log_format": configured_format(), "log_level": configured_level()}
+        self._environments: weakref.WeakKeyDictionary[Seat, Environment] = weakref.WeakKeyDictionary()
+
+    async def _read_environment(self, seats: Sequence[Seat]) -> None:
+        self._environments.update(dict.fromkeys(seats, await asyncio.to_thread(Environment.current)))
 
     def _settings(self, seat: Seat, has_gpu: bool) -> dict[str, Any]:
         """The keywords of `run_worker`."""
@@ -73,7 +97,7 @@ class Launcher(abc.ABC):
             "has_gpu": has_gpu,
         }
 
-    def needs_blueprint(self, seat: Seat) -> bool:
+    def needs_blueprint(self, actor: Actor) -> bool:
         """Whether the worker must be sent the class and its constructor's arguments."""
         return not self.shares_memory
 

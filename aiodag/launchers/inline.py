@@ -1,28 +1,30 @@
 """Actors as objects in this process. Each has a thread and a loop, so that it behaves as it would elsewhere."""
 
+import copy
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
-
-import uvloop
+from typing import Any
 
 from aiodag.errors import GraphError
-from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Process, Seat
+from aiodag.graph.actors import Actor, Blueprint
+from aiodag.launchers.base import Launcher, Process, Seat, warn_of_ray_options
+from aiodag.worker.actor_loop import run_actor_loop
 from aiodag.worker.worker import Worker
 
 
 class InlineProcess(Process):
-    def __init__(self, actor: Actor, name: str) -> None:
+    def __init__(self, actor: Actor, name: str, blueprint: Blueprint) -> None:
         self.socket, theirs = socket.socketpair()
         torch = sys.modules.get("torch")
         has_gpu = bool(actor._options.num_gpus and torch and torch.cuda.is_available())
 
         async def serve() -> None:
-            await Worker(theirs, poll_window=0, has_gpu=has_gpu, blueprint=actor._blueprint).serve()
+            await Worker(theirs, poll_window=0, has_gpu=has_gpu, blueprint=blueprint).serve()
 
-        self._thread = threading.Thread(target=lambda: uvloop.run(serve()), name=f"aiodag {name}", daemon=True)
+        self._thread = threading.Thread(target=lambda: run_actor_loop(serve()), name=f"aiodag {name}", daemon=True)
         self._thread.start()
 
     def exit_reason(self) -> str | None:
@@ -38,6 +40,9 @@ class InlineLauncher(Launcher):
 
     def __init__(self) -> None:
         self.poll_window = 0  # Polling would only keep the GIL from the actors.
+        self._originals: weakref.WeakKeyDictionary[Seat, Blueprint] = weakref.WeakKeyDictionary()
+        """Copies of the constructors' arguments, from before their first start."""
+        self._restarted: weakref.WeakSet[Seat] = weakref.WeakSet()
 
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
         """Resources are ignored."""
@@ -47,6 +52,25 @@ class InlineLauncher(Launcher):
                     f"{seat.actor} has ranks, and torch.distributed has one default group per process: "
                     'use launcher="local"'
                 )
+        if is_restart:
+            self._restarted.update(seats)
+        else:
+            warn_of_ray_options(seats, "inline")
+            copies = {actor: _copied(actor._blueprint) for actor in {seat.actor for seat in seats}}
+            self._originals.update({seat: copies[seat.actor] for seat in seats})
 
     async def start(self, seat: Seat) -> Process:
-        return InlineProcess(seat.actor, seat.name)
+        """The first start gets the caller's own objects, so that a test can hand an actor a mock and look at it."""
+        blueprint = _copied(self._originals[seat]) if seat in self._restarted else seat.actor._blueprint
+        return InlineProcess(seat.actor, seat.name, blueprint)
+
+
+def _copied(blueprint: Blueprint) -> Blueprint:
+    def copy_of(value: Any) -> Any:
+        try:
+            return copy.deepcopy(value)
+        except Exception:  # A lock or a connection, say, which only this launcher can pass at all.
+            return value
+
+    kwargs = {name: copy_of(value) for name, value in blueprint.kwargs.items()}
+    return Blueprint(blueprint.cls, tuple(map(copy_of, blueprint.args)), kwargs)

@@ -1,20 +1,26 @@
 """Actors as processes that descend from this one."""
 
+import asyncio
 import contextlib
-import json
+import dataclasses
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiodag.channels.sockets import keep_private
 from aiodag.launchers import gpus
-from aiodag.launchers.base import Launcher, Process, Seat
+from aiodag.launchers.base import Launcher, Process, Seat, warn_of_ray_options
+from aiodag.launchers.environment import Environment, import_path
 from aiodag.launchers.nursery import DESCRIPTORS
+from aiodag.launchers.reaper import signal_group
+
+_EXIT_SECONDS = 30
 
 _gpus_in_use: dict[Process, gpus.Shares] = {}
 
@@ -29,7 +35,7 @@ class Nursery:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "aiodag.launchers", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(import_path())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C then reaches only the caller, which decides how its actors stop. Not a new session:
@@ -52,22 +58,17 @@ class Nursery:
             self._process.wait()
 
 
-def _import_path() -> list[str]:
-    return [os.path.abspath(each) for each in sys.path]
-
-
 class LocalProcess(Process):
-    def __init__(self, nursery: Nursery, shares: gpus.Shares, settings: dict[str, Any]) -> None:
-        order = {
-            "environment": os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(shares)} if shares else {}),
-            "folder": os.getcwd(),
-            "path": _import_path(),
-            "settings": settings,
-        }
+    def __init__(
+        self, nursery: Nursery, shares: gpus.Shares, environment: Environment, settings: dict[str, Any]
+    ) -> None:
+        if shares:
+            variables = environment.variables | {"CUDA_VISIBLE_DEVICES": ",".join(shares)}
+            environment = dataclasses.replace(environment, variables=variables)
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
             on_failure.callback(nursery.close_if_unused)
-            file = childs_ends.enter_context(tempfile.TemporaryFile("w+"))
-            json.dump(order, file)
+            file = childs_ends.enter_context(tempfile.TemporaryFile())
+            pickle.dump((environment, settings), file)
             file.seek(0)
             descriptors, ends = {"order": file.fileno(), "stdout": 1, "stderr": 2}, []
             for name in ("link", "lifeline", "report"):
@@ -100,16 +101,33 @@ class LocalProcess(Process):
         known = {each.value: each.name for each in signal.Signals}
         return f"its process was killed by {known.get(-status, f'signal {-status}')}"
 
+    def watch(self, on_exit: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_report() -> None:
+            numbers, is_complete = self._read_report()
+            if is_complete or len(numbers) == 2:
+                loop.remove_reader(self._report.fileno())
+            if len(numbers) == 2:  # Otherwise it is the nursery that has died, which an actor survives.
+                on_exit()
+
+        loop.add_reader(self._report.fileno(), on_report)
+
     async def kill(self) -> None:
-        # The whole group, so that what the actor started goes with it. One that is not born yet finds its lifeline cut.
-        for pid in self._read_report()[0][:1]:
+        asyncio.get_running_loop().remove_reader(self._report.fileno())
+        if len(numbers := self._read_report()[0]) == 1:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)
-        self._lifeline.close()
+                os.kill(numbers[0], signal.SIGKILL)
+        self._lifeline.close()  # One that is not born yet finds it cut.
         _gpus_in_use.pop(self, None)
         try:
-            await self.wait(30)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_EXIT_SECONDS):
+                    while not self._read_report()[1]:  # The reaper ends what the actor had started.
+                        await asyncio.sleep(0.002)
         finally:
+            for pid in self._read_report()[0][:1]:
+                signal_group(pid, signal.SIGKILL)  # In case the reaper could not.
             self._report.close()
             self._nursery.children -= 1
             self._nursery.close_if_unused()
@@ -122,6 +140,9 @@ class LocalLauncher(Launcher):
         self._shares: dict[Seat, gpus.Shares] = {}
 
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
+        if not is_restart:
+            warn_of_ray_options(seats, "local")
+            await self._read_environment(seats)
         if wanted := {seat: seat.actor._options.num_gpus for seat in seats if seat.actor._options.num_gpus}:
             taken = [*_gpus_in_use.values(), *self._shares.values()]
             self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})
@@ -134,4 +155,4 @@ class LocalLauncher(Launcher):
         if self._nursery is None or not self._nursery.is_open:
             self._nursery = Nursery()
         shares = self._shares.pop(seat, {})
-        return LocalProcess(self._nursery, shares, self._settings(seat, bool(shares)))
+        return LocalProcess(self._nursery, shares, self._environments[seat], self._settings(seat, bool(shares)))

@@ -9,25 +9,27 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
+import pickle
 import select
 import signal
 import socket
 import sys
 import threading
-from typing import Any
 
 from aiodag.channels.sockets import keep_private
+from aiodag.launchers import signals
+from aiodag.launchers.modules import Shipped
+from aiodag.launchers.reaper import Reaper
 from aiodag.worker.process import run_worker
 
 DESCRIPTORS = ("order", "report", "link", "lifeline", "stdout", "stderr")
-"""What comes with each request. `order` is a file of JSON, and `report` gets two lines: the pid and the exit status."""
+"""What comes with each request. `order` is a file with the pickled Environment and settings."""
 
 
 def serve(requests: socket.socket) -> dict[str, int] | None:
-    """Returns in each child, with its descriptors, and in the nursery once the caller is done with it."""
-    reports: dict[int, int] = {}
+    """Returns in each child, with its descriptors, and in the nursery once the caller and all actors are gone."""
+    reaper = Reaper()
     deaths, alarm = socket.socketpair()
     alarm.setblocking(False)
     signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
@@ -35,58 +37,59 @@ def serve(requests: socket.socket) -> dict[str, int] | None:
     stirring = select.poll()
     for each in (requests, deaths):
         stirring.register(each, select.POLLIN)
+    has_caller = True
     with requests, deaths, alarm:
-        while True:
-            if deaths.fileno() in dict(stirring.poll()):
+        while has_caller or reaper.reports:
+            ready = dict(stirring.poll(reaper.patience))
+            if deaths.fileno() in ready:
                 deaths.recv(4096)
-                _reap(reports)
+            reaper.reap()
+            if requests.fileno() not in ready:
                 continue
             if not (received := socket.recv_fds(requests, 1, len(DESCRIPTORS))[1]):
-                return None
-            descriptors = dict(zip(DESCRIPTORS, received, strict=True))
-            report = descriptors.pop("report")
-            if not (pid := os.fork()):
-                signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for other in (report, *reports.values()):
-                    os.close(other)
-                os.setpgid(0, 0)
+                has_caller = False
+                stirring.unregister(requests)
+            elif descriptors := _fork(dict(zip(DESCRIPTORS, received, strict=True)), reaper):
                 return descriptors
-            with contextlib.suppress(OSError):  # Here too, so that the group exists once its number is known.
-                os.setpgid(pid, pid)
-            reports[pid] = report
-            _write(report, pid)
-            for descriptor in descriptors.values():
-                os.close(descriptor)
+    return None
 
 
-def _reap(reports: dict[int, int]) -> None:
-    while reports and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        _write(report := reports.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
-        os.close(report)
-
-
-def _write(report: int, number: int) -> None:
-    with contextlib.suppress(OSError):
-        os.write(report, b"%d\n" % number)
+def _fork(descriptors: dict[str, int], reaper: Reaper) -> dict[str, int] | None:
+    report = descriptors.pop("report")
+    if not (pid := os.fork()):
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in (report, *reaper.reports.values()):
+            os.close(other)
+        os.setpgid(0, 0)
+        return descriptors
+    with contextlib.suppress(OSError):  # Here too, so that the group exists once its number is known.
+        os.setpgid(pid, pid)
+    reaper.add(pid, report)
+    for descriptor in descriptors.values():
+        os.close(descriptor)
+    return None
 
 
 def become_actor(descriptors: dict[str, int]) -> None:
-    """Takes on what a process started by the caller just now would have inherited."""
+    """Takes on what a process started by the caller would have inherited, when the actor was first started."""
     lifeline = keep_private(socket.socket(fileno=descriptors["lifeline"]))
     _die_with_caller(lifeline)
+    signals.restore_in_forked_children()
     for number, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(descriptors[name], number)
         os.close(descriptors[name])
     with open(descriptors["order"], "rb") as file:
-        order: dict[str, Any] = json.load(file)
+        environment, settings = pickle.load(file)
     os.environ.clear()
-    os.environ.update(order["environment"])
-    os.chdir(order["folder"])
-    sys.path[:] = order["path"]
+    os.environ.update(environment.variables)
+    with contextlib.suppress(OSError):  # A newer release may have replaced it.
+        os.chdir(environment.folder)
+    sys.path[:] = environment.import_path
+    sys.meta_path.insert(0, Shipped(environment.sources))
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as shown_by_top:
-        shown_by_top.write(order["settings"]["name"])
-    run_worker(socket.socket(fileno=descriptors["link"]), **order["settings"])
+        shown_by_top.write(settings["name"])
+    run_worker(socket.socket(fileno=descriptors["link"]), **settings)
     lifeline.detach()  # It guards this process to its very end.
 
 
@@ -94,16 +97,16 @@ def _die_with_caller(lifeline: socket.socket) -> None:
     """Nothing is ever sent on `lifeline`, so it stirs only when the caller's end closes."""
     if sys.platform == "linux":
         # The kernel does it, because a method that holds the GIL would keep a thread from acting.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         if _has_stirred(lifeline):
-            os.killpg(0, signal.SIGKILL)
+            signal.raise_signal(signal.SIGKILL)
     else:
 
         def watch() -> None:
             lifeline.recv(1)
-            os.killpg(0, signal.SIGKILL)
+            signal.raise_signal(signal.SIGKILL)
 
         threading.Thread(target=watch, daemon=True).start()
 
@@ -115,5 +118,6 @@ def _has_stirred(lifeline: socket.socket) -> bool:
 
 
 def main() -> None:
+    signals.ignore_stop_signals()
     if descriptors := serve(socket.socket(fileno=int(sys.argv.pop()))):
         become_actor(descriptors)

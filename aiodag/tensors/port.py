@@ -21,7 +21,7 @@ import torch
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize
 from aiodag.channels.link import Link
-from aiodag.channels.tensors import check_storage, dtype_name, is_dense
+from aiodag.channels.tensors import dtype_name, is_dense, readable
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import Call, Program
 from aiodag.errors import CollectiveError
@@ -110,7 +110,7 @@ class Port:
                     else type(value).__name__
                 )
                 raise CollectiveError(f"{call.name} takes a dense tensor, but got {found}")
-            check_storage(value)
+            value = readable(value)
             offer = (tuple(value.shape), dtype_name(value.dtype), value.device.type)
             lane = lane_for(value.device.type)
             tensor, mark = lane.room_for(value).copy_(value.detach()), lane.mark()

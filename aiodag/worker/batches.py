@@ -4,17 +4,20 @@ Invariants:
 - A call starts, for the bind order, when its batch does.
 - Every entry that is taken gets one outcome, whatever the method, the cost function or the other entries do.
 - A batcher runs one batch at a time, so that calls gather while an `async def` waits.
+- Every try of a call sees its arguments as they were before the first.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sized
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from aiodag.channels.values import Packer, Payload, unpack
 from aiodag.errors import NodeError
 from aiodag.worker.runs import Run
 from aiodag.worker.steps import Step
@@ -41,6 +44,15 @@ class Entry:
     @property
     def is_wanted(self) -> bool:
         return not (self.run.aborted or (self.future is not None and self.future.done()))
+
+    def exposed(self) -> tuple[Any, dict[int, Any]]:
+        """What the method can change: its arguments, and the same objects in the slots that later calls read."""
+        values = self.run.values
+        return self.arguments, {slot: values[slot] for slot in self.step.call.slots if slot in values}
+
+    def restore(self, arguments: Any, values: dict[int, Any]) -> None:
+        self.arguments = arguments
+        self.run.values.update({slot: value for slot, value in values.items() if slot in self.run.values})
 
     def cancel(self) -> None:
         if self.on_cancel is not None:
@@ -79,6 +91,7 @@ class Batcher:
         self._options = step.call.batching
         self._waiting: deque[Entry] = deque()
         self._is_due = False
+        self._packer = Packer(is_carried=lambda _: True)  # So that tensors are copied on their own device.
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, entry: Entry) -> None:
@@ -100,12 +113,13 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
+                    snapshot = self._snapshot(attempt)
                     started = self._note_start(attempt)
                     try:
                         with named_after([entry.run for entry in attempt]):
                             outcomes = self._outcomes(attempt, self._invoke(attempt))
                     except BaseException as error:
-                        outcomes = self._blame(attempt, error, attempts)
+                        outcomes = self._blame(attempt, error, snapshot, attempts)
                     self._settle(attempt, outcomes, started)
         finally:
             self._end(batch)
@@ -126,12 +140,13 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
+                    snapshot = self._snapshot(attempt)
                     started = self._note_start(attempt)
                     try:
                         with named_after([entry.run for entry in attempt]):
                             outcomes = self._outcomes(attempt, await self._invoke(attempt))
                     except BaseException as error:
-                        outcomes = self._blame(attempt, error, attempts)
+                        outcomes = self._blame(attempt, error, snapshot, attempts)
                     self._settle(attempt, outcomes, started)
                     attempt = []
         finally:
@@ -242,11 +257,27 @@ class Batcher:
             NodeError(f"{self._name} must give a list of {len(attempt)} results for its batch, but gave {found}")
         ] * len(attempt)
 
-    def _blame(self, attempt: list[Entry], error: BaseException, attempts: deque[list[Entry]]) -> list[Any]:
-        """The outcomes if the method raised; none if the entries are to be tried one by one."""
+    def _snapshot(self, attempt: list[Entry]) -> Payload | None:
+        """The arguments, before the method can change them. None if the entries cannot be tried again."""
         if len(attempt) == 1 or any(entry.step.call.states for entry in attempt):
+            return None
+        try:
+            return self._packer.snapshot([entry.exposed() for entry in attempt])
+        except Exception:  # Only a value that came by reference can fail to pickle.
+            return None
+
+    def _blame(
+        self, attempt: list[Entry], error: BaseException, snapshot: Payload | None, attempts: deque[list[Entry]]
+    ) -> list[Any]:
+        """The outcomes if the method raised; none if the entries are to be tried one by one."""
+        originals = None
+        with contextlib.suppress(Exception):
+            originals = snapshot and unpack(snapshot)
+        if not originals:
             return [error] * len(attempt)
-        attempts.extend([entry] for entry in attempt)
+        for entry, original in zip(attempt, originals, strict=True):
+            entry.restore(*original)
+            attempts.append([entry])
         self._scheduler.look_for_cancellations(perf_counter())
         return []
 

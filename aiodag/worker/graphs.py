@@ -26,6 +26,7 @@ from aiodag.channels.link import Link
 from aiodag.channels.values import Payload, size_of, unpack
 from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, INPUT, Call, Program
+from aiodag.graph.fields import Factory
 from aiodag.graph.skipping import SKIP, first_not_skipped
 from aiodag.worker.barriers import Arrivals, current_call
 from aiodag.worker.ranks import Host
@@ -242,7 +243,7 @@ class InstalledGraph:
     def prepare(self, run: Run, step: Step) -> None:
         """Fill the slots that hold states and copies of constants. This may run users' code."""
         for slot, constant in step.fresh_constants.items():
-            run.values[slot] = self._packer.copy(constant)
+            run.values[slot] = constant.make() if type(constant) is Factory else self._packer.copy(constant)
         for slot, factory in step.call.states.items():
             assert self.program.sequence_slot is not None
             owner = run.values[self.program.sequence_slot] or run.request
@@ -250,8 +251,8 @@ class InstalledGraph:
 
     def emit(self, run: Run, step: Step, result: Any) -> None:
         """Pass on the result of a call that has ended. Raises if a part cannot be picked or packed."""
-        if step.hints and not step.call.streams:
-            step.check_hints(result)
+        if step.is_checked and not step.call.streams:
+            step.check(result)
         for outlet in step.outlets:
             parts = outlet.pick(result)
             if outlet.by_reference:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from aiodag.graph.functions import Kind, kind_of
+from aiodag.worker.actor_loop import call_outside_loop
 from aiodag.worker.loops import run_on
 from aiodag.worker.ranks import Host
 
@@ -33,13 +34,8 @@ class Guest(Host):
 
 def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The worker's loop is hidden, because code that was written for a plain thread may call `asyncio.run`."""
-    loop = asyncio._get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        with _one_at_a_time:
-            return method(*args, **kwargs)
-    finally:
-        asyncio._set_running_loop(loop)
+    with _one_at_a_time:
+        return call_outside_loop(method, *args, **kwargs)
 
 
 def _generate(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -4,8 +4,7 @@ import os
 import socket
 import sys
 
-import uvloop
-
+from aiodag.worker.actor_loop import run_actor_loop
 from aiodag.worker.output import label_output
 from aiodag.worker.worker import Worker
 
@@ -25,4 +24,4 @@ def run_worker(
     async def serve() -> None:
         await Worker(sock, poll_window=poll_window, has_gpu=has_gpu).serve()
 
-    uvloop.run(serve())
+    run_actor_loop(serve())

@@ -19,10 +19,13 @@ from aiodag.channels import frames
 from aiodag.channels.link import packet, read_frames
 from aiodag.channels.sockets import keep_private
 from aiodag.graph.functions import Kind
+from aiodag.worker.prometheus import collect_metrics
 
 if TYPE_CHECKING:
     from aiodag.worker.graphs import InstalledGraph
     from aiodag.worker.scheduler import Scheduler
+
+_COLLECT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,28 @@ class Reporter:
         self._socket = keep_private(sock)
         self._graphs = graphs
         self._lock = threading.Lock()
+        self._collecting = threading.Lock()
         self._scheduler = scheduler
         self._thread = threading.Thread(target=self._serve, name="aiodag reporter", daemon=True)
         self._thread.start()
 
     def _serve(self) -> None:
-        for _, number, _, member, payload in read_frames(self._socket):
+        for kind, number, question, member, payload in read_frames(self._socket):
+            if kind == frames.METRICS:
+                # A collector is the user's code, which must not hold up the answers that `call_timeout` relies on.
+                threading.Thread(target=self._tell_metrics, args=(question,), daemon=True).start()
+                continue
             progress = self._progress(self._graphs.get(number), pickle.loads(payload))
             busy = self._scheduler.timesheet.busy_until_now()
             self.tell([(frames.PROGRESS, number, 0, member, pickle.dumps(progress)), (frames.FIGURES, 0, 0, 0, busy)])
+
+    def _tell_metrics(self, question: int) -> None:
+        # With a time limit, or a collector that is stuck would gain a thread with each scrape.
+        if self._collecting.acquire(timeout=_COLLECT_SECONDS):
+            try:
+                self.tell([(frames.REPLY, 0, question, 0, pickle.dumps(collect_metrics()))])
+            finally:
+                self._collecting.release()
 
     def tell(self, news: list[frames.Frame]) -> None:
         with self._lock, contextlib.suppress(OSError):

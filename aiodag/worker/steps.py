@@ -63,6 +63,7 @@ class Step:
         """Constants that a method could change, so that each request needs its own copy."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
         self.hints = [hint for hint in call.hints if hint.checks]
+        self.is_checked = bool(self.hints or call.returns)
         self.outlets: list[Outlet] = []
         self.stream_outlets: list[Outlet] = []
         self.last_uses: tuple[int, ...] = ()
@@ -101,15 +102,20 @@ class Step:
         self.calls, self.errors, self.seconds, self.wait_seconds, self.batches = 0, 0, 0.0, 0.0, 0
         return figures
 
-    def check_hints(self, value: Any) -> None:
+    def check(self, value: Any) -> None:
+        if (count := self.call.returns) and value is not SKIP:
+            if not isinstance(value, tuple | list):
+                raise NodeError(f"{self.call.name} has num_returns={count}, but returned {type(value).__name__}")
+            if len(value) != count:
+                raise NodeError(f"{self.call.name} has num_returns={count}, but returned {len(value)} values")
         for hint in self.hints:
             if mismatch := hint.mismatch(value):
                 raise NodeError(f"{self.call.name} gave {mismatch}")
 
     def capture_item(self, item: Any, for_later: bool = False) -> list[Any]:
         """What to put on each stream outlet: the parts, packed if they leave this actor."""
-        if self.hints:
-            self.check_hints(item)
+        if self.is_checked:
+            self.check(item)
         captured = []
         for outlet in self.stream_outlets:
             parts = outlet.pick(item)

@@ -167,11 +167,14 @@ class Worker:
                     await self._courier.wait_for_ports()
 
     def on_frame(self, link: Link, kind: int, graph: int, request: int, edge: int, payload: Any) -> None:
-        if kind < frames.BUILD:
+        if kind < frames.GONE:
             if installed := self._graphs.get(graph):
                 if self._figures_timer is None:
                     self._send_figures_later()
                 installed.on_frame(link, kind, request, edge, payload)
+        elif kind == frames.GONE:
+            if peer := self._peers.get(edge):
+                peer.shut_down()
         elif kind == frames.BUILD:
             self._build.set_result((request, unpack(payload)))
         elif kind == frames.WIRE:
@@ -239,7 +242,8 @@ class Worker:
         try:
             if number in self._forming:
                 self._forming[number] = asyncio.current_task()
-                program, placement = unpack(payload)
+                packed_program, placement = unpack(payload)
+                program = unpack(packed_program)
                 for group in placement.groups:
                     if group.places[0] == program.place:
                         sockets.append(await self._switchboard.take(group.ticket))

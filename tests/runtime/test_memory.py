@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import re
+from collections import Counter
+from pathlib import Path
 
 import numpy
 import pytest
@@ -10,19 +13,16 @@ import aiodag
 from tests.support import until
 
 MB = 1 << 20
+SEGMENT = re.compile(r"(\d+) +/memfd:aiodag.*?\nRss: +(\d+)", re.DOTALL)
 
 
 def shared_bytes(dag):
     """The memory that the segments of the caller and the actors really hold."""
-    segments = {}
+    segments = Counter()
     for pid in {os.getpid(), *(actor.pid for actor in dag.stats().actors.values())}:
-        for entry in os.scandir(f"/proc/{pid}/fd"):
-            try:
-                if "memfd:aiodag" in os.readlink(entry):
-                    segments[entry.stat().st_ino] = entry.stat().st_blocks * 512
-            except FileNotFoundError:
-                continue
-    return sum(segments.values())
+        for inode, kilobytes in SEGMENT.findall(Path(f"/proc/{pid}/smaps").read_text()):
+            segments[inode] = max(segments[inode], int(kilobytes) << 10)  # The sender has touched every page.
+    return segments.total()
 
 
 @pytest.fixture

@@ -92,22 +92,3 @@ async def test_requests_queue_for_a_restart_and_fail_once_there_are_none_left():
         results = await asyncio.gather(*map(dag.execute, [os._exit, str, os._exit, str]), return_exceptions=True)
         assert [type(each) for each in results] == [aiodag.ActorDiedError, str, *[aiodag.ActorDiedError] * 2]
         assert not dag.stats().ready
-
-
-async def test_an_actor_that_cannot_start_again_is_given_up(journal):
-    @aiodag.actor
-    class Once(Kit):
-        def __init__(self):
-            journal.write("start")
-            if len(journal.entries) > 1:
-                raise OSError("the weights are gone")
-
-    with aiodag.InputNode() as inp:
-        graph = Once.bind().apply.bind(inp, 1)
-    async with aiodag.compile(graph, launcher="local") as dag:
-        with pytest.raises(aiodag.ActorDiedError, match="exited with status 1"):
-            await dag.execute(os._exit)
-        assert not dag.stats().ready
-        with pytest.raises(aiodag.ActorDiedError, match="failed to restart: OSError: the weights are gone"):
-            await dag.execute(str)
-    assert len(journal.entries) == 6

@@ -151,16 +151,10 @@ async def test_an_error_keeps_its_type_names_its_node_and_cancels_the_rest(kits,
     assert "in refuse" in "".join(traceback.format_exception(caught.value.__cause__))
 
 
-class NeedsTwo(Exception):
-    def __init__(self, first, second):
-        super().__init__(f"{first} and {second}")
-
-
 @pytest.mark.parametrize(
     ("make", "text"),
     [
         (lambda: ValueError(threading.Lock()), "ValueError"),
-        (lambda: NeedsTwo(1, 2), "NeedsTwo: 1 and 2"),
         (StopIteration, "StopIteration"),
         (asyncio.CancelledError, "CancelledError"),
         (SystemExit, "SystemExit"),

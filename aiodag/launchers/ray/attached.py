@@ -20,6 +20,7 @@ from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, ActorOptions, Blueprint, Method, NoSuchMethodError
 from aiodag.graph.batching import Batching, batching_of
 from aiodag.graph.functions import Kind, kind_of, resolve_annotation
+from aiodag.launchers.ray.exit_watcher import watching_exit
 from aiodag.launchers.ray.host import Whereabouts, admit_caller, open_door
 from aiodag.worker.guests import Guest
 from aiodag.worker.worker import Worker
@@ -126,7 +127,8 @@ def _start_thread(instance: Any, callers_node: str | None, poll_window: float, h
     door, whereabouts = open_door(callers_node)
 
     async def serve(sock: Any) -> None:
-        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, _loop_of)).serve()
+        with watching_exit(sock):
+            await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, _loop_of)).serve()
 
     threading.Thread(target=lambda: uvloop.run(serve(admit_caller(door))), name="aiodag worker", daemon=True).start()
     return whereabouts

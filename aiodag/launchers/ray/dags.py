@@ -29,6 +29,7 @@ def convert(output: Any) -> Any:
     nodes = _connected(output)
     if sum(isinstance(node, ray.dag.InputNode) for node in nodes) > 1:
         raise GraphError("the Ray graph has more than one InputNode")
+    _refuse_mixed_inputs(nodes)
     calls = [node for node in nodes if isinstance(node, ray.dag.ClassMethodNode) and node.is_class_method_call]
     with InputNode() as inp:
         converter = _Converter(inp)
@@ -59,6 +60,16 @@ def _connected(output: Any) -> list[Any]:
                 found[other] = None
                 waiting.append(other)
     return list(found)
+
+
+def _refuse_mixed_inputs(nodes: list[Any]) -> None:
+    """Ray would take `inp[0]` or `inp.name` for a part of `inp`, or refuse the graph. Here they are arguments."""
+    import ray.dag
+
+    readers = [node for node in nodes if not isinstance(node, ray.dag.InputAttributeNode)]
+    kinds = {type(each) for node in readers for each in node._upstream_nodes}
+    if {ray.dag.InputNode, ray.dag.InputAttributeNode} <= kinds:
+        raise GraphError("the Ray graph uses both `inp` itself and `inp[...]` or `inp.name`: use one or the other")
 
 
 def _in_bind_order(calls: list[Any]) -> Iterable[Unit]:
@@ -101,7 +112,12 @@ class _Converter:
         method = getattr(attach(call._get_actor_handle()), call.get_method_name())
         if group := call.get_options().get("concurrency_group"):
             raise GraphError(f"{method} is bound with concurrency_group={group!r}, which has no equivalent")
-        self._results[call] = method.bind(*self.value(tuple(call.get_args())), **self.value(call.get_kwargs()))
+        node = method.bind(*self.value(tuple(call.get_args())), **self.value(call.get_kwargs()))
+        if isinstance(count := call.get_options().get("num_returns"), int) and count > 1:
+            if method.kind.yields:
+                raise GraphError(f"{method} is a generator with num_returns={count}, which has no equivalent")
+            node._source.returns = count
+        self._results[call] = node
 
     def _bind_collective(self, operation: Any, calls: Unit) -> None:
         _refuse_communicator(operation.type_hint, calls[0])
@@ -126,6 +142,7 @@ class _Converter:
         if isinstance(value, ray.ObjectRef):
             raise GraphError("an ObjectRef is bound as an argument, which has no equivalent: bind its value")
         if not is_ray_graph(value):
+            _refuse_hidden_nodes(value)
             return value
         if isinstance(value, ray.dag.InputNode):
             return _hinted(self._inp, value)
@@ -136,6 +153,19 @@ class _Converter:
         if value.is_class_method_call:
             return _hinted(self._results[value], value)
         return _hinted(self._results[value.class_method_call][value.output_idx], value)
+
+
+def _refuse_hidden_nodes(constant: Any) -> None:
+    """Ray resolves a node inside any object. Here the method would be handed the node itself."""
+    from ray.dag.py_obj_scanner import _PyObjScanner
+
+    scanner = _PyObjScanner()
+    try:
+        if scanner.find_nodes(constant):
+            kind = type(constant).__name__
+            raise GraphError(f"a node is bound inside a {kind}, but it may stand only in lists, tuples and dicts")
+    finally:
+        scanner.clear()
 
 
 def _refuse_communicator(hint: Any, node: Any) -> None:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiodag.channels.doors import Door, Invitation
-from aiodag.launchers.ray.modules import Shipped, Source
+from aiodag.launchers.modules import Shipped, Source
+from aiodag.launchers.ray.exit_watcher import watching_exit
 from aiodag.worker.process import run_worker
 
 HANDSHAKE_SECONDS = 30
@@ -49,4 +50,8 @@ class RayHost:
                 os.chdir(folder)  # So that a relative path means what it does in the caller.
         sys.path += [path for path in import_paths if path not in sys.path]
         sys.meta_path.insert(0, Shipped(modules))
-        run_worker(admit_caller(self._door), **settings)
+        with watching_exit(link := admit_caller(self._door)):
+            run_worker(link, **settings)
+        # Ray is about to kill this process's children, and this one must first remove its shared memory.
+        if tracking := sys.modules.get("multiprocessing.resource_tracker"):
+            tracking._resource_tracker._stop()

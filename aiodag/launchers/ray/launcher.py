@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import os
 import socket
-import sys
 import time
 import uuid
 import weakref
@@ -18,8 +17,8 @@ from typing import Any
 from aiodag.channels.doors import knock
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import Launcher, Process, Seat
-from aiodag.launchers.ray import attached, cluster, modules, placement
+from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Seat
+from aiodag.launchers.ray import attached, cluster, placement
 from aiodag.launchers.ray.host import HANDSHAKE_SECONDS, RayHost, Whereabouts
 from aiodag.launchers.ray.placement import Node, Resources
 
@@ -61,11 +60,9 @@ class RayLauncher(Launcher):
         self._holding: weakref.WeakSet[Seat] = weakref.WeakSet()
         """Those that hold their resources or are about to, which Ray's figures show only later."""
         self._shunned_until: dict[str, float] = {}
-        self._modules: weakref.WeakKeyDictionary[Actor, dict[str, modules.Source]] = weakref.WeakKeyDictionary()
-        """Not read again for a restart, so that replicas do not come to differ."""
 
-    def needs_blueprint(self, seat: Seat) -> bool:
-        return not isinstance(seat.actor, attached.AttachedActor)
+    def needs_blueprint(self, actor: Actor) -> bool:
+        return not isinstance(actor, attached.AttachedActor)
 
     def shun(self, host: str | None, but_not: str | None = None) -> None:
         self._shunned_until.pop(but_not or "", None)
@@ -90,9 +87,7 @@ class RayLauncher(Launcher):
     async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
         self._here = await cluster.connect()
         if not is_restart:
-            self._modules.update(
-                dict.fromkeys((seat.actor for seat in seats), await asyncio.to_thread(modules.collect))
-            )
+            await self._read_environment(seats)
         at_best, now = await self._read_nodes()
         demands = {seat: _demand(seat.actor) for seat in seats if not _places_itself(seat.actor)}
         chosen = placement.choose_nodes(demands, now, dict(self._nodes))
@@ -124,10 +119,11 @@ class RayLauncher(Launcher):
         return process
 
     def _serve(self, host: Any, seat: Seat) -> Any:
+        environment = self._environments[seat]
         return host.serve.remote(
-            [os.path.abspath(each) for each in sys.path],
-            os.getcwd(),
-            self._modules[seat.actor],
+            environment.import_path,
+            environment.folder,
+            environment.sources,
             **self._settings(seat, bool(_ray_options(seat.actor)["num_gpus"])),
         )
 
@@ -160,7 +156,10 @@ class RayLauncher(Launcher):
                     logger.warning("%s waits for Ray: %s", seat.name, obstacle)
             return placing.result()  # type: ignore[no-any-return]
         except ray.exceptions.RayError as error:
-            raise GraphError(f"Ray could not start {seat.name}: {error}") from error
+            # Only Ray can restart an attached actor, and this error says that it will not.
+            is_attached = isinstance(seat.actor, attached.AttachedActor)
+            is_gone = is_attached and isinstance(error, ray.exceptions.ActorDiedError)
+            raise (GoneForGoodError if is_gone else GraphError)(f"Ray could not start {seat.name}: {error}") from error
         finally:
             placing.add_done_callback(lambda done: done.cancelled() or done.exception())
 

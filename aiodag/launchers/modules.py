@@ -1,4 +1,7 @@
-"""Takes the user's own Python modules to hosts that do not have them. Installed packages are not sent."""
+"""Gives actors the user's own modules as they were at the first start, whatever their host's disk holds by then.
+
+Installed packages are not sent.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
 _MOST_BYTES = 32 << 20
@@ -67,7 +70,7 @@ def _package(name: str, folder: Path) -> Iterator[tuple[str, Path]]:
             yield ".".join([name, *path.relative_to(folder).with_suffix("").parts]).removesuffix(".__init__"), path
 
 
-class Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class Shipped(importlib.abc.MetaPathFinder):
     """A file that this host has, with the same text, is used instead, so that data beside it can be found."""
 
     def __init__(self, sources: dict[str, Source]) -> None:
@@ -78,19 +81,27 @@ class Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> importlib.machinery.ModuleSpec | None:
         if (source := self.sources.get(name)) is None:
             return None
-        own = importlib.machinery.PathFinder.find_spec(name, path)
-        if own and (Path(own.origin).read_bytes() if own.origin else b"") == source.text:
-            return own
+        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        own = next(filter(None, others), None)
+        with contextlib.suppress(OSError):
+            if own and (Path(own.origin).read_bytes() if own.origin else b"") == source.text:
+                return own
         folders = [os.path.dirname(source.file)] if source.file.endswith("__init__.py") else None
         return importlib.util.spec_from_file_location(
             name,
             source.file,
-            loader=self,
+            loader=_Loader(name, source),
             submodule_search_locations=(own and own.submodule_search_locations) or folders,
         )
 
-    def exec_module(self, module: ModuleType) -> None:
-        file, text = self.sources[module.__name__]
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, source.file)
+        self._text = source.text
+
+    def get_code(self, fullname: str) -> CodeType:
         # For tracebacks. With no time of change, it is never checked against the disk.
-        linecache.cache[file] = (len(text), None, importlib.util.decode_source(text).splitlines(keepends=True), file)
-        exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+        lines = importlib.util.decode_source(self._text).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self._text), None, lines, self.path)
+        return compile(self._text, self.path, "exec", dont_inherit=True)
