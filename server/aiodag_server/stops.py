@@ -1,11 +1,12 @@
 """Ends a text, which comes in pieces, before the first of some strings."""
 
+import bisect
 from collections.abc import Sequence
 
 
 class StopFilter:
     def __init__(self, stop: str | Sequence[str] | None) -> None:
-        self._stops = [stop] if isinstance(stop, str) else list(stop or ())
+        self._stops = sorted(filter(None, [stop] if isinstance(stop, str) else stop or ()))
         self.held = ""
         """What could still turn out to begin a stop string. It belongs to the text if nothing follows."""
         self.stopped = False
@@ -19,6 +20,10 @@ class StopFilter:
             self.stopped, self.held = True, ""
             return text[: min(found)]
         starts = range(max(0, len(text) - max(map(len, self._stops))), len(text))
-        cut = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        cut = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))
         self.held = text[cut:]
         return text[:cut]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect.bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

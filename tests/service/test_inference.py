@@ -5,6 +5,7 @@ import gzip
 import json
 
 import numpy
+import pydantic
 import pytest
 import torch
 import tritonclient.http as triton
@@ -28,6 +29,45 @@ class Model(Worker):
             yield word + "\n"
 
 
+class Account(pydantic.BaseModel):
+    name: str = pydantic.Field(serialization_alias="userName")
+    password: str = pydantic.Field(exclude=True)
+
+
+RESULTS = {
+    "masked": (numpy.ma.masked_equal([1, 2], 2), "BYTES", [1], ["[1,null]"]),
+    "masked row": ([numpy.ma.masked_equal([1, 2], 2)], "BYTES", [1], ["[1,null]"]),
+    "nothing masked": (numpy.ma.masked_equal([1, 2], 3), "INT64", [2], [1, 2]),
+    "no common integer": ([2**63, -1], "BYTES", [2], [str(2**63), "-1"]),
+    "unsigned": ([2**63, 1], "UINT64", [2], [2**63, 1]),
+    "beyond a float": ([2**53 + 1, 0.5], "BYTES", [2], [str(2**53 + 1), "0.5"]),
+    "rows beyond a float": ([numpy.array([2**53 + 1]), numpy.ones(1)], "BYTES", [2], [f"[{2**53 + 1}]", "[1.0]"]),
+    "mixed rows": ([numpy.array([1]), [0.5]], "FP64", [2, 1], [1, 0.5]),
+    "ragged": ([[1], [2, 3]], "BYTES", [2], ["[1]", "[2,3]"]),
+    "texts": (numpy.array([["a"], ["é"]]), "BYTES", [2, 1], ["a", "é"]),
+    "sparse": (torch.eye(2).to_sparse(), "FP32", [2, 2], [1, 0, 0, 1]),
+    "not a number": ([float("nan")], "FP64", [1], [None]),
+}
+
+
+@aiodag.flow
+async def result(name: str):
+    return {"infinite": [-numpy.inf], "account": Account(name="ann", password="secret")}.get(name) or RESULTS[name][0]
+
+
+@aiodag.flow
+async def replay(prompt: str, items: list):
+    for item in items:
+        yield item
+    while prompt == "for ever":
+        yield {"text_output": "a" * 10_000}
+
+
+@aiodag.flow
+async def table(rows: list[list[str]]):
+    return rows
+
+
 @pytest.fixture(scope="module")
 async def server():
     model = Model.bind()
@@ -35,8 +75,9 @@ async def server():
         mixed = model.mixed.bind(inp.x, inp.names, inp.scale)
     with aiodag.InputNode() as inp:
         words = model.words.bind(inp.prompt, inp.max_tokens)
-    graphs = all_graphs() | {"mixed": mixed, "words": words}
-    async with serving(aiodag_server.create_app(graphs, launcher="local", max_body_bytes=1 << 20)) as served:
+    graphs = all_graphs() | {"mixed": mixed, "words": words, "result": result, "replay": replay, "table": table}
+    limits = {"max_body_bytes": 1 << 20, "max_queued_bytes": 4 << 20}
+    async with serving(aiodag_server.create_app(graphs, launcher="local", **limits)) as served:
         yield served
 
 
@@ -143,6 +184,12 @@ async def test_the_client_gets_errors_and_its_deadline(ask, journal):
         ({"shape": [3], "data": [[1], [2]]}, b"", "a: 2 elements do not fill the shape [3]"),
         ({"shape": [2, 2], "data": [[1, 2, 3], [4]]}, b"", "a: its rows differ"),
         ({"datatype": "FP16", "data": [1e300]}, b"", "a: overflow"),
+        ({"datatype": "FP16", "data": [70_000]}, b"", "a: overflow"),
+        ({"datatype": "FP32", "data": [1e39]}, b"", "a: overflow"),
+        ({"datatype": "BF16", "data": [-3.4e38]}, b"", "a: a number is too large for BF16"),
+        ({"datatype": "UINT8", "data": [-1]}, b"", "a: Python integer -1 out of bounds"),
+        ({"shape": [3, 2], "data": [[1, 2, 3], [4, 5, 6]]}, b"", "nested as [2, 3], but its shape is [3, 2]"),
+        ({"data": [1], "parameters": {"binary_data_size": 1}}, b"2", "both data and"),
         ({"data": [1.5]}, b"", "a: INT8 data cannot hold a float"),
         ({"data": [300]}, b"", "a: Python integer 300 out of bounds"),
         ({"datatype": "FLOAT", "data": [1]}, b"", "'FLOAT' is not a datatype"),
@@ -188,3 +235,73 @@ async def test_generate_and_generate_stream(server):
     assert (await post("generate_stream", text_input="fail"))[0] == 500
     assert await post("generate", max_tokens=1) == (400, [{"error": "text_input: it is required"}])
     assert "unknown argument 'colour'" in (await post("generate", text_input="a", colour=1))[1][0]["error"]
+
+
+@pytest.fixture
+def post(server):
+    async def post(path, **body):
+        async with server[0].post(f"/v2/models/{path}", json=body) as response:
+            return response.status, await response.json()
+
+    return post
+
+
+def text(name, value):
+    return {"name": name, "shape": [1], "datatype": "BYTES", "data": [value]}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+async def test_a_result_keeps_its_values_even_if_no_datatype_holds_them(post, name):
+    (output,) = (await post("result/infer", inputs=[text("name", name)]))[1]["outputs"]
+    assert (output["datatype"], output["shape"], output["data"]) == RESULTS[name][1:]
+
+
+async def test_an_infinity_is_given_only_in_binary(post, ask):
+    status, reply = await post("result/infer", inputs=[text("name", "infinite")])
+    assert (status, "JSON cannot hold its infinite values" in reply["error"]) == (400, True)
+    reply = await ask("infer", "result", [tensor("name", numpy.array(["infinite"], object))])
+    assert reply.as_numpy("output").tolist() == [-numpy.inf]
+
+
+async def test_a_model_gives_the_fields_that_it_serializes(post):
+    assert (await post("result/infer", inputs=[text("name", "account")]))[1]["outputs"] == [text("userName", "ann")]
+
+
+async def test_a_parameter_reaches_the_input_of_its_name_and_none_is_given_twice(post):
+    _, reply = await post("repeat/infer", inputs=[text("text", "ab")], parameters={"times": 3, "other": 1})
+    assert reply["outputs"] == [text("output", "ababab")]
+    for path, body in [
+        ("repeat/infer", {"inputs": [text("text", "a")], "parameters": {"text": "b"}}),
+        ("words/generate", {"text_input": "a", "prompt": "b"}),
+        ("words/generate", {"text_input": "a", "max_tokens": 1, "parameters": {"max_tokens": 2}}),
+    ]:
+        status, reply = await post(path, **body)
+        assert (status, "it is given twice" in reply["error"]) == (400, True)
+
+
+async def test_generate_joins_the_lists_in_a_streams_items(post):
+    items = [{"text_output": "a", "scores": [1]}, {"text_output": None, "scores": [2]}, "b"]
+    _, reply = await post("replay/generate", text_input="", items=items)
+    assert (reply["text_output"], reply["scores"]) == ("ab", [1, 2])
+
+
+async def test_a_stream_with_no_end_cannot_fill_the_memory(post):
+    for status, reply in [
+        await post("replay/generate", text_input="for ever", items=[]),
+        await post("replay/infer", inputs=[text("prompt", "for ever")], parameters={"items": []}),
+    ]:
+        assert (status, f"the limit of {4 << 20} bytes" in reply["error"]) == (429, True)
+
+
+@pytest.mark.parametrize("shape", [(2, 20_000), (20_000, 2)])
+@pytest.mark.parametrize("binary", [True, False], ids=["binary", "json"])
+async def test_a_tensor_that_is_converted_in_steps_stays_whole(ask, shape, binary):
+    array = numpy.arange(40_000).astype(str).astype(object).reshape(shape)
+    outputs = [triton.InferRequestedOutput("output", binary_data=binary)]
+    reply = await ask("infer", "table", [tensor("rows", array, binary)], outputs=outputs)
+    assert reply.as_numpy("output").astype(str).tolist() == array.tolist()
+
+
+async def test_a_tensor_cannot_become_any_number_of_objects(post):
+    status, reply = await post("echo/infer", inputs=[text("a", "") | {"shape": [2**23]}])
+    assert (status, reply["error"]) == (413, f"a: it would become {2**23} Python objects, and the limit is {2**22}")

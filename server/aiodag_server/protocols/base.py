@@ -1,6 +1,10 @@
 """What the protocols' routes have in common."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import dataclasses
+import itertools
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +19,9 @@ from aiodag_server.traffic import Traffic
 
 Body = TypeVar("Body")
 Handler = Callable[[Exchange], Awaitable[Response]]
+
+_ELEMENTS_AT_ONCE = 1 << 14
+"""So many take Python a few milliseconds."""
 
 
 def endpoint(handle: Handler, traffic: Traffic, error_reply: ErrorReply) -> Callable[[Request], Awaitable[Response]]:
@@ -44,8 +51,71 @@ def converted(value: Any, kind: type[Body]) -> Body:
 
 
 def json_object(exchange: Exchange, body: bytes) -> dict[str, Any]:
-    """Without its nulls, which clients send for what is unset."""
     value = exchange.traffic.decoder.decode(body, formats.JSON)
     if not isinstance(value, dict):
         raise Problem(400, f"the body must be a JSON object, not {type(value).__name__}")
-    return {key: each for key, each in value.items() if each is not None}
+    if len(value) > _ELEMENTS_AT_ONCE:
+        raise Problem(400, f"the body has {len(value)} fields, and the limit is {_ELEMENTS_AT_ONCE}")
+    return value
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Clients send them for what is unset."""
+    return {key: each for key, each in fields.items() if each is not None}
+
+
+def as_dict(value: Any) -> Any:
+    """The fields of a dataclass or a pydantic model. Any other value stays as it is."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
+
+
+def merge_fields(merged: dict[str, Any], fields: dict[str, Any]) -> None:
+    """For one reply from a stream's items: lists are joined, and of other values the last counts."""
+    for name, value in fields.items():
+        if isinstance(value, list) and isinstance(merged.get(name), list):
+            merged[name] += value
+        elif value is not None or name not in merged:
+            merged[name] = list(value) if isinstance(value, list) else value
+
+
+async def in_slices(elements: Any, weight: int = 1) -> AsyncIterator[Any]:
+    """Other requests get their turn between the slices. `weight` is how many values each element holds."""
+    size = max(1, _ELEMENTS_AT_ONCE // max(1, weight))
+    for start in range(0, len(elements), size):
+        if start:
+            await asyncio.sleep(0)
+        yield elements[start : start + size]
+
+
+class Gathered:
+    """Counts the items of streams that are kept for one reply, because a stream may have no end."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._size = exchange.held_bytes
+
+    def add(self, item: Any) -> None:
+        self._size += _size_of(item)
+        traffic = self._exchange.traffic
+        try:
+            traffic.hold(self._exchange, self._size)
+        except Problem:
+            limit = traffic.settings.max_queued_bytes
+            detail = f"the items that wait for a stream's end have reached the limit of {limit} bytes: ask for a stream"
+            raise Problem(429, detail, started=True) from None
+
+
+def _size_of(value: Any, samples: int = 1024) -> int:
+    """In bytes, roughly: a long container is judged by its first entries."""
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size + 100
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else None
+    if parts is None and hasattr(value, "__dict__"):
+        parts = vars(value).values()
+    if not (parts and samples):
+        return sys.getsizeof(value)
+    first = list(itertools.islice(parts, min(samples, 32)))
+    size = sum(_size_of(each, samples // (len(first) + 1)) for each in first)
+    return sys.getsizeof(value) + size * len(parts) // len(first)

@@ -1,13 +1,11 @@
-"""The Open Inference Protocol v2, which KServe and Triton speak. Every graph is a model, of version 1."""
+"""The routes of the Open Inference Protocol."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import dataclasses
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Response
@@ -18,8 +16,21 @@ from aiodag_server import formats
 from aiodag_server.access import PROBES
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
-from aiodag_server.protocols import inference_tensors as tensors
-from aiodag_server.protocols.base import Handler, converted, endpoint, json_object, status_of
+from aiodag_server.protocols.base import (
+    Gathered,
+    Handler,
+    as_dict,
+    converted,
+    endpoint,
+    in_slices,
+    json_object,
+    merge_fields,
+    status_of,
+    without_nulls,
+)
+from aiodag_server.protocols.inference import tensors
+from aiodag_server.protocols.inference.inputs import Input, read_input, to_argument
+from aiodag_server.protocols.inference.outputs import from_result
 from aiodag_server.replies import Reply, json_reply, stream_reply
 from aiodag_server.service import ServedGraph, Service
 
@@ -28,6 +39,8 @@ _VERSION = "1"
 _OUTPUT = "output"
 """The name of a result that is not a dict."""
 _UNSUPPORTED = ("shared_memory_region", "classification", "sequence_id")
+_OWN_PARAMETERS = ("timeout", "binary_data_output")
+_MOST_TENSORS = 1024
 
 
 class _Output(msgspec.Struct):
@@ -36,15 +49,15 @@ class _Output(msgspec.Struct):
 
 
 class _Request(msgspec.Struct):
-    inputs: list[tensors.Input]
+    inputs: Annotated[list[Input], msgspec.Meta(max_length=_MOST_TENSORS)]
     id: str | None = None
-    outputs: list[_Output] = msgspec.field(default_factory=list)
-    parameters: dict[str, Any] = msgspec.field(default_factory=dict)
+    outputs: Annotated[list[_Output], msgspec.Meta(max_length=_MOST_TENSORS)] = msgspec.field(default_factory=list)
+    parameters: Annotated[dict[str, Any], msgspec.Meta(max_length=_MOST_TENSORS)] = msgspec.field(default_factory=dict)
 
 
 class _TextRequest(msgspec.Struct):
     id: str | None = None
-    parameters: dict[str, Any] = msgspec.field(default_factory=dict)
+    parameters: Annotated[dict[str, Any], msgspec.Meta(max_length=_MOST_TENSORS)] = msgspec.field(default_factory=dict)
 
 
 def error_body(problem: Problem) -> dict[str, Any]:
@@ -113,26 +126,21 @@ class Inference:
     async def _infer(self, exchange: Exchange) -> Response:
         served = self._find(exchange)
         served.admit(exchange)
-        request, future = _start_inference(served, exchange, await exchange.read_body())
+        request, outcome = await _start_inference(served, exchange, *_split(exchange, await exchange.read_body()))
         with exchange:
-            result = await future
-        declared, is_stream = self._outputs[served.name], served.dag.plan.streams
-        named = {name: [] for name in declared} if is_stream and declared and not result else _named(result, is_stream)
-        return _reply(_head(served, request.id), request, named, declared)
+            result = await outcome
+        declared = self._outputs[served.name]
+        if served.dag.plan.streams:
+            result = {name: [] for name in declared} if declared and not result else await _stacked(result)
+        return await _reply(_head(served, request.id), request, _named(result), declared)
 
     async def _generate(self, exchange: Exchange) -> Response:
         served, head, args, kwargs = await self._text_request(exchange)
-        future = served.open_dag().execute(*args, **kwargs)
+        outcome = _start(served, exchange, args, kwargs)
         del args, kwargs  # The request has its own copy.
         with exchange:
-            result = await future
-        if not served.dag.plan.streams:
-            return json_reply(_text_fields(result) | head)
-        if not all(isinstance(item, str | dict) for item in result):
-            return json_reply(head | {"text_output": result})
-        fields = [_text_fields(item) for item in result]
-        text = "".join(str(each.get("text_output", "")) for each in fields)
-        return json_reply({key: value for each in fields for key, value in each.items()} | {"text_output": text} | head)
+            result = await outcome
+        return json_reply((await _joined(result) if served.dag.plan.streams else _text_fields(result)) | head)
 
     async def _generate_stream(self, exchange: Exchange) -> Response:
         served, head, args, kwargs = await self._text_request(exchange)
@@ -144,9 +152,14 @@ class Inference:
         served = self._find(exchange)
         served.admit(exchange)
         body = json_object(exchange, await exchange.read_body())
-        request, inputs = converted(body, _TextRequest), _inputs(served)
+        request, inputs = converted(without_nulls(body), _TextRequest), _inputs(served)
         _set_deadline(exchange, request.parameters)
-        given = {key: value for key, value in (request.parameters | body).items() if value is not None}
+        fields, parameters = without_nulls(body), without_nulls(request.parameters)
+        for name in fields.keys() & parameters.keys() & inputs.keys():
+            if fields[name] != parameters[name]:
+                raise Problem(400, f"{name}: it is given twice, as a field and as a parameter")
+        nulls = {name: None for name in body | request.parameters if name in inputs and inputs[name].required}
+        given = nulls | parameters | fields
         values = {k: v for k, v in given.items() if k in inputs or k not in ("id", "parameters", "stream", "timeout")}
         if "text_input" not in inputs:
             others = [name for name, each in inputs.items() if each.required and name not in values]
@@ -154,20 +167,42 @@ class Inference:
                 raise Problem(400, "text_input: it is required")
             if "prompt" not in inputs and len(others) != 1:
                 raise Problem(400, f"text_input: {served.name} has no one input for it among {', '.join(inputs)}")
+            if "prompt" in inputs and values.get("prompt") is not None:
+                raise Problem(400, "prompt: it is given twice, because text_input goes to it")
             values["prompt" if "prompt" in inputs else others[0]] = values.pop("text_input")
         return served, _head(served, request.id), *_arguments(served, values)
 
 
-def _start_inference(served: ServedGraph, exchange: Exchange, body: bytes) -> tuple[_Request, asyncio.Future[Any]]:
+async def _start_inference(
+    served: ServedGraph, exchange: Exchange, request: _Request, binary: memoryview
+) -> tuple[_Request, Awaitable[Any]]:
     """Gives the request without its inputs, so that they are in memory once while it waits."""
-    request, binary = _split(exchange, body)
     parts: list[Any] = [request, *request.inputs, *request.outputs]
     for part in parts:
         _refuse_unsupported(part.parameters or {})
     _set_deadline(exchange, request.parameters)
-    args, kwargs = _arguments(served, _read_inputs(served, request, binary))
+    values = await _read_inputs(served, request, binary)
+    for name in (without_nulls(request.parameters).keys() & served.keywords).difference(_OWN_PARAMETERS):
+        if name in values:
+            raise Problem(400, f"{name}: it is given twice, as a tensor and as a parameter")
+        values[name] = request.parameters[name]
     request.inputs = []
-    return request, served.open_dag().execute(*args, **kwargs)
+    return request, _start(served, exchange, *_arguments(served, values))
+
+
+def _start(served: ServedGraph, exchange: Exchange, args: Any, kwargs: Any) -> Awaitable[Any]:
+    """The result, or the list of a stream's items."""
+    dag = served.open_dag()
+    return _gather(dag.stream(*args, **kwargs), exchange) if dag.plan.streams else dag.execute(*args, **kwargs)
+
+
+async def _gather(stream: aiodag.Stream, exchange: Exchange) -> list[Any]:
+    items, gathered = [], Gathered(exchange)
+    async with contextlib.aclosing(stream):
+        async for item in stream:
+            gathered.add(item)
+            items.append(as_dict(item))
+    return items
 
 
 async def _events(items: aiodag.Stream, head: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
@@ -212,10 +247,12 @@ def _split(exchange: Exchange, body: bytes) -> tuple[_Request, memoryview]:
         raise Problem(
             400, f"Inference-Header-Content-Length: it must be a number of bytes, up to the body's {len(body)}"
         )
-    return converted(json_object(exchange, body[: int(length)]), _Request), memoryview(body)[int(length) :]
+    return converted(without_nulls(json_object(exchange, body[: int(length)])), _Request), memoryview(body)[
+        int(length) :
+    ]
 
 
-def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> dict[str, Any]:
+async def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> dict[str, Any]:
     inputs, values, decoder = _inputs(served), {}, served.traffic.decoder
     for given in request.inputs:
         name = "input_0" if served.dag.plan.inputs.bare and given.name not in inputs else given.name
@@ -228,7 +265,7 @@ def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> 
                 raise Problem(400, f"{name}: its binary_data_size must be within the {len(binary)} bytes that are left")
             own, binary = binary[:size], binary[size:]
         schema = served.arguments.schemas[inputs[name].name]
-        values[name] = tensors.to_argument(name, tensors.read_input(given, own, decoder), schema, decoder)
+        values[name] = await to_argument(name, await read_input(given, own, decoder), schema, decoder)
     if binary:
         raise Problem(400, f"inputs: {len(binary)} bytes of binary data belong to none of them")
     return values
@@ -242,42 +279,58 @@ def _arguments(served: ServedGraph, values: dict[str, Any]) -> tuple[list[Any], 
     return served.arguments.checked(args, values)
 
 
-def _as_dict(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(value) if hasattr(value, "model_dump") else value
+async def _stacked(items: list[Any]) -> Any:
+    """Dicts become one dict, with a list of the values that each key had."""
+    columns: dict[Any, list[Any]] = {}
+    async for some in in_slices(items, weight=16):
+        for item in some:
+            if not isinstance(item, dict):
+                return items
+            for key, value in item.items():
+                columns.setdefault(key, []).append(value)
+    return columns if items else items
 
 
-def _named(result: Any, is_stream: bool) -> dict[str, Any]:
-    """A stream's items are stacked. A skipped output is left out."""
-    result = _as_dict(result)
-    if is_stream and (items := [_as_dict(item) for item in result]) and all(isinstance(item, dict) for item in items):
-        keys = dict.fromkeys(key for item in items for key in item)
-        result = {key: [item[key] for item in items if key in item] for key in keys}
-    named = result if isinstance(result, dict) else {_OUTPUT: result}
+def _named(result: Any) -> dict[str, Any]:
+    """A skipped output is left out."""
+    named = fields if isinstance(fields := as_dict(result), dict) else {_OUTPUT: result}
     return {str(name): value for name, value in named.items() if value is not None}
 
 
 def _text_fields(value: Any) -> dict[str, Any]:
-    value = _as_dict(value)
+    value = as_dict(value)
     return value if isinstance(value, dict) else {"text_output": value}
 
 
-def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]) -> Response:
+async def _joined(items: list[Any]) -> dict[str, Any]:
+    """Items that are not all text are given as they are."""
+    merged: dict[str, Any] = {}
+    texts = []
+    async for some in in_slices(items, weight=16):
+        for fields in map(_text_fields, some):
+            if not isinstance(text := fields.get("text_output"), str | None):
+                return {"text_output": items}
+            texts.append(text or "")
+            merge_fields(merged, fields)
+    return merged | {"text_output": "".join(texts)}
+
+
+async def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]) -> Response:
     outputs: list[dict[str, Any]] = []
-    binaries = []
+    binaries: list[bytes] = []
     for wanted in request.outputs or [_Output(name) for name in named]:
         if wanted.name not in named:
             raise Problem(400, f"outputs: there is none named {wanted.name[:200]!r}; these are: {', '.join(named)}")
-        if any(each["name"] == wanted.name for each in outputs):
+        if request.outputs and any(each["name"] == wanted.name for each in outputs):
             raise Problem(400, f"outputs: {wanted.name!r} is asked for twice")
-        tensor = tensors.from_result(named[wanted.name], declared.get(wanted.name, {}).get("datatype"))
+        tensor = await from_result(named[wanted.name], declared.get(wanted.name, {}).get("datatype"))
         output = {"name": wanted.name, "datatype": tensor.datatype, "shape": tensor.array.shape}
         if (wanted.parameters or {}).get("binary_data", request.parameters.get("binary_data_output")):
-            binaries.append(tensor.binary())
-            outputs.append(output | {"parameters": {"binary_data_size": len(binaries[-1])}})
+            parts = await tensor.binary()
+            binaries += parts or [b""]
+            outputs.append(output | {"parameters": {"binary_data_size": sum(map(len, parts))}})
         else:
-            outputs.append(output | {"data": tensor.json(wanted.name)})
+            outputs.append(output | {"data": await tensor.json(wanted.name)})
     if not binaries:
         return json_reply(head | {"outputs": outputs})
     header = formats.encode_json(head | {"outputs": outputs})

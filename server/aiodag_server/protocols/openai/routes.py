@@ -1,0 +1,133 @@
+"""The OpenAI routes: which graph answers a request, and the shape of errors."""
+
+from __future__ import annotations
+
+import copy
+import re
+import time
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from aiodag_server import formats
+from aiodag_server.exchange import Exchange
+from aiodag_server.problems import Problem
+from aiodag_server.protocols.base import endpoint, json_object, status_of
+from aiodag_server.protocols.openai import bodies
+from aiodag_server.protocols.openai.completions import Completion
+from aiodag_server.protocols.openai.embeddings import embed
+from aiodag_server.protocols.openai.fields import Fields
+from aiodag_server.replies import json_reply, stream_reply
+from aiodag_server.service import ServedGraph, Service
+
+_MAIN_INPUTS = {"messages", "prompt", "texts"}
+
+
+def error_body(problem: Problem) -> dict[str, Any]:
+    status, message = status_of(problem), problem.body["detail"]
+    field = re.match(r"(\w+)[\w.\[\]-]*: ", message)
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    code = problem.body.get("code") or ("context_length_exceeded" if ": too long at " in message else None)
+    return {
+        "error": {"message": message, "type": kind, "param": field[1] if field and status < 500 else None, "code": code}
+    }
+
+
+def error_reply(problem: Problem) -> Response:
+    reply = json_reply(error_body(problem), status_of(problem))
+    reply.raw_headers += problem.headers()
+    return reply
+
+
+_CHUNKS = formats.data_events(end=b"data: [DONE]\n\n", error=error_body)
+
+
+class OpenAI:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._created = int(time.time())
+        graphs = {name: served for name, served in service.graphs.items() if served.keywords & _MAIN_INPUTS}
+        self._models = {alias: graphs[name] for alias, name in service.aliases.items() if name in graphs}
+        self._models |= {name: served for name, served in graphs.items() if name not in self._models}
+        self._fields = {name: Fields(served) for name, served in graphs.items()}
+
+    def add_routes(self, router: APIRouter) -> None:
+        guarded = self._service.guard.route_class(error_reply)
+        named = {"parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]}
+        for method, path, handle, operation in (
+            ("GET", "/v1/models", self._list_models, {}),
+            ("GET", "/v1/models/{name:path}", self._describe_model, named),
+            ("POST", "/v1/chat/completions", self._chat, self._operation("messages")),
+            ("POST", "/v1/completions", self._complete, self._operation("prompt")),
+            ("POST", "/v1/embeddings", self._embed, self._operation("texts")),
+        ):
+            router.add_api_route(
+                path,
+                endpoint(handle, self._service.traffic, error_reply),
+                methods=[method],
+                name=handle.__name__.lstrip("_"),
+                tags=["OpenAI"],
+                openapi_extra=operation,
+                route_class_override=guarded,
+            )
+
+    def _operation(self, needed: str) -> dict[str, Any]:
+        schema = copy.deepcopy(bodies.SCHEMAS[needed])
+        if names := [name for name, served in self._models.items() if needed in served.keywords]:
+            schema["properties"]["model"]["enum"] = names
+        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {formats.JSON: {"schema": schema}}}}
+        if "stream" in schema["properties"]:
+            operation["responses"] = {"200": {"content": {formats.EVENTS: {}}}}
+        return operation
+
+    def _find(self, name: Any, needed: str | None = None) -> tuple[str, ServedGraph]:
+        able = {model: served for model, served in self._models.items() if needed is None or needed in served.keywords}
+        if name is None and able:
+            name = next(iter(able))
+        if isinstance(name, str) and name in able:
+            return name, able[name]
+        others = (
+            f"these are: {', '.join(able)}" if able else f"no served graph has an input named {needed or 'messages'}"
+        )
+        if isinstance(name, str) and name in self._models:
+            raise Problem(400, f"model: {name!r} is not one for this route; {others}")
+        raise Problem(404, f"model: {str(name)[:200]!r} is not served; {others}", code="model_not_found")
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "aiodag"}
+
+    async def _list_models(self, exchange: Exchange) -> Response:
+        return json_reply({"object": "list", "data": [self._card(name) for name in self._models]})
+
+    async def _describe_model(self, exchange: Exchange) -> Response:
+        return json_reply(self._card(self._find(exchange.scope["path_params"]["name"])[0]))
+
+    async def _read(self, exchange: Exchange, needed: str) -> tuple[str, Fields, dict[str, Any]]:
+        """The model's name, its graph and the body."""
+        self._service.traffic.check_open()
+        able = [served for served in self._models.values() if needed in served.keywords]
+        if able and all(served.dag.is_full for served in able):
+            able[0].admit(exchange)  # Whichever the body names, it need not be read.
+        body = json_object(exchange, await exchange.read_body())
+        model, served = self._find(body.get("model"), needed)
+        exchange.tally = served.tally
+        return model, self._fields[served.name], body
+
+    async def _chat(self, exchange: Exchange) -> Response:
+        return await self._generate(exchange, "messages")
+
+    async def _complete(self, exchange: Exchange) -> Response:
+        return await self._generate(exchange, "prompt")
+
+    async def _generate(self, exchange: Exchange, needed: str) -> Response:
+        model, fields, body = await self._read(exchange, needed)
+        completion = Completion(exchange, model, fields, is_chat=needed == "messages")
+        await completion.prepare(body)
+        del body  # Fields that are ignored can be large.
+        if completion.options.stream:
+            return await stream_reply(exchange, completion.chunks(), _CHUNKS)
+        with exchange:
+            return json_reply(await completion.whole())
+
+    async def _embed(self, exchange: Exchange) -> Response:
+        return json_reply(await embed(exchange, *await self._read(exchange, "texts")))
