@@ -15,8 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import aiodag
 from aiodag_server.models import checkpoints, embedding_flow
-from aiodag_server.models.encoders import Embedder, Recipe
+from aiodag_server.models.encoders import Embedder
 from aiodag_server.models.hardware import choose_hardware
+from aiodag_server.models.recipes import embedding_recipe
 from benchmarks.servers import server
 from benchmarks.turns import medians_in_turns
 
@@ -100,7 +101,7 @@ async def generation() -> dict[str, float]:
 
 class Unbatched(Embedder):
     def one(self, text: str) -> Any:
-        return self.embed([text])[0][0]
+        return self._encode("texts", [[text]], self._pool)[0][0]
 
 
 async def embeddings() -> dict[str, float]:
@@ -110,9 +111,9 @@ async def embeddings() -> dict[str, float]:
     texts = [" ".join(chance.choices(TOPICS, k=length)) for length in lengths]
     folder = checkpoints.fetch(EMBEDDING, "embedding")
     hardware = choose_hardware(AutoConfig.from_pretrained(folder), "float32", 2)
-    declared = Unbatched.options(num_gpus=hardware.num_gpus, threads=hardware.cores)  # type: ignore[attr-defined]
+    declared = Unbatched.options(num_gpus=hardware.num_gpus, threads=hardware.threads)  # type: ignore[attr-defined]
     with aiodag.InputNode() as inp:
-        one = declared.bind(folder, hardware, Recipe(256, "mean", True)).one.bind(inp)
+        one = declared.bind(folder, hardware, embedding_recipe(EMBEDDING, folder)).one.bind(inp)
     flow = embedding_flow(EMBEDDING, "float32", actors_in_all=2)
     async with aiodag.compile(flow) as batched, aiodag.compile(one) as unbatched:
         torch.testing.assert_close((await batched.execute(texts))["embeddings"][0], await unbatched.execute(texts[0]))

@@ -1,6 +1,8 @@
 """Finds a model's files, fetching them if need be, and says which kind of model it is."""
 
+import glob
 import json
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,13 +15,16 @@ Kind = Literal["language", "embedding", "reranking"]
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 """Model types whose forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
 
-_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+_WHOLE = "model.safetensors"
+_FILES = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*"]
 
 
 def kind_of(model: str) -> Kind:
     """Fetches only what it takes to tell."""
-    folder = _download(model, ["config.json", "modules.json"])
+    folder = _download(model, ["config.json", "modules.json", "adapter_config.json"])
+    if (folder / "adapter_config.json").is_file():
+        raise aiodag.GraphError(f"{model} is not supported: it holds an adapter, which must be merged into its weights")
     if not (folder / "config.json").is_file():
         raise aiodag.GraphError(f"{model} has no config.json, so it is not a transformers model")
     config = read_json(folder / "config.json")
@@ -44,13 +49,24 @@ def fetch(model: str, kind: Kind) -> Path:
     if (actual := kind_of(model)) != kind:
         raise aiodag.GraphError(f"{model} is for {actual}, not for {kind}")
     folder = _download(model, _FILES)
-    if not weight_files(folder):
+    if not (files := weight_files(folder)):
         raise aiodag.GraphError(f"{model} is not supported: it has no weights in safetensors files")
+    if missing := [each for each in files if not each.is_file()]:
+        _download(model, [glob.escape(os.path.relpath(each, folder)) for each in missing])
+    for path in files:
+        if not path.is_file():
+            raise aiodag.GraphError(f"{model} lacks its weights' file {path.name}")
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_FILES[-1]))
+    """Those that transformers reads: the file that the config names, or the whole one, or the shards in the index."""
+    named = read_json(folder / "config.json").get("transformers_weights")
+    path = folder / (named or (_WHOLE if (folder / _WHOLE).is_file() else f"{_WHOLE}.index.json"))
+    if path.suffix == ".safetensors":
+        return [path]
+    shards = read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else ()
+    return [folder / each for each in sorted(set(shards))]
 
 
 def read_json(path: Path) -> Any:

@@ -1,21 +1,31 @@
 """Actors that read a text, or a pair of them, once: embedding models and rerankers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import normalizers
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import aiodag
 from aiodag_server.models.hardware import Hardware
 from aiodag_server.models.prompts import load_tokenizer
+from aiodag_server.models.recipes import Reading, Recipe
+from aiodag_server.models.rotary import depends_on_length
 
+BATCH_TEXTS = 64
+_BATCH_CHARACTERS = 1 << 20
+"""A tokenizer needs some hundred bytes for each."""
+_CHARACTERS_READ = 200_000
+_CHARACTERS_PER_TOKEN = 16
+"""Only so much of a long text is tokenized, by whichever of these allows more."""
 _PASS_TOKENS = 2048
 """The most that one forward pass takes, padding included."""
 _MOST_PADDING = 48
 """A pass of its own costs about as much as this many tokens."""
+_MIXES_PADDING_IN = ("fnet", "convbert", "funnel", "mobilebert", "nystromformer", "yoso", "canine", "big_bird")
+"""Their convolutions, transforms or blocks do not heed the mask, so a vector would depend on its batch."""
 
 
 def _mean(hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -30,16 +40,7 @@ POOLINGS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a sentence-transformers model gets from tokens to a vector."""
-
-    max_tokens: int | None
-    pooling: str
-    normalizes: bool
-
-
-def by_length(lengths: list[int]) -> Iterator[list[int]]:
+def by_length(lengths: list[int], most_padding: int = _MOST_PADDING) -> Iterator[list[int]]:
     """Groups of indexes, each of texts so alike in length that padding them costs less than another pass."""
     group: list[int] = []
     padding = 0
@@ -47,61 +48,101 @@ def by_length(lengths: list[int]) -> Iterator[list[int]]:
         if group:
             longest = lengths[group[0]]
             padding += longest - lengths[index]
-            if padding > _MOST_PADDING or longest * (len(group) + 1) > _PASS_TOKENS:
+            if padding > most_padding or longest * (len(group) + 1) > _PASS_TOKENS:
                 yield group
                 group, padding = [], 0
         group.append(index)
-    yield group
+    if group:
+        yield group
 
 
 class _Encoder:
-    def __init__(self, auto_class: Any, folder: Path, hardware: Hardware, max_tokens: int | None) -> None:
-        self._tokenizer = load_tokenizer(folder)
-        self._model = auto_class.from_pretrained(folder, dtype=hardware.dtype).to(hardware.device).eval()
-        self._max_tokens = max_tokens or min(
-            self._tokenizer.model_max_length, self._model.config.max_position_embeddings
+    def __init__(self, auto_class: Any, folder: Path, hardware: Hardware, reading: Reading) -> None:
+        self._tokenizer = tokenizer = load_tokenizer(folder)
+        if reading.lowercases:
+            # Not on the text itself, where it would also change special tokens.
+            own = tokenizer.backend_tokenizer.normalizer
+            tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [own])]
+            )
+        model, report = auto_class.from_pretrained(folder, dtype=hardware.dtype, output_loading_info=True)
+        # They would be random. Only an embedding model's pooler has this prefix, and it is not used.
+        if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
+            raise aiodag.GraphError(f"the weights in {folder} lack {min(missing)} and {len(missing) - 1} more tensors")
+        self._model, config = model.to(hardware.device).eval(), model.config
+        positions = getattr(config, "max_position_embeddings", -1)
+        self._max_tokens = reading.max_tokens or min(
+            tokenizer.model_max_length, positions if positions > 0 else 1 << 20
         )
+        self._characters = max(_CHARACTERS_READ, _CHARACTERS_PER_TOKEN * self._max_tokens)
+        self._prompt = reading.prompt
+        # A decoder finds the end of a text by the model's own padding token.
+        own_padding = getattr(config, "pad_token_id", None)
+        self._padding = own_padding if own_padding is not None and own_padding >= 0 else tokenizer.pad_token_id or 0
+        self._most_padding = 0 if depends_on_length(config) or config.model_type in _MIXES_PADDING_IN else _MOST_PADDING
 
     @torch.inference_mode()
-    def _encode(self, columns: list[list[str]], read: Callable[[Any, torch.Tensor], Any]) -> list[tuple[Any, int]]:
-        """What `read` makes of each row's output, and its count of tokens."""
-        encoded = self._tokenizer(*columns, truncation=True, max_length=self._max_tokens)
+    def _encode(self, field: str, columns: list[list[str]], read: Callable[[Any, torch.Tensor], Any]) -> list[Any]:
+        """For each row, what `read` makes of its output and its count of tokens, or why it is refused."""
+        columns = [[self._prompt + text for text in columns[0]], *columns[1:]]
+        cut = [list(map(self._cut, column)) for column in columns]
+        encoded = self._tokenizer(*cut, truncation=True, max_length=self._max_tokens, return_attention_mask=True)
         lengths = [len(each) for each in encoded["input_ids"]]
         results: dict[int, Any] = {}
-        for group in by_length(lengths):
+        for index, length in enumerate(lengths):
+            if not length:
+                results[index] = aiodag.InvalidInputError(f"{field}: one has no tokens, and the model needs some")
+            elif length < self._max_tokens and len(columns[-1][index]) > self._characters:
+                results[index] = aiodag.InvalidInputError(
+                    f"{field}: one is too long at {len(columns[-1][index])} characters; "
+                    f"the model would read more than the limit of {self._characters}"
+                )
+        sound = [index for index in range(len(lengths)) if index not in results]
+        for places in by_length([lengths[index] for index in sound], self._most_padding):
+            group = [sound[place] for place in places]
             inputs = {name: self._padded(name, [rows[index] for index in group]) for name, rows in encoded.items()}
             outputs = read(self._model(**inputs), inputs["attention_mask"]).float().cpu().numpy()
-            results.update(zip(group, outputs, strict=True))
-        return [(results[index], length) for index, length in enumerate(lengths)]
+            results.update((index, (output, lengths[index])) for index, output in zip(group, outputs, strict=True))
+        return [results[index] for index in range(len(lengths))]
+
+    def _cut(self, text: str) -> str:
+        return text[-self._characters :] if self._tokenizer.truncation_side == "left" else text[: self._characters]
 
     def _padded(self, name: str, rows: list[list[int]]) -> torch.Tensor:
         """The first row is the longest."""
-        filler = (self._tokenizer.pad_token_id or 0) if name == "input_ids" else 0
+        filler = self._padding if name == "input_ids" else 0
         return torch.tensor([row + [filler] * (len(rows[0]) - len(row)) for row in rows], device=self._model.device)
+
+
+def _characters(*texts: str) -> int:
+    return sum(map(len, texts))
 
 
 @aiodag.actor
 class Embedder(_Encoder):
     def __init__(self, folder: Path, hardware: Hardware, recipe: Recipe) -> None:
-        super().__init__(AutoModel, folder, hardware, recipe.max_tokens)
+        super().__init__(AutoModel, folder, hardware, recipe.reading)
         self._recipe = recipe
 
-    @aiodag.batch(max_size=64)
-    def embed(self, texts: list[str]) -> list[tuple[Any, int]]:
-        return self._encode([texts], self._pool)
+    @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=_characters)
+    def embed(self, texts: list[str]) -> list[tuple[Any, int] | Exception]:
+        return self._encode("texts", [texts], self._pool)
 
     def _pool(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
         vectors = POOLINGS[self._recipe.pooling](output.last_hidden_state.float(), mask)
-        return torch.nn.functional.normalize(vectors) if self._recipe.normalizes else vectors
+        vectors = torch.nn.functional.normalize(vectors) if self._recipe.normalizes else vectors
+        return vectors[:, : self._recipe.dimensions]
 
 
 @aiodag.actor
 class Reranker(_Encoder):
-    def __init__(self, folder: Path, hardware: Hardware, max_tokens: int | None, with_sigmoid: bool) -> None:
-        super().__init__(AutoModelForSequenceClassification, folder, hardware, max_tokens)
+    def __init__(self, folder: Path, hardware: Hardware, reading: Reading, with_sigmoid: bool) -> None:
+        super().__init__(AutoModelForSequenceClassification, folder, hardware, reading)
         self._activation = torch.nn.Sigmoid() if with_sigmoid else torch.nn.Identity()
 
-    @aiodag.batch(max_size=64)
-    def score(self, queries: list[str], documents: list[str]) -> list[float]:
-        scored = self._encode([queries, documents], lambda output, _: self._activation(output.logits[:, 0].float()))
-        return [float(score) for score, _ in scored]
+    @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=_characters)
+    def score(self, queries: list[str], documents: list[str]) -> list[float | Exception]:
+        scored = self._encode(
+            "documents", [queries, documents], lambda output, _: self._activation(output.logits[:, 0].float())
+        )
+        return [each if isinstance(each, Exception) else float(each[0]) for each in scored]

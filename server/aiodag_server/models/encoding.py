@@ -1,6 +1,8 @@
 """Flows for embedding models and rerankers. Each text is a request of its own, so batches form across callers."""
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,31 +11,27 @@ from pydantic import Field
 from transformers import AutoConfig
 
 import aiodag
-from aiodag_server.models import checkpoints
-from aiodag_server.models.encoders import POOLINGS, Embedder, Recipe, Reranker
+from aiodag_server.models import checkpoints, recipes
+from aiodag_server.models.encoders import BATCH_TEXTS, Embedder, Reranker
 from aiodag_server.models.hardware import choose_hardware
 
-Texts = Annotated[list[str], Field(min_length=1, max_length=2048)]
+Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Cats purr.", "Paris is in France."]])]
+Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
 
-_CHARACTERS_READ = 200_000
-"""A model reads far fewer, and tokenizing the rest would hold up its batch."""
-_OLD_POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_WINDOW = 2 * BATCH_TEXTS
+"""Of one call's requests at a time, which is enough to have the next batch ready."""
 
 
 def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
     folder = checkpoints.fetch(model, "embedding")
-    lowercases = checkpoints.read_json(folder / "sentence_bert_config.json").get("do_lower_case")
-    prefix = _default_prompt(folder)
-    embedder = _declare(Embedder, folder, dtype, actors_in_all, _recipe(model, folder))
+    embedder = _declare(Embedder, folder, dtype, actors_in_all, recipes.embedding_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_text = embedder.embed.bind(inp)
 
     @aiodag.flow(step=one_text)
     async def embed(step: aiodag.Dag, texts: Texts) -> dict[str, Any]:
-        texts = [prefix + text[:_CHARACTERS_READ] for text in texts]
-        texts = [text.lower() for text in texts] if lowercases else texts
-        vectors, lengths = zip(*await asyncio.gather(*map(step.execute, texts)), strict=True)
+        vectors, lengths = zip(*await _for_each(texts, step.execute), strict=True)
         return {"embeddings": numpy.stack(vectors), "prompt_tokens": sum(lengths)}
 
     return embed
@@ -42,55 +40,37 @@ def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
 def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
     """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
     folder = checkpoints.fetch(model, "reranking")
-    max_tokens = checkpoints.read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-    prefix = _default_prompt(folder)
-    reranker = _declare(Reranker, folder, dtype, actors_in_all, max_tokens, _has_sigmoid(model, folder))
+    reranker = _declare(Reranker, folder, dtype, actors_in_all, *recipes.reranking_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_pair = reranker.score.bind(inp[0], inp[1])
 
     @aiodag.flow(step=one_pair)
-    async def rerank(
-        step: aiodag.Dag, query: Annotated[str, Field(max_length=10_000)], documents: Texts
-    ) -> dict[str, Any]:
-        scores = await asyncio.gather(*(step.execute(prefix + query, each[:_CHARACTERS_READ]) for each in documents))
+    async def rerank(step: aiodag.Dag, query: Query, documents: Texts) -> dict[str, Any]:
+        scores = await _for_each(documents, lambda document: step.execute(query, document))
         return {"scores": scores, "order": sorted(range(len(scores)), key=lambda index: -scores[index])}
 
     return rerank
 
 
+async def _for_each(texts: list[str], execute: Callable[[str], asyncio.Future[Any]]) -> list[Any]:
+    if isinstance(texts, str):  # From another flow, which HTTP does not check.
+        raise aiodag.InvalidInputError("a list of texts is needed, and each letter of this one would be taken for one")
+    results = []
+    running: deque[asyncio.Future[Any]] = deque()
+    try:
+        for text in texts:
+            if len(running) == _WINDOW:
+                results.append(await running.popleft())
+            running.append(execute(text))
+        while running:
+            results.append(await running.popleft())
+    finally:
+        for future in running:
+            if not (future.cancel() or future.cancelled()):
+                future.exception()  # Only the first failure is reported.
+    return results
+
+
 def _declare(actor_class: Any, folder: Path, dtype: str, actors_in_all: int, *arguments: Any) -> Any:
     hardware = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all)
-    return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.cores).bind(folder, hardware, *arguments)
-
-
-def _default_prompt(folder: Path) -> str:
-    config = checkpoints.read_json(folder / "config_sentence_transformers.json")
-    return str(config.get("prompts", {}).get(config.get("default_prompt_name"), ""))
-
-
-def _recipe(model: str, folder: Path) -> Recipe:
-    modules = {each["type"].rpartition(".")[2]: each["path"] for each in checkpoints.read_json(folder / "modules.json")}
-    pooling = checkpoints.read_json(folder / modules.get("Pooling", "absent") / "config.json")
-    flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "_mode_" in key and on]
-    mode = pooling.get("pooling_mode") or "+".join(_OLD_POOLING_KEYS.get(each, each) for each in flagged)
-    if modules.keys() - {"Transformer", "Pooling", "Normalize"} or str(mode) not in POOLINGS:
-        raise aiodag.GraphError(
-            f"{model} is not supported: its modules are {', '.join(modules)}, with pooling {mode!r}. An embedding "
-            f"model must be a Transformer, one Pooling of {', '.join(POOLINGS)}, and at most a Normalize"
-        )
-    if _default_prompt(folder) and not pooling.get("include_prompt", True):
-        raise aiodag.GraphError(f"{model} is not supported: its pooling leaves its prompt out")
-    max_tokens = checkpoints.read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-    return Recipe(max_tokens, mode, "Normalize" in modules)
-
-
-def _has_sigmoid(model: str, folder: Path) -> bool:
-    config = checkpoints.read_json(folder / "config.json")
-    named = (
-        checkpoints.read_json(folder / "config_sentence_transformers.json").get("activation_fn")
-        or config.get("sentence_transformers", {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function", "Sigmoid")
-    )
-    if not named.endswith(("Sigmoid", "Identity")):
-        raise aiodag.GraphError(f"{model} is not supported: its scores go through {named}")
-    return bool(named.endswith("Sigmoid"))
+    return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(folder, hardware, *arguments)

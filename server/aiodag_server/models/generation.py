@@ -9,22 +9,26 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
 import aiodag
 from aiodag_server.models import checkpoints
 from aiodag_server.models.budget import Budget
 from aiodag_server.models.hardware import choose_hardware
 from aiodag_server.models.prompts import Prompts
+from aiodag_server.models.rules import end_tokens, read_rules
 from aiodag_server.models.sampling import Sampling
 from aiodag_server.models.stage import BATCH_TOKENS, Memory, Stage, Step
 from aiodag_server.models.text import TextStream
 
-StopText = Annotated[str, Field(min_length=1, max_length=1000)]
-Stop = StopText | Annotated[list[StopText], Field(max_length=64)] | None
+StopText = Annotated[str, Field(max_length=1000)]
+Stop = StopText | Annotated[list[StopText], Field(max_length=64, fail_fast=True)] | None
 MaxTokens = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 TopP = Annotated[float, Field(gt=0, le=1)]
+Prompt = Annotated[str, Field(examples=["Once upon a time"])]
+Messages = Annotated[list[Annotated[dict[str, str], Field(max_length=64)]], Field(max_length=10_000, fail_fast=True)]
+Tokens = Annotated[list[int], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _OPEN_ENDED_TOKENS = 2048
@@ -35,7 +39,7 @@ class LanguageModel:
     """Its two flows share their actors, batches and KV cache.
 
     `generate` streams pieces of text. `chat` also takes messages, and adds dicts of the finish reason and the
-    counts of tokens, as the OpenAI routes want. `actors_in_all` counts those of other models on the same GPUs too.
+    counts of tokens, as the OpenAI routes want. `actors_in_all` counts other models' actors on this machine too.
     """
 
     def __init__(
@@ -49,19 +53,14 @@ class LanguageModel:
     ) -> None:
         folder = checkpoints.fetch(model, "language")
         config = AutoConfig.from_pretrained(folder)
-        has_defaults = (folder / "generation_config.json").is_file()
-        defaults = (
-            GenerationConfig.from_pretrained(folder) if has_defaults else GenerationConfig.from_model_config(config)
-        )
-        self._ends = set(defaults.eos_token_id) if isinstance(defaults.eos_token_id, list) else {defaults.eos_token_id}
-        self._repetition_penalty = defaults.repetition_penalty or 1.0
-        self._prompts = Prompts(folder, config.max_position_embeddings, config.vocab_size)
+        self._ends = set(end_tokens(read_rules(folder)))
+        self._prompts = Prompts(folder, _context(model, config), config.vocab_size)
         self.budget = Budget()
         self.budget.total = kv_cache_tokens
-        hardware = choose_hardware(config, dtype, actors_in_all or stages)
+        hardware = choose_hardware(config, dtype, actors_in_all or stages, stages)
         self._stages = [
-            Stage.options(num_gpus=hardware.num_gpus, threads=hardware.cores).bind(  # type: ignore[attr-defined]
-                folder, range(*cut), hardware, stages, actors_in_all or stages
+            Stage.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(  # type: ignore[attr-defined]
+                folder, range(*cut), hardware, actors_in_all or stages
             )
             for cut in itertools.pairwise(_cuts(config, stages))
         ]
@@ -75,7 +74,7 @@ class LanguageModel:
     def _generate_function(self) -> Any:
         async def generate(
             step: aiodag.Dag,
-            prompt: str,
+            prompt: Prompt,
             max_tokens: MaxTokens = 64,
             temperature: Temperature = 0.0,
             top_p: TopP = 1.0,
@@ -83,7 +82,7 @@ class LanguageModel:
             stop: Stop = None,
         ) -> AsyncIterator[str]:
             tokens = await self._prompts.from_prompt(prompt)
-            sampling = Sampling(temperature, top_p, seed, self._repetition_penalty)
+            sampling = Sampling(temperature, top_p, seed)
             async with contextlib.aclosing(self._run(step, "prompt", tokens, max_tokens, sampling, stop)) as items:
                 async for item in items:
                     if isinstance(item, str):
@@ -92,13 +91,18 @@ class LanguageModel:
         return generate
 
     def _chat_function(self) -> Any:
+        # It takes one or the other, so only one has an example.
+        converses = bool(self._prompts.tokenizer.chat_template)
+        for_messages = Field(examples=[[{"role": "user", "content": "Name three colours."}]] if converses else None)
+        for_prompt = Field(examples=None if converses else ["Once upon a time"])
+
         async def chat(
             step: aiodag.Dag,
-            messages: list[dict[str, str]] | None = None,
-            prompt: str | list[int] | None = None,
-            max_tokens: MaxTokens | None = None,
+            messages: Annotated[Messages | None, for_messages] = None,
+            prompt: Annotated[str | Tokens | None, for_prompt] = None,
+            max_tokens: Annotated[int | None, Field(ge=0, examples=[64])] = None,
             temperature: Temperature = 1.0,
-            top_p: TopP = 1.0,
+            top_p: Annotated[float, Field(ge=0, le=1)] = 1.0,
             seed: int | None = None,
             stop: Stop = None,
             presence_penalty: Penalty = 0.0,
@@ -111,7 +115,7 @@ class LanguageModel:
                 field, tokens = "prompt", await self._prompts.from_prompt(prompt)
             else:
                 raise aiodag.InvalidInputError("messages: give either them or a prompt")
-            sampling = Sampling(temperature, top_p, seed, self._repetition_penalty, presence_penalty, frequency_penalty)
+            sampling = Sampling(temperature, top_p, seed, presence_penalty, frequency_penalty)
             async with contextlib.aclosing(
                 self._run(step, field, tokens, max_tokens, sampling, stop, ignore_eos)
             ) as items:
@@ -137,11 +141,15 @@ class LanguageModel:
         capacity, made, has_ended = len(prompt) + max_tokens, 0, False
         async with self.budget.reserve(capacity), step.sequence() as sequence:
             *chunks, tokens = (prompt[at : at + BATCH_TOKENS] for at in range(0, len(prompt), BATCH_TOKENS))
+            later = Step(1, 0, capacity, len(prompt))
             for chunk in chunks:
-                await sequence.execute(tokens=chunk, step=Step(len(chunk), self._peers(), capacity, False))
-            first = Step(len(tokens), self._peers(), capacity, True, sampling, prompt)
+                unsampled = later._replace(count=len(chunk), peers=self._peers(), samples=False)
+                await sequence.execute(tokens=chunk, step=unsampled)
+            first = later._replace(count=len(tokens), sampling=sampling, prompt=prompt)
             while made < max_tokens and not has_ended:
-                token = await sequence.execute(tokens=tokens, step=Step(1, self._peers(), capacity) if made else first)
+                token = await sequence.execute(
+                    tokens=tokens, step=(later if made else first)._replace(peers=self._peers())
+                )
                 tokens, made = [token], made + 1
                 if piece := text.add(token):
                     yield piece
@@ -160,10 +168,10 @@ class LanguageModel:
         if self.budget.total is None:
             self.budget.total = min([(await step.call(stage.cache_room))[0] for stage in self._stages])
         room, limit = min((self._prompts.context, "the model's context is"), (self.budget.total, "the KV cache holds"))
-        if length + (max_tokens or 1) > room:
+        if length + (1 if max_tokens is None else max_tokens) > room:
             asked = f", with max_tokens={max_tokens}" if max_tokens else ""
             raise aiodag.InvalidInputError(f"{field}: too long at {length} tokens{asked}; {limit} {room} tokens")
-        return max_tokens or min(room - length, _OPEN_ENDED_TOKENS)
+        return min(room - length, _OPEN_ENDED_TOKENS) if max_tokens is None else max_tokens
 
 
 def _checking(function: Any) -> Any:
@@ -179,6 +187,19 @@ def _checking(function: Any) -> Any:
             raise aiodag.InvalidInputError(f"{first['loc'][0]}: {first['msg']}") from None
 
     return start
+
+
+def _context(model: str, config: Any) -> int:
+    """The longest sequence for which the stages compute what transformers does."""
+    if not getattr(config, "is_causal", True):
+        raise aiodag.GraphError(f"{model} is not supported: its attention is not causal")
+    if config.to_dict().get("per_layer_config"):
+        raise aiodag.GraphError(f"{model} is not supported: its layers have configs of their own")
+    limits = [config.max_position_embeddings, getattr(config, "attention_chunk_size", None)]
+    if config.model_type == "llama":
+        # Its attention has no window, but transformers' cache would drop the keys beyond one.
+        limits.append(getattr(config, "sliding_window", None))
+    return int(min(filter(None, limits)))
 
 
 def _cuts(config: Any, stages: int) -> list[int]:

@@ -1,45 +1,63 @@
 """What a model's actors get of this machine."""
 
-import contextlib
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
+import aiodag
+from aiodag_server.models import cgroups
+
 _MOST_THREADS = 16
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """For each actor."""
+
     device: str
     dtype: torch.dtype
     num_gpus: float
-    """For each actor."""
-    cores: int
-    """For all of them."""
+    threads: int
+    threads_alone: int
+    """While the other stages of its model have no work."""
 
 
-def choose_hardware(config: Any, dtype: str, actors: int) -> Hardware:
-    """`actors` counts those of every model that shares the GPUs."""
+def choose_hardware(config: Any, dtype: str, actors: int, stages: int = 1) -> Hardware:
+    """`actors` counts those of every model on the machine, and `stages` those of this one."""
     gpus = torch.cuda.device_count()
     own_dtype = config.dtype if gpus and config.dtype else torch.float32
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores, asked = 1 if gpus else usable_cores(), _threads_asked_for()
     return Hardware(
         device="cuda" if gpus else "cpu",
         dtype=own_dtype if dtype == "auto" else getattr(torch, dtype),
         num_gpus=1 / math.ceil(actors / gpus) if gpus else 0,
-        cores=1 if gpus else min(cores, _MOST_THREADS),
+        threads=asked or _share(cores, 1, actors),
+        threads_alone=asked or _share(cores, stages, actors),
     )
+
+
+def _share(cores: int, parts: int, actors: int) -> int:
+    return max(1, min(cores * parts // max(actors, parts), _MOST_THREADS))
+
+
+def usable_cores() -> int:
+    """A quota is rounded down, because one thread that is throttled holds up all the others."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(cores, cgroups.cpu_quota())))
+
+
+def _threads_asked_for() -> int | None:
+    if not (setting := os.environ.get("OMP_NUM_THREADS", "").strip()):
+        return None
+    outermost = setting.partition(",")[0].strip()  # The others are for nested parallel regions.
+    if not (outermost.isdecimal() and int(outermost) > 0):
+        raise aiodag.GraphError(f"OMP_NUM_THREADS must be a whole number from 1, not {setting!r}")
+    return int(outermost)
 
 
 def host_memory() -> int:
     """In bytes: the machine's, or its container's if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _MEMORY_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit()))

@@ -1,6 +1,5 @@
 """An actor that holds a run of a causal model's layers."""
 
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import aiodag
 from aiodag_server.models import attention
-from aiodag_server.models.checkpoints import weight_files
 from aiodag_server.models.hardware import Hardware, host_memory
 from aiodag_server.models.linear import pack_linear_layers
+from aiodag_server.models.rotary import Rotary
+from aiodag_server.models.rules import read_rules
 from aiodag_server.models.sampling import Sampler, Sampling
+from aiodag_server.models.weights import read_weights
 
 BATCH_TOKENS = 256
 """The most that a forward pass takes. A longer prompt goes in chunks, so that it does not stall the other sequences."""
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     """The most sequences that its batch should hold; 0 if there is no other."""
     capacity: int
     """The most tokens that the sequence can come to."""
+    prompt_length: int
     samples: bool = True
     sampling: Sampling | None = None
     prompt: Sequence[int] = ()
@@ -54,7 +55,7 @@ def _share_of_a_batch(inputs: Any, step: Step, memory: Memory) -> float:
 class Stage:
     """Built as a whole model with fewer layers, numbered from 0."""
 
-    def __init__(self, folder: Path, layers: range, hardware: Hardware, stages: int, actors_in_all: int) -> None:
+    def __init__(self, folder: Path, layers: range, hardware: Hardware, actors_in_all: int) -> None:
         config = AutoConfig.from_pretrained(folder)
         is_first, is_last = layers.start == 0, layers.stop == config.num_hidden_layers
         config.num_hidden_layers = len(layers)
@@ -70,11 +71,13 @@ class Stage:
             body.norm = model.lm_head = None
         # Its buffers are computed, not stored.
         body.rotary_emb = type(body.rotary_emb)(config).to(hardware.device)
-        model.load_state_dict(_read_weights(folder, model, layers.start, hardware.dtype, hardware.device), assign=True)
+        self._rotary = Rotary(body.rotary_emb, config)
+        self._rules = read_rules(folder)
+        model.load_state_dict(read_weights(folder, model, layers.start, hardware.dtype, hardware.device), assign=True)
         megabytes = sum({each.data_ptr(): each.nbytes for each in model.parameters()}.values()) / 1e6
         pack_linear_layers(model)
         self._body, self._head = body, model.lm_head
-        self._hardware, self._stages, self._actors_in_all = hardware, stages, actors_in_all
+        self._hardware, self._actors_in_all = hardware, actors_in_all
         self._cache_shape = (len(layers), 2, config.num_key_value_heads, body.layers[0].self_attn.head_dim)
         print(
             f"Loaded layers {layers.start} to {layers.stop - 1} on {hardware.device}: {megabytes:.0f} MB",
@@ -94,8 +97,8 @@ class Stage:
     def forward(self, inputs: list[Any], steps: list[Step], memories: list[Memory]) -> list[Any]:
         """From new tokens, or the stage before's hidden states, to this stage's or to the next token."""
         body, device = self._body, self._hardware.device
-        # A lone sequence is in one stage at a time, which can then have every core.
-        threads = max(1, self._hardware.cores // (self._stages if steps[0].peers else 1))
+        # A lone sequence is in one stage at a time, which can then have the others' cores too.
+        threads = self._hardware.threads if steps[0].peers else self._hardware.threads_alone
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         spans = [self._extend(memory, step) for memory, step in zip(memories, steps, strict=True)]
@@ -103,8 +106,8 @@ class Stage:
             hidden = torch.cat(inputs).to(device)[None]
         else:
             hidden = body.embed_tokens(torch.tensor([[token for tokens in inputs for token in tokens]], device=device))
-        positions = [at for span in spans for at in range(span.position, span.position + span.count)]
-        rotations = body.rotary_emb(hidden, torch.tensor([positions], device=device))
+        positions = [range(span.position, span.position + span.count) for span in spans]
+        rotations = self._rotary(hidden, positions, [step.prompt_length for step in steps])
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotations, spans=spans)
         outputs = list(hidden[0].split([step.count for step in steps]))
@@ -126,28 +129,12 @@ class Stage:
             for index, row in zip(sampled, logits, strict=True):
                 step, memory = steps[index], memories[index]
                 if step.sampling is not None:
-                    memory.sampler = Sampler(step.sampling, step.prompt, self._hardware.device)
+                    memory.sampler = Sampler(
+                        step.sampling, self._rules, step.prompt, step.capacity, self._hardware.device
+                    )
                 assert memory.sampler is not None
                 try:
                     tokens[index] = memory.sampler.pick(row)
                 except RuntimeError as error:  # Its logits overflowed, which need not fail the others.
                     tokens[index] = error
         return tokens
-
-
-def _read_weights(folder: Path, model: Any, first_layer: int, dtype: torch.dtype, device: str) -> dict[str, Any]:
-    """Only the tensors that `model` has a place for."""
-    wanted: dict[str, list[str]] = {}
-    for name in model.state_dict():
-        stored = re.sub(r"(?<=^model\.layers\.)\d+", lambda found: str(int(found[0]) + first_layer), name)
-        if name == "lm_head.weight" and model.config.tie_word_embeddings:
-            stored = "model.embed_tokens.weight"
-        wanted.setdefault(stored, []).append(name)
-    weights: dict[str, Any] = {}
-    for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            for stored in wanted.keys() & set(file.keys()):
-                weights |= dict.fromkeys(wanted.pop(stored), file.get_tensor(stored).to(device, dtype))
-    if wanted:
-        raise aiodag.GraphError(f"the weights in {folder} lack {min(wanted)} and {len(wanted) - 1} more tensors")
-    return weights

@@ -7,6 +7,9 @@ from tokenizers.decoders import DecodeStream
 
 from aiodag_server.stops import StopFilter
 
+_PRIMER_TOKENS = 64
+"""Of a prompt's end. Decoding all of a long one would hold up the other requests."""
+
 
 class TextStream:
     def __init__(self, tokenizer: Any, prompt: list[int], stop: str | Sequence[str] | None) -> None:
@@ -16,7 +19,9 @@ class TextStream:
         self._undecoded: list[int] = []
         # Some tokenizers drop a text's leading space, which a continuation must keep. The decoder holds back
         # a prompt that ends like a broken character, though, and would then give it as output.
-        primer = [] if tokenizer.decode(prompt).endswith("\ufffd") else prompt
+        # A primer that starts within a character, which is at most four tokens, can look like that too.
+        ends = (prompt[-count:] for count in range(_PRIMER_TOKENS, _PRIMER_TOKENS + 4))
+        primer = next((end for end in ends if not tokenizer.decode(end).endswith("\ufffd")), [])
         self._decoder = DecodeStream(ids=primer, skip_special_tokens=True)
 
     @property
