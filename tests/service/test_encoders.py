@@ -1,5 +1,6 @@
 """Tiny embedding models and rerankers, against sentence-transformers."""
 
+import asyncio
 import json
 import shutil
 
@@ -9,14 +10,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer, normalizers, processors
-from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoModel, AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerFast
 
 import aiodag
 import aiodag_server
 from aiodag_server.models import embedding_flow, reranking_flow
 from aiodag_server.models.encoders import by_length
 from tests.service.serving import serving
-from tests.service.tiny import END, WORDS, amend, tiny_config, tiny_tokenizer
+from tests.service.tiny import (
+    END,
+    WORDS,
+    amend,
+    one_thread,  # noqa: F401
+    tiny_config,
+    tiny_tokenizer,
+)
 
 TEXTS = ["Cats purr.", "", "Paris is in France. " * 2, "long " * 70, "你好 🎉", f" A dog{WORDS[END]} barks. ", "ΟΔΟΣ"]
 QUERY = "Where is Paris?"
@@ -242,6 +250,12 @@ async def test_a_call_has_only_some_of_its_texts_under_way_at_once(reranker):
     scores = (await run(watched, ["b", "c", "d"] * 100))["scores"]
     assert 64 <= max(waiting) <= 128
     numpy.testing.assert_allclose(scores, scores[:3] * 100, atol=1e-4)
+
+
+async def test_models_that_start_at_once_in_one_process_leave_transformers_as_it_was(embedder):
+    before = PreTrainedModel.tie_weights, torch.get_default_dtype()
+    await asyncio.gather(*(run(embedding_flow(str(embedder), "bfloat16"), ["a"]) for _ in range(4)))
+    assert (PreTrainedModel.tie_weights, torch.get_default_dtype()) == before
 
 
 async def test_the_examples_are_answered_and_a_tensor_is_an_embedding(embedder, reranker):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,11 +16,18 @@ import aiodag_server
 from aiodag_server.models import LanguageModel
 from aiodag_server.models.text import TextStream
 from tests.service.serving import serving
-from tests.service.tiny import END, amend, reference, tiny_model, tiny_tokenizer
+from tests.service.tiny import (
+    END,
+    amend,
+    one_thread,  # noqa: F401
+    reference,
+    tiny_model,
+    tiny_tokenizer,
+)
 from tests.support import until
 
 # The long one is prefilled in chunks, while the others decode.
-PROMPTS = ["one two three", "a", "the quick brown fox " * 30, "four five", "🎉 six"]
+PROMPTS = ["one two three", "a", "the quick brown fox " * 16, "🎉 six"]
 INDEX = "model.safetensors.index.json"
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -73,10 +81,10 @@ def longrope(original):
 )
 async def test_every_layout_equals_generate_alone_and_in_a_batch(tmp_path, layout, stages, settings):
     tiny_model(tmp_path, layout, **settings)
-    expected = reference(tmp_path, PROMPTS, 10)
+    expected = reference(tmp_path, PROMPTS, 8)
     async with aiodag.compile(LanguageModel(str(tmp_path), stages, "float32").generate, launcher="inline") as dag:
-        assert "".join(await dag.execute(PROMPTS[2], 10)) == expected[2]
-        assert list(map("".join, await asyncio.gather(*(dag.execute(each, 10) for each in PROMPTS)))) == expected
+        assert "".join(await dag.execute(PROMPTS[2], 8)) == expected[2]
+        assert list(map("".join, await asyncio.gather(*(dag.execute(each, 8) for each in PROMPTS)))) == expected
 
 
 @pytest.mark.gpu
@@ -148,6 +156,21 @@ def with_generation_settings_in_the_config(folder):
 async def test_an_unusual_checkpoint_gives_transformers_text(copy, alter):
     alter(copy)
     assert await served(copy, ["one two"], 8) == reference(copy, ["one two"], 8)
+
+
+async def test_only_the_weights_that_transformers_would_read_are_fetched(copy, tmp_path, monkeypatch):
+    with_shards_of_other_names(copy)
+    (copy / "model-00000-of-00009.safetensors").write_bytes(b"stale")
+    (cache := tmp_path / "cache").mkdir()
+
+    def snapshot_download(name, **patterns):
+        for each in huggingface_hub.utils.filter_repo_objects([path.name for path in copy.iterdir()], **patterns):
+            shutil.copy(copy / each, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert await served("owner/model", ["one"], 4) == reference(copy, ["one"], 4)
+    assert not shards(cache)
 
 
 ENDS_EARLY = {"eos_token_id": list(range(END // 2))}

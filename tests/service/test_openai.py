@@ -68,9 +68,14 @@ async def mirror(
     return {"got": inputs} | ({"embeddings": [[1]] * len(texts)} if texts else {"text": "ok"})
 
 
+class Part(pydantic.BaseModel):
+    type: str
+    text: str = ""
+
+
 class Said(pydantic.BaseModel):
     role: str
-    content: str | None
+    content: str | list[Part] | None
 
 
 class Reply(pydantic.BaseModel):
@@ -116,7 +121,8 @@ async def own():
 
 @pytest.fixture
 async def client(own):
-    async with openai.AsyncOpenAI(base_url=f"{own[1]}/v1", api_key="unused", max_retries=0) as client:
+    http = openai.DefaultAsyncHttpxClient(verify=False)  # Loading the certificates would take longer than the test.
+    async with openai.AsyncOpenAI(base_url=f"{own[1]}/v1", api_key="unused", max_retries=0, http_client=http) as client:
         yield client
 
 
@@ -231,7 +237,7 @@ async def test_messages_keep_what_the_annotation_admits_and_lose_no_part_of_the_
     messages = [*user(PICTURE), called, {"role": "tool", "content": "1", "tool_call_id": "c1"}]
     assert (await post("chat/completions", "mirror", k=1, messages=messages))[1]["got"]["messages"] == messages
     for model in ("spell", "typed"):
-        for message, cause in [(called, "tool_calls: this model takes only text"), (messages[0], "not 'image_url'")]:
+        for message, cause in [(called, "tool_calls: this model takes only text"), (messages[0], "type 'image_url'")]:
             status, reply = await post("chat/completions", model, messages=[message])
             assert (status, cause in reply["error"]["message"]) == (400, True)
     _, reply = await post("chat/completions", "typed", messages=[{"role": "developer", "content": "a", "name": "b"}])

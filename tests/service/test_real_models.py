@@ -1,4 +1,4 @@
-"""One `aiodag serve --model` with a real model of each kind, against the models' own libraries."""
+"""A real model of each kind, served once, against the models' own libraries."""
 
 import asyncio
 import json
@@ -14,7 +14,12 @@ from typer.testing import CliRunner
 import aiodag
 from aiodag.client import Client
 from aiodag_server import cli
-from tests.service.serving import serve_command
+from aiodag_server.app import App
+from aiodag_server.models.catalog import load_models
+from aiodag_server.service import Service
+from aiodag_server.settings import Settings
+from tests.service.serving import serve_command, serving
+from tests.service.tiny import one_thread  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of /v1/completions.
 
@@ -45,8 +50,15 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(log):
-    flags = [f"--model={each}" for each in (CHAT, EMBEDDER, RERANKER)]
-    with serve_command(*flags, "--stages=2", "--dtype=float32", log=log) as (_, url):
+    with serve_command(f"--model={CHAT}", "--stages=2", "--dtype=float32", log=log) as (_, url):
+        yield url
+
+
+@pytest.fixture(scope="module")
+async def encoders():
+    """In this process, because each that imports transformers takes seconds."""
+    graphs, aliases = load_models([EMBEDDER, RERANKER], 1, "float32", None)
+    async with serving(App(Service(graphs, Settings(launcher="inline"), aliases))) as (_, url):
         yield url
 
 
@@ -138,9 +150,9 @@ async def test_penalties_and_seeds_change_the_text(models):
     assert seeded == again != seeded[::-1]
 
 
-async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(models):
+async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(encoders):
     reference = SentenceTransformer(EMBEDDER)
-    async with sdk(models) as client:
+    async with sdk(encoders) as client:
         results = await asyncio.gather(
             *(client.embeddings.create(model=EMBEDDER, input=each, dimensions=384) for each in [TEXTS, *TEXTS])
         )
@@ -151,9 +163,9 @@ async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(model
     assert results[0].usage.prompt_tokens == sum(each.usage.prompt_tokens for each in results[1:]) > 256
 
 
-async def test_scores_equal_the_cross_encoders(models):
+async def test_scores_equal_the_cross_encoders(encoders):
     query = "What is the capital of France?"
-    async with Client(models) as client:
+    async with Client(encoders) as client:
         result = await client.execute("rerank", query=query, documents=TEXTS)
     expected = CrossEncoder(RERANKER).predict([(query, each) for each in TEXTS])
     numpy.testing.assert_allclose(result["scores"], expected, atol=1e-3)

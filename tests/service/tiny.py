@@ -4,6 +4,7 @@ import functools
 import json
 import string
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -12,6 +13,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 _PAIRS = [a + b for a in string.ascii_letters for b in string.ascii_lowercase]
 WORDS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *_PAIRS, "<|endoftext|>"]
 END = len(WORDS) - 1
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """For the modules that import it. On cores that other tests use too, more threads only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+    torch.set_num_threads(before)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,10 @@ Kind = Literal["language", "embedding", "reranking"]
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 """Model types whose forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
+
+BUILDING = threading.Lock()
+"""Held while a model is built. transformers patches its classes and torch's default dtype meanwhile, and inline actors
+that did so at once would leave each other's patches in place."""
 
 _WHOLE = "model.safetensors"
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE]

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import aiodag
-from aiodag_server.models import attention
+from aiodag_server.models import attention, checkpoints
 from aiodag_server.models.hardware import Hardware, host_memory
 from aiodag_server.models.linear import pack_linear_layers
 from aiodag_server.models.rotary import Rotary
@@ -61,7 +61,7 @@ class Stage:
         config.num_hidden_layers = len(layers)
         if getattr(config, "layer_types", None):
             config.layer_types = config.layer_types[layers.start : layers.stop]
-        with torch.device("meta"):
+        with checkpoints.BUILDING, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=hardware.dtype).eval()
         model.config._attn_implementation = attention.NAME
         body = model.model

@@ -34,7 +34,10 @@ class _Messages:
         def takes(name: str, kind: type) -> bool:
             return (field := shapes.field_of(schema, name)) is not None and shapes.admits(field, kind)
 
+        parts = shapes.items_of(shapes.field_of(schema, "content") or {})
         self._takes: Callable[[str, Any], bool] = takes
+        # A part holds its data under the name of its type.
+        self._takes_part = functools.lru_cache(lambda kind: shapes.field_of(parts, kind) is not None)
 
     def convert(self, path: str, sent: dict[str, Any]) -> dict[str, Any]:
         if len(sent) > _MOST_FIELDS:
@@ -69,8 +72,8 @@ class _Messages:
                 if type(part.get(kind)) is not str:
                     raise Problem(400, f"{path}[{index}].{kind}: it is required, and must be a string")
                 texts.append(part[kind])
-            elif not takes_parts:
-                raise Problem(400, f"{path}: this model takes only text, not {kind[:100]!r}")
+            elif not (takes_parts and self._takes_part(kind)):
+                raise Problem(400, f"{path}: this model takes no part of the type {kind[:100]!r}")
         return content if needs_parts or len(texts) < len(content) else "\n".join(texts)
 
 

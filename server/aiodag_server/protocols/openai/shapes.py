@@ -17,6 +17,8 @@ _TYPES = {
 
 def _options(schema: Schema) -> list[Schema]:
     nested = schema.get("anyOf") or schema.get("oneOf")
+    if isinstance(types := schema.get("type"), list):
+        nested = [schema | {"type": each} for each in types]
     return [option for each in nested for option in _options(each)] if nested else [schema]
 
 
