@@ -151,7 +151,7 @@ async def test_vectors_equal_sentence_transformers(embedder, alter):
     ],
 )
 async def test_a_vector_does_not_depend_on_the_others_in_its_batch(tmp_path, layout, settings):
-    await assert_same_vectors(save_embedder(tmp_path, layout, **settings))
+    await assert_same_vectors(save_embedder(tmp_path, layout, **settings), ["shorter", "just a little longer"] * 2)
 
 
 async def test_a_very_long_text_is_read_from_the_right_end_or_refused(embedder):
