@@ -35,7 +35,7 @@ _ERRORS: dict[int, type[Exception]] = {
     504: TimeoutError,
 }
 _IDLE_SECONDS = 4
-"""Less than uvicorn keeps an idle connection, so that no request is sent into one that is being closed."""
+"""Less than plain uvicorn keeps an idle connection, so that no request is sent into one that is being closed."""
 
 
 class Client:
@@ -137,7 +137,7 @@ class Client:
 
 def _encode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     try:
-        return wire.encode((args, kwargs))
+        return wire.encode_arguments((args, kwargs))
     except (TypeError, ValueError, OverflowError) as error:
         raise errors.InvalidInputError(f"the arguments cannot be sent: {error}") from error
 

@@ -3,6 +3,7 @@
 An array is extension type 1 and a tensor type 2. Each holds `[dtype, shape, row-major bytes]`.
 """
 
+import datetime
 import math
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from aiodag.channels.tensors import is_dense, readable
 from aiodag.graph.skipping import SKIP
 
 MEDIA_TYPE = "application/msgpack"
@@ -28,13 +30,69 @@ _ARRAY_DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,9}\])?")
 _decode_array = msgspec.msgpack.Decoder(tuple[str, list[int], memoryview]).decode
 
 
-def simplify(value: Any) -> Any:
-    """A value that msgspec cannot encode, in terms that it can."""
-    if value is SKIP:
+def _is(value: Any, module: str, name: str) -> bool:
+    """A value of a library's type can exist only once that library has been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def has_rows(value: Any) -> bool:
+    """Whether it is an array or a tensor that JSON shows as the list of its rows."""
+    if _is(value, "torch", "Tensor"):
+        return type(value).__module__.startswith("torch") and is_dense(value, sys.modules["torch"]) and value.ndim > 0
+    return _is(value, "numpy", "ndarray") and value.ndim > 0 and not _is(value, "numpy", "matrix")
+
+
+def dense(tensor: Any) -> Any:
+    """Its elements, on the CPU and safe to read."""
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    if tensor.is_sparse:  # An index that is out of range would crash the process.
+        tensor = torch.sparse_coo_tensor(tensor._indices(), tensor._values(), tensor.shape, check_invariants=True)
+    tensor = readable(tensor) if is_dense(tensor, torch) else tensor.dequantize() if tensor.is_quantized else tensor
+    return tensor.cpu().to_dense().resolve_conj().resolve_neg()
+
+
+def _labelled(table: Any) -> Any:
+    """A pandas Series or DataFrame. Labels that only count from 0 say nothing, so those rows are a list."""
+    if table.ndim == 2:
+        return _by_label(table.columns, [_labelled(column) for _, column in table.items()])
+    values = table.astype(object).where(table.notna(), None).tolist()
+    counts_from_zero = table.index.equals(sys.modules["pandas"].RangeIndex(len(table)))
+    return values if counts_from_zero else _by_label(table.index, values)
+
+
+def _by_label(labels: Any, values: list[Any]) -> dict[Any, Any]:
+    if labels.nlevels > 1 or not labels.is_unique:
+        raise TypeError("a pandas value with repeated or nested labels cannot be sent over HTTP: use reset_index()")
+    return dict(zip(labels.tolist(), values, strict=True))
+
+
+def _listed(array: Any) -> Any:
+    """`tolist` alone would drop the names of fields, and turn times into bare numbers."""
+    numpy = sys.modules["numpy"]
+    if names := array.dtype.names:
+        return [_listed(row) for row in array] if array.ndim else {name: array[name] for name in names}
+    if array.dtype.kind in "mM" and numpy.datetime_data(array.dtype)[0] in ("ns", "ps", "fs", "as"):
+        return numpy.where(numpy.isnat(array), None, array.astype(str)).tolist()
+    return array.tolist()
+
+
+def simplify(value: Any, by_alias: bool = True) -> Any:
+    """A value that msgspec cannot encode, in terms that it can. What is masked or missing becomes None."""
+    if value is SKIP or _is(value, "pandas.api.typing", "NAType") or _is(value, "pandas.api.typing", "NaTType"):
         return None
     if hasattr(value, "model_dump"):
-        return value.model_dump()
-    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+        return value.model_dump(by_alias=by_alias)
+    if _is(value, "pandas", "Series") or _is(value, "pandas", "DataFrame"):
+        return _labelled(value)
+    if _is(value, "torch.masked", "MaskedTensor"):
+        return sys.modules["numpy"].ma.array(value.get_data().numpy(force=True), mask=~value.get_mask().numpy())
+    if _is(value, "torch", "Tensor"):
+        return dense(value).tolist()
+    if isinstance(value, datetime.date | datetime.timedelta):  # A subclass, such as pandas's.
+        return value.isoformat()  # type: ignore[union-attr]
+    is_numpys = _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic")
+    if hasattr(value, "tolist") and type(plain := _listed(value) if is_numpys else value.tolist()) is not type(value):
         return plain
     for builtin in (str, int, float, bytes):
         if isinstance(value, builtin):
@@ -46,16 +104,16 @@ def simplify(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent over HTTP")
 
 
-def _encode_other(value: Any) -> Any:
-    # A value of either library's types can exist only once that library has been imported.
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-    if numpy and isinstance(value, numpy.ndarray) and _ARRAY_DTYPE.fullmatch(value.dtype.str):
+def _encode_other(value: Any, by_alias: bool = True) -> Any:
+    is_array = _is(value, "numpy", "ndarray") and _ARRAY_DTYPE.fullmatch(value.dtype.str)
+    if is_array and not (_is(value, "numpy.ma", "MaskedArray") and sys.modules["numpy.ma"].is_masked(value)):
         return msgspec.msgpack.Ext(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
-    if torch and isinstance(value, torch.Tensor):
-        flat = value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
-        data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data if flat.numel() else b""
-        return msgspec.msgpack.Ext(_TENSOR, encode([str(value.dtype).removeprefix("torch."), tuple(value.shape), data]))
-    return simplify(value)
+    if _is(value, "torch", "Tensor") and not _is(value, "torch.masked", "MaskedTensor"):
+        flat = dense(value).contiguous()
+        as_bytes = flat.as_strided((flat.numel(),), (1,)).view(sys.modules["torch"].uint8)
+        data = as_bytes.numpy().data if flat.numel() else b""
+        return msgspec.msgpack.Ext(_TENSOR, encode([str(flat.dtype).removeprefix("torch."), tuple(flat.shape), data]))
+    return simplify(value, by_alias)
 
 
 def decode_extension(code: int, data: Any, check_size: Callable[[int], None] | None = None) -> Any:
@@ -100,4 +158,6 @@ def _tensor_dtype(name: str) -> Any:
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_encode_other).encode
+encode_arguments = msgspec.msgpack.Encoder(enc_hook=lambda value: _encode_other(value, by_alias=False)).encode
+"""A model's serialization aliases are for replies, and its validator need not know them."""
 decode = msgspec.msgpack.Decoder(ext_hook=decode_extension).decode

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from time import perf_counter
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from aiodag.driver.flows import OpenFlow
 from aiodag.driver.graphs import OpenGraph
 from aiodag.driver.meetings import Directory
 from aiodag.driver.options import Options
+from aiodag.driver.requests import Request
 from aiodag.driver.sequences import Sequence
 from aiodag.driver.stats import Stats, actor_stats, edge_stats, node_stats, waiting_at_entrance
 from aiodag.driver.streams import Stream
@@ -192,6 +193,20 @@ class Dag:
         stream = Stream(request, self)
         self._admission.enter(request, values)
         return stream
+
+    def on_release(self, outcome: asyncio.Future[Any] | Stream, callback: Callable[[], object]) -> None:
+        """Call `callback` once no actor holds the request behind this future or stream, which may be at once.
+
+        After a failure or a cancellation that is later than the outcome, because a running `def` is not interrupted.
+        """
+        request = outcome._request if isinstance(outcome, Stream) else getattr(outcome, "request", None)
+        if not isinstance(request, Request):
+            raise TypeError(f"on_release takes a future or a stream of a graph's, not {type(outcome).__name__}")
+        if request.settled and request not in request.admission.inflight:
+            callback()
+        else:
+            loop = self._own_loop()
+            request.on_release += (lambda _: loop.call_soon(callback),)
 
     def sequence(self) -> Sequence:
         """For `async with`: requests that run one at a time and share their `aiodag.State` objects."""

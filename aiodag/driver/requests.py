@@ -50,7 +50,7 @@ class Request(abc.ABC):
     """The tasks that made its stream, and that last read it."""
     sequence: int | None = None
     on_failure: Callable[[], None] | None = None
-    on_release: tuple[Callable[[Any], None], ...] = ()
+    on_release: tuple[Callable[[Any], object], ...] = ()
 
     @abc.abstractmethod
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:

@@ -89,7 +89,7 @@ def _credentials(header: bytes, scope: Scope) -> bytes:
     if scheme.lower() == b"bearer":
         return credentials
     # A browser adds Basic credentials to any page's requests, so they must not be able to run a graph.
-    if scheme.lower() == b"basic" and scope.get("method") == "GET":
+    if scheme.lower() == b"basic" and scope.get("method") in ("GET", "HEAD"):
         try:
             return base64.b64decode(credentials).partition(b":")[2]
         except binascii.Error:

@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import weakref
 from collections.abc import AsyncIterator, Awaitable
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from opentelemetry import metrics, trace
@@ -14,18 +16,21 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag.client import wire
-from aiodag_server import console
+from aiodag_server import console, docs
 from aiodag_server.access import ErrorReply, route_path
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
 from aiodag_server.protocols import inference, openai
-from aiodag_server.replies import answer, close_stream, problem_reply, reply_to
+from aiodag_server.replies import answer, problem_reply, reply_to
 from aiodag_server.routes import make_router
 from aiodag_server.service import ServedGraph, Service
 from aiodag_server.settings import Settings
+from aiodag_server.streaming import close_stream
 from aiodag_server.traffic import Traffic
 
-_DEFAULTS = Settings()
+_traffic_of: weakref.WeakKeyDictionary[Any, Traffic] = weakref.WeakKeyDictionary()
+"""For `respond`, by app, so that all of an app's replies share one budget."""
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
 _API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")
 """Where the providers come from that stand in while no SDK is set up."""
@@ -40,10 +45,12 @@ _EXPOSED_HEADERS = (
 
 class App(FastAPI):
     def __init__(self, service: Service) -> None:
-        super().__init__(title="aiodag", version=version("aiodag-serve"))
+        super().__init__(title="aiodag", version=version("aiodag-serve"), docs_url=None, redoc_url=None)
+        self.router.redirect_slashes = False
+        docs.add_routes(self)
         self._service = service
         self.include_router(make_router(service))
-        self.add_exception_handler(HTTPException, _http_problem)
+        self.add_exception_handler(HTTPException, self._http_problem)
         if service.settings.api_key is not None:
             # Added first, it is the innermost, so a CORS middleware of the user's can answer preflights.
             self.add_middleware(service.guard.middleware, _error_reply_for)
@@ -52,6 +59,27 @@ class App(FastAPI):
 
     def _has_route(self, scope: Scope) -> bool:
         return any(route.matches(dict(scope))[0] is Match.FULL for route in self.routes)
+
+    async def _http_problem(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        scope, headers = request.scope, dict(error.headers or {})
+        if error.status_code == 405:  # Starlette lists only the methods of the first route with this path.
+            headers["Allow"] = ", ".join(each for each in _METHODS if self._has_route({**scope, "method": each}))
+        elif error.status_code == 404 and not self._has_route(scope) and (location := self._other_spelling(scope)):
+            return Response(status_code=307, headers={"location": location})
+        reply = _error_reply_for(scope)(Problem(error.status_code, str(error.detail)))
+        reply.headers.update(headers)
+        return reply
+
+    def _other_spelling(self, scope: Scope) -> str | None:
+        """The path with a final slash removed or added. It is relative, so it keeps a proxy's prefix and scheme."""
+        path = scope["path"]
+        other = path.rstrip("/") if path.endswith("/") else f"{path}/"
+        if not other or all(each.matches({**scope, "path": other})[0] is Match.NONE for each in self.routes):
+            return None
+        name = quote(path.rstrip("/").rpartition("/")[2])
+        location = "../" * (len(path) - len(other)) + name if path.endswith("/") else f"./{name}/"
+        return location + (f"?{query.decode('latin-1')}" if (query := scope["query_string"]) else "")
 
     def build_middleware_stack(self) -> ASGIApp:
         stack = super().build_middleware_stack()
@@ -88,13 +116,6 @@ def _error_reply_for(scope: Scope) -> ErrorReply:
     return _ERROR_REPLIES.get(route_path(scope)[1:].partition("/")[0], problem_reply)
 
 
-async def _http_problem(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    reply = _error_reply_for(request.scope)(Problem(error.status_code, str(error.detail)))
-    reply.headers.update(error.headers or {})
-    return reply
-
-
 def create_app(graphs: Any, **settings: Any) -> FastAPI:
     """Serve a dict of graphs, flows or compiled ones by name. They open and close with the app's lifespan.
 
@@ -112,7 +133,9 @@ def router(graphs: Any, **settings: Any) -> APIRouter:
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
-    exchange = Exchange(request.scope, request.receive, Traffic(_DEFAULTS))
+    if (app := request.scope.get("app", respond)) not in _traffic_of:
+        _traffic_of[app] = Traffic(Settings())
+    exchange = Exchange(request.scope, request.receive, _traffic_of[app])
     reply = await answer(exchange, lambda _: reply_to(exchange, outcome), problem_reply)
     if reply.status_code != 200:
         if isinstance(outcome, asyncio.Future):

@@ -9,12 +9,15 @@ from urllib.parse import parse_qs
 
 import msgspec
 import pydantic
+from pydantic.fields import FieldInfo
 
 import aiodag
 from aiodag.client import wire
-from aiodag_server import formats, schemas
+from aiodag_server import formats, large_msgpack, schemas
 from aiodag_server.decoding import Decoder
 from aiodag_server.exchange import Exchange
+from aiodag_server.offloading import is_offloaded
+from aiodag_server.prepickling import prepickled
 from aiodag_server.problems import Problem
 
 _ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
@@ -28,8 +31,9 @@ class Arguments:
         self._positional = [each for each in inputs if each.position is not None]
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
         self.schemas = {each.name: _input_schema(each) for each in inputs}
-        validators = {each.name: schemas.validator(each.annotation, decoder.check_size) for each in inputs}
+        validators = {each.name: _validator(each, decoder) for each in inputs}
         self._validators = {name: validate for name, validate in validators.items() if validate}
+        self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         required = [each for each in inputs if each.required]
         takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
         self.raw_input = required[0] if takes_bytes else None
@@ -50,6 +54,13 @@ class Arguments:
             return {}
         return {name: self.schemas[name] for name, each in self._keywords.items() if each.position is None}
 
+    def is_slow_to_parse(self, exchange: Exchange, body: bytes) -> bool:
+        """For a large body. A file, or a few tensors in binary, only has to be copied."""
+        media_type = formats.body_format(exchange.content_type)
+        if media_type == formats.MSGPACK:
+            return large_msgpack.holds_many_values(body)
+        return media_type == formats.JSON
+
     def parse(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._from_body(exchange, body)
         if self._keywords and (query := exchange.scope["query_string"]):
@@ -58,16 +69,24 @@ class Arguments:
                     raise Problem(422, f"{keyword!r} is given in both the body and the query")
                 self._decoder.check_nesting(value)
                 kwargs[keyword] = value
-        return self.checked(args, kwargs)
+        # The Python client sends a model's fields under their own names.
+        return self.checked(args, kwargs, by_name=_ARGUMENTS_HEADER in exchange.headers)
 
-    def checked(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def checked(
+        self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
+    ) -> tuple[list[Any], dict[str, Any]]:
         """Converts them in place, or raises a Problem that names the field."""
+        for alias in self._aliases.keys() & kwargs.keys() if self._aliases else ():
+            if self._aliases[alias] not in kwargs and alias not in self._keywords:
+                kwargs[self._aliases[alias]] = kwargs.pop(alias)
         try:
             self._inputs.match(args, kwargs)
         except TypeError as error:
             raise Problem(422, str(error)[:1000]) from None
         if self._validators:
-            self._convert(args, kwargs)
+            self._convert(args, kwargs, by_name)
+        if is_offloaded():
+            return list(map(prepickled, args)), {keyword: prepickled(value) for keyword, value in kwargs.items()}
         return args, kwargs
 
     def _from_body(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
@@ -102,14 +121,14 @@ class Arguments:
             else:
                 yield keyword, texts[0] if _admits(schema, "type", "string") else json_or_text(texts[0])
 
-    def _convert(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _convert(self, args: list[Any], kwargs: dict[str, Any], by_name: bool) -> None:
         errors = []
         given: list[tuple[Any, Any, str]] = [(args, at, self._positional[at].name) for at in range(len(args))]
         given += [(kwargs, keyword, keyword) for keyword in kwargs]
         for values, key, name in given:
             if validate := self._validators.get(name):
                 try:
-                    values[key] = validate(values[key])
+                    values[key] = validate(values[key], by_name)
                 except pydantic.ValidationError as error:
                     field = "body" if self._inputs.bare and values is args else name
                     for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
@@ -126,9 +145,26 @@ def json_or_text(text: str) -> Any:
         return text
 
 
+def _validator(graph_input: Any, decoder: Decoder) -> schemas.Validator | None:
+    """The first annotation converts the value, and the limits of the others must hold too."""
+    annotations = (graph_input.annotation, *graph_input.further_annotations)
+    found = [validate for each in annotations if (validate := schemas.validator(each, decoder.check_size))]
+    if len(found) < 2:
+        return next(iter(found), None)
+    return lambda value, by_name: [validate(value, by_name) for validate in found][0]  # noqa: RUF015
+
+
+def _fields(annotation: Any) -> list[FieldInfo]:
+    return [each for each in getattr(annotation, "__metadata__", ()) if isinstance(each, FieldInfo)]
+
+
+def _alias(annotation: Any) -> str | None:
+    return next((each.validation_alias for each in _fields(annotation) if isinstance(each.validation_alias, str)), None)
+
+
 def _input_schema(graph_input: Any) -> dict[str, Any]:
     schema = schemas.json_schema(graph_input.annotation)
-    if not graph_input.required:
+    if graph_input.has_fixed_default:
         with contextlib.suppress(TypeError):  # JSON cannot show it.
             schema["default"] = msgspec.json.decode(formats.encode_json(graph_input.default))
     return schema

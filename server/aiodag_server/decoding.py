@@ -1,39 +1,57 @@
-"""From JSON or MessagePack to values, within the limits on nesting and on tensors."""
+"""From JSON or MessagePack to values, within the limits on nesting, on containers and on tensors."""
 
+import codecs
 import gc
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from aiodag.client import wire
+from aiodag_server import large_json, large_msgpack
 from aiodag_server.formats import JSON
+from aiodag_server.offloading import is_offloaded, pause, slices
 from aiodag_server.problems import Problem
 
 _CONTAINERS = frozenset((list, dict, tuple))
 _LISTS_PER_ELEMENT = 8
 _SPARE_LISTS = 1 << 20
+_SMALL_BYTES = 4096
 
 _decode_json = msgspec.json.Decoder().decode
 
 
+class _Allowance:
+    """What is left for one body, which can hold millions of tensors or of empty arrays."""
+
+    def __init__(self, containers: int) -> None:
+        self.containers = containers
+        self.spare_lists = _SPARE_LISTS
+
+
 class Decoder:
-    def __init__(self, max_nesting: int, max_tensor_bytes: int) -> None:
+    def __init__(self, max_nesting: int, max_tensor_bytes: int, max_containers: int) -> None:
         self._max_nesting = max_nesting
         self._max_tensor_bytes = max_tensor_bytes
-        self._decode_msgpack = msgspec.msgpack.Decoder(ext_hook=self._decode_extension).decode
-        self._spare_lists = _SPARE_LISTS
+        self._max_containers = max_containers
+        self._allowance = _Allowance(0)
+        """For the MessagePack body that is being decoded on the loop."""
+        self._decode_msgpack = msgspec.msgpack.Decoder(
+            ext_hook=lambda code, data: self._decode_extension(self._allowance, code, data)
+        ).decode
 
     def decode(self, body: bytes, media_type: str) -> Any:
         try:
+            if len(body) > _SMALL_BYTES and is_offloaded():
+                return self._large_json(body) if media_type == JSON else self._large_msgpack(body)
             if media_type == JSON:
                 value = _decode_json(body.decode().removeprefix("\ufeff"))
             else:
-                self._spare_lists = _SPARE_LISTS
+                self._allowance.spare_lists = _SPARE_LISTS
                 value = self._decode_msgpack(body)
-            if len(body) > self._max_nesting:  # Each level takes a byte.
+            if len(body) > self._max_nesting or len(body) > self._max_containers:  # Each takes a byte.
                 self.check_nesting(value)
             return value
         except RecursionError:
@@ -46,11 +64,40 @@ class Decoder:
             name = "JSON" if media_type == JSON else "MessagePack"
             raise Problem(400, f"the body cannot be read as {name}: {error}") from None
 
+    def _large_json(self, body: bytes) -> Any:
+        """All of it is cut and counted first, so that nothing is built of a body that is refused."""
+        pieces, count = [], 0
+        for piece in large_json.cut(body, len(codecs.BOM_UTF8) * body.startswith(codecs.BOM_UTF8), self._max_nesting):
+            pieces.append(piece)
+            if (count := count + piece.containers) > self._max_containers:
+                raise self._too_many()
+        return large_json.decode(body, pieces, self.check_nesting)
+
+    def _large_msgpack(self, body: bytes) -> Any:
+        allowance = _Allowance(self._max_containers)
+
+        def count(container: Any) -> Any:
+            allowance.containers -= 1
+            if allowance.containers < 0:
+                raise self._too_many()
+            pause()
+            return container
+
+        value = large_msgpack.decode(body, lambda *each: count(self._decode_extension(allowance, *each)), count)
+        contents: Iterable[Any] = [value]
+        for _ in range(self._max_nesting + 1):
+            if not (level := [each for some in slices(contents) for each in some if type(each) in _CONTAINERS]):
+                return value
+            contents = itertools.chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        raise self._too_deep()
+
     def check_nesting(self, value: Any) -> None:
-        level, depth = [value] if type(value) in _CONTAINERS else [], 0
+        level, depth, count = [value] if type(value) in _CONTAINERS else [], 0, 0
         while level:
             if (depth := depth + 1) > self._max_nesting:
                 raise self._too_deep()
+            if (count := count + len(level)) > self._max_containers:
+                raise self._too_many()
             # It gathers the contents of a whole level in one call.
             level = [each for each in gc.get_referents(*level) if type(each) in _CONTAINERS]
 
@@ -59,11 +106,14 @@ class Decoder:
             limit = self._max_tensor_bytes
             raise Problem(413, f"a tensor of {tensor_bytes} bytes is larger than the limit of {limit} bytes")
 
-    def _decode_extension(self, code: int, data: memoryview) -> Any:
+    def _decode_extension(self, allowance: _Allowance, code: int, data: Any) -> Any:
         tensor = wire.decode_extension(code, data, self.check_size)
-        # One allowance for the whole body, which can hold millions of tensors.
-        self._spare_lists -= check_shape(tensor.shape, self._spare_lists)
+        allowance.spare_lists -= check_shape(tensor.shape, allowance.spare_lists)
         return tensor
+
+    def _too_many(self) -> Problem:
+        limit = self._max_containers
+        return Problem(413, f"the body holds more than {limit} arrays and objects: send large arrays in binary")
 
     def _too_deep(self) -> Problem:
         return Problem(400, f"the input is nested too deeply: the limit is {self._max_nesting} levels")

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import math
-import zlib
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from aiodag_server import formats
+from aiodag_server import compression, formats
+from aiodag_server.offloading import offload
 from aiodag_server.problems import Disconnected, Problem
 from aiodag_server.tally import Tally
 from aiodag_server.traffic import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, Traffic
 
 REQUEST_ID = b"x-request-id"
 _LONGEST_ID = 200
-_INFLATE_INPUT_BYTES = 64 << 10
-_INFLATE_OUTPUT_BYTES = 256 << 10
+_LARGE_BODY_BYTES = 128 << 10
+
+Result = TypeVar("Result")
 
 
 class Exchange:
     """Inside `with exchange:`, a disconnect or the deadline cancels what is awaited and raises a Problem."""
 
     held_bytes = 0
+    reply_bytes = 0
+    running = 0
+    """Its requests that actors still hold. They are counted only for a large body."""
+    is_large = False
+    """Whether its body is too large to be decoded and checked on the loop."""
     tally: Tally | None = None
     """That of its graph, once that is known."""
     _task: asyncio.Task[Any]
@@ -42,11 +49,17 @@ class Exchange:
         self.scope = scope
         self.traffic = traffic
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        if len(self.headers) < len(scope["headers"]):
+            self._join_repeated_lists()
         self.content_type = self.headers.get(b"content-type", b"")
         self.reply_format = formats.reply_format(self.headers.get(b"accept", b""), self.content_type)
         self.loop = asyncio.get_running_loop()
         self._receive = receive
         self._received = received
+
+    def _join_repeated_lists(self) -> None:
+        for name in self.headers.keys() & (b"accept", b"content-encoding"):
+            self.headers[name] = b",".join(value for each, value in self.scope["headers"] if each == name)
 
     @property
     def request_id(self) -> str | None:
@@ -79,16 +92,27 @@ class Exchange:
             self._timeout = seconds
             self._deadline = self.loop.time() + seconds
 
+    def drop_deadline(self) -> None:
+        self._deadline = None
+
     async def read_body(self) -> bytes:
         """The limits hold before and after inflating."""
-        encoding = self.headers.get(b"content-encoding", b"identity").lower()
-        if encoding not in (b"identity", b"gzip", b"deflate"):
-            raise Problem(415, f"a body with Content-Encoding {encoding.decode('latin-1')!r} cannot be read")
+        is_compressed = b"content-encoding" in self.headers and compression.is_used(self.headers[b"content-encoding"])
         if (body := self._received) is None:
             body = await self._receive_body()
         else:
             self._hold(len(body))
-        return body if encoding == b"identity" else await self._inflate(body)
+        if is_compressed:
+            body = await compression.inflate(body, lambda size: self._hold(size, "once inflated, "))
+        self.is_large = len(body) >= _LARGE_BODY_BYTES
+        return body
+
+    async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
+        """For work that grows with the body. Not inside `with exchange:`."""
+        if not self.is_large:
+            return function(*args)
+        with self:
+            return await offload(function, *args)
 
     async def _receive_body(self) -> bytes:
         traffic = self.traffic
@@ -108,7 +132,7 @@ class Exchange:
                     self._hold(size)
                 if not message.get("more_body"):
                     if not size and b"upgrade" in self.headers and (announced or b"transfer-encoding" in self.headers):
-                        # httptools drops such a body, and a graph whose inputs have defaults would run without it.
+                        # Plain uvicorn drops such a body, and a graph whose inputs have defaults would run without it.
                         raise Problem(400, "a request with an Upgrade header loses its body: send it as plain HTTP/1.1")
                     return b"".join(chunks)
             raise Disconnected
@@ -119,27 +143,6 @@ class Exchange:
         finally:
             self._awaited = self._interruption = None
 
-    async def _inflate(self, body: bytes) -> bytes:
-        """In steps, so that each is counted before the next, and other requests get their turn."""
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # Either header.
-        chunks, size, taken = [], 0, 0
-        try:
-            while not inflater.eof:
-                if not (data := inflater.unconsumed_tail):
-                    data = body[taken : taken + _INFLATE_INPUT_BYTES]
-                    taken += len(data)
-                chunks.append(inflater.decompress(data, _INFLATE_OUTPUT_BYTES))
-                if not (data or chunks[-1]):
-                    break
-                size += len(chunks[-1])
-                self._hold(size, "once inflated, ")
-                await asyncio.sleep(0)
-        except zlib.error as error:
-            raise Problem(400, f"the body is not the gzip or deflate that its Content-Encoding says: {error}") from None
-        if not inflater.eof or inflater.unused_data or taken < len(body):
-            raise Problem(400, "the compressed body is cut short, or goes on after its end")
-        return b"".join(chunks)
-
     def _hold(self, size: int, when: str = "") -> None:
         if size > self.traffic.largest_body:
             raise self._too_large(when)
@@ -147,6 +150,23 @@ class Exchange:
 
     def _too_large(self, when: str = "") -> Problem:
         return Problem(413, f"{when}the body is larger than the limit of {self.traffic.largest_body} bytes")
+
+    def reserve_reply(self, size: int) -> None:
+        """Count a large reply until its client has taken it. One that is alone may be larger than the budget."""
+        if size >= SMALL_BODY_BYTES:
+            others, budget = self.traffic.reply_bytes - self.reply_bytes, self.traffic.settings.max_queued_bytes
+            if others and others + size > budget:
+                detail = f"the replies that wait for their clients have reached the limit of {budget} bytes"
+                raise Problem(429, detail, started=True)
+            self.count_reply(size)
+
+    def count_reply(self, size: int) -> None:
+        self.traffic.reply_bytes += size - self.reply_bytes
+        self.reply_bytes = size
+
+    @property
+    def waits_for_reader(self) -> bool:
+        return self._awaited == "reader"
 
     async def send_in_time(self, send: Send, message: dict[str, Any]) -> None:
         """For use inside `with exchange:`, which raises a Problem if the reader stalls."""
@@ -166,6 +186,11 @@ class Exchange:
             self._interrupt(Problem(408, f"the body did not arrive within {settings.body_timeout:g} s"))
         elif self._awaited == "reader" and now - self._awaited_since >= settings.stall_timeout:
             self._interrupt(Problem(408, f"the stream was not read for {settings.stall_timeout:g} s", started=True))
+        elif self.reply_bytes and self.traffic.reply_bytes - self.reply_bytes > settings.max_queued_bytes:
+            # Only a stream's later items can take the replies past their budget.
+            limit = settings.max_queued_bytes
+            detail = f"the stream was not being read, and unread replies are past their limit of {limit} bytes"
+            self._interrupt(Problem(429, detail, started=True))
 
     def __enter__(self) -> None:
         self._task = asyncio.current_task(self.loop)  # type: ignore[assignment]

@@ -1,16 +1,16 @@
 """The formats of bodies and replies, and how the request's headers choose among them."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from aiodag.client import wire
-from aiodag_server.problems import Problem
-
-Headers = list[tuple[bytes, bytes]]
+from aiodag_server.problems import Headers, Problem
 
 JSON = "application/json"
 MSGPACK = wire.MEDIA_TYPE
@@ -45,16 +45,17 @@ def body_format(content_type: bytes) -> str:
 @functools.lru_cache(256)
 def reply_format(accept: bytes, content_type: bytes) -> str:
     """The most wanted of the formats that `accept` names; else MessagePack for MessagePack, and JSON."""
-    best, best_quality = (MSGPACK if _media_type(content_type.decode("latin-1")) == MSGPACK else JSON), 0.0
+    usual = MSGPACK if _media_type(content_type.decode("latin-1")) == MSGPACK else JSON
+    qualities: dict[str, float] = {}
     for entry in accept.decode("latin-1").split(","):
-        name = _media_type(entry)
-        try:
-            quality = float(entry.replace(" ", "").partition(";q=")[2] or 1)
-        except ValueError:
-            continue
-        if name in (JSON, MSGPACK, RAW, EVENTS, LINES) and quality > best_quality:
-            best, best_quality = name, quality
-    return best
+        with contextlib.suppress(ValueError):
+            quality = re.search(r";\s*q\s*=([^;]*)", entry, re.IGNORECASE)
+            qualities.setdefault(_media_type(entry), float(quality[1]) if quality else 1.0)
+    named = {name: each for name, each in qualities.items() if name in (JSON, MSGPACK, RAW, EVENTS, LINES)}
+    # A wildcard stands for the usual format, and loses a tie with one that is named.
+    named.setdefault(usual, qualities.get("application/*", qualities.get("*/*", 0.0)))
+    best = max(named, key=named.__getitem__)
+    return best if named[best] > 0 else usual
 
 
 def _raw(value: Any) -> bytes:
@@ -74,9 +75,6 @@ def _json_line(value: Any) -> bytes:
     return line + b"\n"
 
 
-VALUE_ENCODERS: dict[str, Callable[[Any], bytes]] = {JSON: encode_json, MSGPACK: wire.encode, RAW: _raw}
-
-
 @dataclass(frozen=True)
 class Framing:
     """How a stream is written."""
@@ -87,6 +85,9 @@ class Framing:
     error: Callable[[Problem], bytes]
     aborts: bool
     """Whether a late failure must also break the connection, because it could be taken for an item or the end."""
+    item_format: str = JSON
+    comment: bytes = b""
+    """What every reader ignores, to be sent while the stream is silent."""
 
 
 def _stream_headers(media_type: str) -> Headers:
@@ -100,6 +101,7 @@ FRAMINGS = {
         b"event: end\ndata: null\n\n",
         lambda problem: b"event: error\ndata: %b\n" % _json_line(problem.body),
         aborts=False,
+        comment=b": keep-alive\n\n",
     ),
     LINES: Framing(
         _stream_headers(LINES), _json_line, b"", lambda problem: _json_line({"error": problem.body}), aborts=True
@@ -110,8 +112,9 @@ FRAMINGS = {
         wire.encode({"end": True}),
         lambda problem: wire.encode({"error": problem.body}),
         aborts=False,
+        item_format=MSGPACK,
     ),
-    RAW: Framing(_stream_headers(RAW), _raw, b"", lambda problem: b"", aborts=True),
+    RAW: Framing(_stream_headers(RAW), _raw, b"", lambda problem: b"", aborts=True, item_format=RAW),
 }
 FRAMINGS[JSON] = FRAMINGS[EVENTS]
 
@@ -119,4 +122,4 @@ FRAMINGS[JSON] = FRAMINGS[EVENTS]
 def data_events(end: bytes, error: Callable[[Problem], Any]) -> Framing:
     """Server-sent events with no names, in which an error is data too."""
     events = FRAMINGS[EVENTS]
-    return Framing(events.headers, events.item, end, lambda problem: events.item(error(problem)), aborts=False)
+    return replace(events, end=end, error=lambda problem: events.item(error(problem)))

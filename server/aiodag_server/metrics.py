@@ -1,7 +1,8 @@
 """/metrics. Every label's values come from the plans, and none from a request."""
 
+import asyncio
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -40,14 +41,48 @@ _FAMILIES: dict[str, tuple[Any, list[str], str]] = {
 def add_route(router: APIRouter, service: Service) -> None:
     if not service.settings.metrics:
         return
-    registry = CollectorRegistry()
-    registry.register(_Graphs(service.graphs))
-    registry.register(REGISTRY)  # The process's own figures, and any that flows keep.
+    graphs = _Graphs(service.graphs)
 
     @router.get("/metrics", summary="Figures for Prometheus", response_class=Response)
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), headers={"content-type": media_type})
+        # The default registry has the process's own figures, and any that flows keep.
+        others = _merged(REGISTRY.collect(), await _actors_families(service.graphs))
+        return Response(encode(_Collected([*graphs.collect(), *others])), headers={"content-type": media_type})
+
+
+class _Collected(CollectorRegistry):
+    def __init__(self, families: list[Metric]) -> None:
+        super().__init__()
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+async def _actors_families(graphs: Mapping[str, ServedGraph]) -> list[Metric]:
+    """An actor that several graphs share counts once, under the first of them."""
+    running = [served for served in graphs.values() if served.dag.is_open]
+    found, seen = [], set()
+    for served, by_name in zip(running, await asyncio.gather(*(each.dag.metrics() for each in running)), strict=True):
+        for actor, name in served.dag.plan.actors.items():
+            for family in by_name.get(name, ()) if actor not in seen else ():
+                family.samples = [each._replace(labels={"graph": served.name} | each.labels) for each in family.samples]
+                found.append(family)
+            seen.add(actor)
+    return found
+
+
+def _merged(own: Iterable[Metric], actors: list[Metric]) -> list[Metric]:
+    """The server imports the actors' modules too. Its copy of a metric of theirs is left out, unless it is used."""
+    families = {family.name: family for family in own}
+    for name in {family.name for family in actors} & families.keys():
+        if not any(each.value for each in families[name].samples if not each.name.endswith("_created")):
+            del families[name]
+    for family in actors:
+        if (first := families.setdefault(family.name, family)) is not family and first.type == family.type:
+            first.samples += family.samples
+    return list(families.values())
 
 
 class _Graphs(Collector):

@@ -12,13 +12,18 @@ logger = logging.getLogger("aiodag.server")
 
 MEDIA_TYPE = "application/problem+json"
 
+Headers = list[tuple[bytes, bytes]]
+
 
 class Problem(Exception):
-    def __init__(self, status: int, detail: str, *, started: bool = False, **members: Any) -> None:
+    def __init__(
+        self, status: int, detail: str, *, started: bool = False, headers: Headers | None = None, **members: Any
+    ) -> None:
         """`started` says that methods may have run, so that the request must not be sent again unasked."""
         super().__init__(detail)
         self.status = status
         self.started = started
+        self._headers = headers
         # A detail may quote input that is not valid Unicode.
         text = detail.encode(errors="backslashreplace").decode()
         self.body: dict[str, Any] = {
@@ -29,7 +34,9 @@ class Problem(Exception):
         }
         self.body |= members
 
-    def headers(self) -> list[tuple[bytes, bytes]]:
+    def headers(self) -> Headers:
+        if self._headers is not None:
+            return self._headers
         if self.started:
             return [(wire.RETRY_HEADER.encode(), b"false")]
         if self.status == 408:

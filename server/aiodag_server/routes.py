@@ -58,24 +58,33 @@ def make_router(service: Service) -> APIRouter:
         except Exception as error:
             return problem_reply(problems.problem_for(error, request.scope["path"]))
 
-    async def healthz() -> Response:
-        return json_reply({"status": "ok"})
-
-    async def readyz() -> Response:
-        try:
-            service.check_ready()
-        except Problem as problem:
-            return problem_reply(problem)
-        return json_reply({"status": "ok"})
-
     add_probe = functools.partial(router.add_api_route, methods=["GET"], route_class_override=APIRoute)
-    add_probe("/healthz", healthz, summary="Whether the server answers")
-    add_probe("/readyz", readyz, summary="Whether every graph can take requests", responses={"default": _PROBLEM})
+    healthz, readyz = _probe(service.check_alive), _probe(service.check_ready)
+    for path, probe, summary in (
+        ("/healthz", healthz, "Whether the server answers, and has lost no graph for good"),
+        ("/readyz", readyz, "Whether every graph can take requests"),
+    ):
+        add_probe(path, probe, name=path[1:], summary=summary, responses={"default": _PROBLEM})
     add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
     metrics.add_route(router, service)
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
+    for route in [each for each in router.routes if isinstance(each, APIRoute) and "GET" in (each.methods or ())]:
+        router.add_api_route(
+            route.path, route.endpoint, methods=["HEAD"], include_in_schema=False, route_class_override=type(route)
+        )
     return router
+
+
+def _probe(check: Callable[[], None]) -> Callable[[], Awaitable[Response]]:
+    async def probe() -> Response:
+        try:
+            check()
+        except Problem as problem:
+            return problem_reply(problem)
+        return json_reply({"status": "ok"})
+
+    return probe
 
 
 def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import typing
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,53 +15,115 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import SchemaValidator, core_schema
 
+from aiodag_server import arrays
+from aiodag_server.offloading import is_offloaded, pause, slices
+
 logger = logging.getLogger("aiodag.server")
 
 _NOT_SCHEMAS = ("default", "metadata", "expected", "members", "serialization", "config")
+_SEQUENCES = ("list", "tuple", "set", "frozenset")
+_MOST_FIELDS = 4096
+_ITEMS_AT_ONCE = 512
+_BASE64_PIECE = 1 << 20
+
+Validator = Callable[[Any, bool], Any]
+"""Converts a decoded value or raises ValidationError. With True, a model's fields may also go by their own names."""
 
 
-def _adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
+def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
     # Inside a tuple, because pydantic refuses a config for a type that has its own.
-    return pydantic.TypeAdapter(tuple[annotation], config=pydantic.ConfigDict(arbitrary_types_allowed=True))
+    with warnings.catch_warnings():
+        # It has no use for the default and the alias of a parameter's Field, which aiodag applies itself.
+        warnings.simplefilter("ignore", pydantic.warnings.UnsupportedFieldAttributeWarning)
+        return pydantic.TypeAdapter(tuple[annotation], config=pydantic.ConfigDict(arbitrary_types_allowed=True))
 
 
-def validator(annotation: Any, check_size: Callable[[int], None]) -> Callable[[Any], Any] | None:
-    """A function that converts a decoded value or raises ValidationError. None if anything goes.
-
-    `check_size` is told the bytes of each array or tensor that it makes.
-    """
+def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator | None:
+    """None if anything goes. `check_size` is told the bytes of each array or tensor that it makes."""
     if annotation is Any or annotation is object:
         return None
     try:
-        schema = _taught(_adapter(annotation).core_schema, _element_type(annotation), check_size)
+        teach = functools.partial(_taught, _element_type(annotation), check_size)
+        schema = adapter(annotation).core_schema
         # A model's own validator would be used for it otherwise, untaught.
-        validate = SchemaValidator(schema, _use_prebuilt=False).validate_python
+        at_once = SchemaValidator(rewritten(schema, teach), _use_prebuilt=False)
+        pausing = rewritten(schema, lambda part, in_union: _pausing(teach(part, in_union), in_union))
+        in_steps = SchemaValidator(pausing, _use_prebuilt=False)
     except pydantic.PydanticUserError as error:
         logger.warning("inputs of type %s are not checked: %s", annotation, error.message)
         return None
-    return lambda value: validate((value,))[0]
+
+    def validate(value: Any, by_name: bool) -> Any:
+        return (in_steps if is_offloaded() else at_once).validate_python((value,), by_name=by_name or None)[0]
+
+    return validate
 
 
-def _taught(schema: Any, element_type: Any, check_size: Callable[[int], None]) -> Any:
+def rewritten(schema: Any, rewrite: Callable[[Any, bool], Any], in_union: bool = False) -> Any:
+    """A core schema with each part passed through `rewrite`, which is also told whether it may be a union's choice."""
     if isinstance(schema, list | tuple):
-        return type(schema)(_taught(each, element_type, check_size) for each in schema)
+        return type(schema)(rewritten(each, rewrite, in_union) for each in schema)
     if not isinstance(schema, dict):
         return schema
-    kind = schema.get("type")
-    is_schema = isinstance(kind, str)
-    taught: Any = {
-        key: value if is_schema and key in _NOT_SCHEMAS else _taught(value, element_type, check_size)
+    if not isinstance(kind := schema.get("type"), str):  # It maps names to fields.
+        return {key: rewritten(value, rewrite, in_union) for key, value in schema.items()}
+    inner = {
+        key: value
+        if key in _NOT_SCHEMAS
+        else rewritten(value, rewrite, in_union or "union" in kind or key == "definitions")
         for key, value in schema.items()
     }
-    if kind == "list":
-        taught["fail_fast"] = True  # A million wrong items would make a million errors.
-    elif kind == "bytes":
-        return core_schema.no_info_before_validator_function(_from_base64, taught, ref=taught.pop("ref", None))
-    elif kind == "is-instance" and (convert := _converter(schema["cls"], element_type)):
+    return rewrite(inner, in_union)
+
+
+def _before(function: Callable[[Any], Any], schema: Any) -> Any:
+    return core_schema.no_info_before_validator_function(function, schema, ref=schema.pop("ref", None))
+
+
+def _taught(element_type: Any, check_size: Callable[[int], None], schema: Any, _: bool) -> Any:
+    kind = schema["type"]
+    if kind in (*_SEQUENCES, "dict"):
+        return schema | {"fail_fast": True}  # A million wrong items would make a million errors.
+    if kind in ("model", "typed-dict", "dataclass") and _forbids_extras(schema):
+        return _before(_few_fields, schema)  # So would a million unknown fields.
+    if kind == "bytes":
+        return _before(_from_base64, schema)
+    if kind == "is-instance" and (convert := _converter(schema["cls"], element_type)):
         return core_schema.no_info_plain_validator_function(
             functools.partial(_sized, convert, check_size), ref=schema.get("ref")
         )
-    return taught
+    return schema
+
+
+def _forbids_extras(schema: Any) -> bool:
+    return "forbid" in (schema.get("extra_behavior"), schema.get("config", {}).get("extra_fields_behavior"))
+
+
+def _few_fields(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+        raise ValueError(f"it has {len(value)} fields, and unknown ones are not permitted")
+    return value
+
+
+def _pausing(schema: Any, in_union: bool) -> Any:
+    """Pydantic's core holds the GIL until it calls Python, so each container calls `pause`."""
+    if schema["type"] in _SEQUENCES and not (in_union or schema.get("strict")):
+        return _before(_with_pauses, schema)
+    if schema["type"] in (*_SEQUENCES, "dict", "model", "typed-dict", "dataclass"):
+        return _before(_paused, schema)
+    return schema
+
+
+def _paused(value: Any) -> Any:
+    pause()
+    return value
+
+
+def _with_pauses(value: Any) -> Any:
+    """A long list becomes an iterator. Not in a union, which picks its choice by how exactly the types match."""
+    if type(value) is not list or len(value) <= _ITEMS_AT_ONCE:
+        return _paused(value)
+    return itertools.chain.from_iterable(slices(value, _ITEMS_AT_ONCE))
 
 
 def _sized(convert: Callable[[Any], Any], check_size: Callable[[int], None], value: Any) -> Any:
@@ -83,60 +146,26 @@ def _element_type(annotation: Any) -> Any:
 
 def _converter(cls: Any, element_type: Any) -> Callable[[Any], Any] | None:
     if cls is numpy.ndarray:
-        return functools.partial(_to_array, element_type)
-    return _to_tensor if (cls.__module__, cls.__name__) == ("torch", "Tensor") else None
+        return functools.partial(arrays.to_array, element_type)
+    return arrays.to_tensor if (cls.__module__, cls.__name__) == ("torch", "Tensor") else None
 
 
 def _from_base64(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     # Wrapped lines, the URL-safe alphabet and missing padding are all in common use.
-    text = "".join(value.split())
+    text = "".join(_paused("".join(piece.split())) for piece in _pieces(value))
+    pieces = _pieces(text + "=" * (-len(text) % 4))
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+        if any(each.endswith("=") for each in pieces[:-1]):
+            raise binascii.Error
+        return b"".join(_paused(base64.b64decode(each, altchars=b"-_", validate=True)) for each in pieces)
     except (binascii.Error, ValueError):
         raise ValueError("bytes must be written in base64") from None
 
 
-def _to_array(element_type: Any, value: Any) -> Any:
-    if not hasattr(value, "dtype") and not _holds_only_numbers(value):
-        raise ValueError("expected nested lists of numbers, of equal lengths")
-    try:
-        array = numpy.asarray(value)
-        if element_type is not None and array.dtype.kind == "c" and numpy.dtype(element_type).kind != "c":
-            raise ValueError(f"complex numbers do not fit {numpy.dtype(element_type)}")
-        with numpy.errstate(invalid="ignore"):  # What does not fit is refused below.
-            converted = array if element_type is None else array.astype(element_type)
-    except (TypeError, OverflowError, RuntimeError) as error:
-        raise ValueError(str(error)) from None
-    if converted.dtype == object:
-        raise ValueError("a whole number does not fit 64 bits")
-    if converted is not array and converted.dtype.kind in "biu" and not numpy.array_equal(converted, array):
-        raise ValueError(f"the numbers do not all fit {converted.dtype}")
-    return converted
-
-
-def _holds_only_numbers(value: Any) -> bool:
-    """Checked before numpy sees it, which pads every string in a list to the longest, and unrolls arrays in it."""
-    level = [value]
-    while (kinds := set(map(type, level))) and kinds <= {list, tuple}:
-        if len(set(map(len, level))) > 1:
-            return False
-        level = list(itertools.chain.from_iterable(level))
-    return kinds <= {bool, int, float}
-
-
-def _to_tensor(value: Any) -> Any:
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        return value
-    array = _to_array(None, value)
-    try:
-        tensor = torch.from_numpy(array)
-    except TypeError:
-        raise ValueError(f"a tensor cannot hold values of type {array.dtype}") from None
-    return tensor.float() if array is not value and tensor.is_floating_point() else tensor
+def _pieces(text: str) -> list[str]:
+    return [text[at : at + _BASE64_PIECE] for at in range(0, len(text), _BASE64_PIECE)]
 
 
 class _Generator(GenerateJsonSchema):
@@ -155,7 +184,7 @@ class _Generator(GenerateJsonSchema):
 def json_schema(annotation: Any, mode: JsonSchemaMode = "validation") -> dict[str, Any]:
     """It holds no references, so that it can stand anywhere in any OpenAPI document."""
     try:
-        schema = _adapter(annotation).json_schema(schema_generator=_Generator, mode=mode, ref_template="{model}")
+        schema = adapter(annotation).json_schema(schema_generator=_Generator, mode=mode, ref_template="{model}")
     except pydantic.PydanticUserError:
         return {}
     return dict(inlined(schema["prefixItems"][0], schema.get("$defs", {})))

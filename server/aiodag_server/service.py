@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from aiodag_server.arguments import Arguments
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
 from aiodag_server.replies import answer, problem_reply, reply_to
+from aiodag_server.results import Items, ModelledStream, ResultModel
 from aiodag_server.settings import Settings
 from aiodag_server.tally import Tally
 from aiodag_server.traffic import Traffic
@@ -33,6 +34,7 @@ class ServedGraph:
     arguments: Arguments
     traffic: Traffic
     tally: Tally | None
+    result_model: ResultModel | None
 
     def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Awaitable[Response]:
         exchange = Exchange(scope, receive, self.traffic, received)
@@ -41,15 +43,29 @@ class ServedGraph:
 
     async def _run(self, exchange: Exchange) -> Response:
         self.admit(exchange)
-        # No variable holds the body or the arguments, so that a request that waits is in memory once.
-        return await reply_to(exchange, self._start(exchange, await exchange.read_body()))
-
-    def _start(self, exchange: Exchange, body: bytes) -> asyncio.Future[Any] | aiodag.Stream:
+        body = await exchange.read_body()
         if exchange.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
-        args, kwargs = self.arguments.parse(exchange, body)
-        dag = self.open_dag()
-        return (dag.stream if dag.plan.streams else dag.execute)(*args, **kwargs)
+        if exchange.is_large and self.arguments.is_slow_to_parse(exchange, body):
+            arguments = await exchange.compute(self.arguments.parse, exchange, body)
+        else:
+            arguments = self.arguments.parse(exchange, body)
+        outcome = (self.stream if self.dag.plan.streams else self.execute)(exchange, *arguments)
+        del body, arguments  # So that a request that waits is in memory once.
+        return await reply_to(exchange, outcome)
+
+    def execute(self, exchange: Exchange, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
+        """Every protocol starts its requests here or in `stream`."""
+        future = self.open_dag().execute(*args, **kwargs)
+        if exchange.held_bytes:
+            self.traffic.hold_while_running(exchange, self.dag, future)
+        return future if self.result_model is None else self.result_model.apply_to(future, self.dag.plan.streams)
+
+    def stream(self, exchange: Exchange, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Items:
+        stream = self.open_dag().stream(*args, **kwargs)
+        if exchange.held_bytes:
+            self.traffic.hold_while_running(exchange, self.dag, stream)
+        return stream if self.result_model is None else ModelledStream(stream, self.result_model)
 
     def admit(self, exchange: Exchange) -> None:
         """Before the body is read, so that a refusal costs next to nothing."""
@@ -114,11 +130,19 @@ class Service:
             raise Problem(404, f"there is no graph named {name!r}; these are served: {', '.join(self.graphs)}")
         return self.graphs[name]
 
+    def check_alive(self) -> None:
+        """Only a restart of the server brings back a graph that is lost, so that is what this asks for."""
+        if not self.traffic.draining:
+            self._fail_for("lost for good", [name for name, each in self.graphs.items() if each.dag.stats().lost])
+
     def check_ready(self) -> None:
         self.traffic.check_open()
-        if unready := [name for name, served in self.graphs.items() if not served.dag.stats().ready]:
+        self._fail_for("not ready", [name for name, each in self.graphs.items() if not each.dag.stats().ready])
+
+    def _fail_for(self, state: str, names: list[str]) -> None:
+        if names:
             # Anyone may ask, and names are for those who have the key.
-            raise Problem(503, f"not ready: {', '.join(unready)}" if self.settings.api_key is None else "not ready")
+            raise Problem(503, f"{state}: {', '.join(names)}" if self.settings.api_key is None else state)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -156,4 +180,5 @@ def _served(name: Any, thing: Any, traffic: Traffic) -> ServedGraph:
             retries=options.retries if options.retries or options.ordered else settings.retries,
             call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
         )
-    return ServedGraph(name, dag, Arguments(dag.plan, traffic.decoder), traffic, Tally() if settings.metrics else None)
+    arguments, tally = Arguments(dag.plan, traffic.decoder), Tally() if settings.metrics else None
+    return ServedGraph(name, dag, arguments, traffic, tally, ResultModel.of(dag.plan.result_annotation))

@@ -25,12 +25,14 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     cors_origins: Sequence[str] = ()
     metrics: bool = True
+    max_containers: int = 1 << 21
 
     def __post_init__(self) -> None:
         for name in ("timeout", "call_timeout", "body_timeout", "stall_timeout"):
             if (seconds := getattr(self, name)) is not None and not seconds > 0:
                 raise ValueError(f"{name} must be a number of seconds above 0, not {seconds}")
-        for name in ("max_body_bytes", "max_queued_bytes", "max_tensor_bytes", "max_nesting", "drain_timeout"):
+        sizes = ("max_body_bytes", "max_queued_bytes", "max_tensor_bytes", "max_nesting", "max_containers")
+        for name in (*sizes, "drain_timeout"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(self, name)}: it must be 0 or more")
         if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import aiodag
 from aiodag_server.decoding import Decoder
 from aiodag_server.problems import Problem
 from aiodag_server.settings import Settings
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from aiodag_server.exchange import Exchange
 
 SMALL_BODY_BYTES = 64 << 10
-"""Bodies below this are bounded by the queues' lengths, and are not refused because large ones fill the budget."""
+"""Bodies and replies below this are bounded by their number, and are not refused because large ones fill a budget."""
 WATCH_AFTER_SECONDS = 0.01
 """Watching for a disconnect or a deadline costs a task, which a request that is answered sooner does not need."""
 _DRAIN_CHECK_SECONDS = 0.02
@@ -22,11 +23,13 @@ _DRAIN_CHECK_SECONDS = 0.02
 class Traffic:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.decoder = Decoder(settings.max_nesting, settings.max_tensor_bytes)
+        self.decoder = Decoder(settings.max_nesting, settings.max_tensor_bytes, settings.max_containers)
         # A body that the whole budget cannot hold would be told to retry for ever.
         self.largest_body = min(settings.max_body_bytes, max(settings.max_queued_bytes, SMALL_BODY_BYTES - 1))
         self.draining = False
         self._held_bytes = 0
+        self.reply_bytes = 0
+        """Of replies that clients have not taken yet. They have a budget of their own, as large as the bodies'."""
         self._exchanges: set[Exchange] = set()
         self._sweep_seconds = min(1.0, settings.body_timeout / 4, settings.stall_timeout / 4)
         self._sweeping_loop: asyncio.AbstractEventLoop | None = None
@@ -47,6 +50,20 @@ class Traffic:
     def leave(self, exchange: Exchange) -> None:
         self._exchanges.discard(exchange)
         if exchange.held_bytes:
+            self._let_go(exchange)
+
+    def hold_while_running(self, exchange: Exchange, dag: aiodag.Dag, outcome: Any) -> None:
+        """A body stays in memory until the actors have let go of it, which can be long after its client has left."""
+
+        def on_release() -> None:
+            exchange.running -= 1
+            self._let_go(exchange)
+
+        exchange.running += 1
+        dag.on_release(outcome, on_release)
+
+    def _let_go(self, exchange: Exchange) -> None:
+        if not exchange.running and exchange not in self._exchanges:
             self._held_bytes -= exchange.held_bytes
             exchange.held_bytes = 0
 
@@ -72,7 +89,7 @@ class Traffic:
             raise Problem(429, f"the bodies that wait for an answer have reached the limit of {budget} bytes")
 
     def hold(self, exchange: Exchange, size: int) -> None:
-        """Count a body as `size` bytes until its exchange leaves."""
+        """Count a body as `size` bytes until its exchange has left, and its requests are released."""
         if size >= SMALL_BODY_BYTES and size > exchange.held_bytes:
             self.check_room(exchange, size)
             self._held_bytes += size - exchange.held_bytes

@@ -27,7 +27,7 @@ def test_the_packages_export_exactly_these():
 
 def test_the_classes_offer_exactly_these():
     running = {"execute", "submit", "stream", "sequence", "call", "stats", "record", "close", "is_open", "is_full"}
-    assert public(aiodag.Dag) == running | {"metrics"}
+    assert public(aiodag.Dag) == running | {"metrics", "on_release"}
     assert public(aiodag.Stream) == {"aclose", "read_ready"}
     assert public(aiodag.client.Client) == {"execute", "stream", "close"}
 

@@ -112,7 +112,8 @@ async def test_an_actors_shared_memory_is_removed_when_it_ends(launcher):
             killed = await dag.execute()
             os.kill(dag.stats().actors["Sharer"].pid, signal.SIGKILL)
             await until(lambda: not os.path.exists(killed) and dag.stats().actors["Sharer"].restarts)
-        assert os.path.exists(stopped := await dag.execute())
+        stopped = await dag.execute()
+        assert os.path.exists(stopped)
     await until(lambda: not os.path.exists(stopped))
 
 

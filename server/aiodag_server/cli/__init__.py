@@ -103,11 +103,15 @@ def serve(
         float | None, _flag("call-timeout", "Seconds that one call may take before its actor is restarted.")
     ] = Settings.call_timeout,
     max_queued_bytes: Annotated[
-        int, _flag("max-queued-bytes", "Bytes of large bodies that may wait for an answer; more get a 429.", min=0)
+        int,
+        _flag("max-queued-bytes", "Bytes of large bodies, and again of unread replies; more get a 429.", min=0),
     ] = Settings.max_queued_bytes,
     max_nesting: Annotated[
         int, _flag("max-nesting", "Levels of arrays and objects in a body; more get a 400.", min=0)
     ] = Settings.max_nesting,
+    max_containers: Annotated[
+        int, _flag("max-containers", "Arrays and objects in one body; more get a 413.", min=0)
+    ] = Settings.max_containers,
     max_tensor_bytes: Annotated[
         int, _flag("max-tensor-bytes", "The largest array or tensor in a request; a larger one gets a 413.", min=0)
     ] = Settings.max_tensor_bytes,
@@ -117,6 +121,9 @@ def serve(
     stall_timeout: Annotated[
         float, _flag("stall-timeout", "Seconds that a reply may go unread before it is cancelled.")
     ] = Settings.stall_timeout,
+    keep_alive_timeout: Annotated[
+        float, _flag("keep-alive-timeout", "Seconds that an idle connection stays open.", min=0)
+    ] = 75.0,
     api_key: Annotated[str | None, _flag("api-key", "The key that every request but the probes must carry.")] = None,
     tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain, to serve HTTPS.")] = None,
     tls_key: Annotated[Path | None, _flag("tls-key", "Its PEM key, unless the same file holds it.")] = None,
@@ -147,6 +154,7 @@ def serve(
             call_timeout=call_timeout,
             max_queued_bytes=max_queued_bytes,
             max_nesting=max_nesting,
+            max_containers=max_containers,
             max_tensor_bytes=max_tensor_bytes,
             body_timeout=body_timeout,
             stall_timeout=stall_timeout,
@@ -158,7 +166,7 @@ def serve(
         tls = listening.tls_context(tls_cert, tls_key)
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
         graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens)
-        serving.run(Service(graphs, settings, aliases), listener, tls)
+        serving.run(Service(graphs, settings, aliases), listener, tls, keep_alive_timeout)
 
 
 @app.command()

@@ -3,19 +3,25 @@
 import asyncio
 import contextlib
 import functools
+import socket
 import ssl
 from collections.abc import Iterator
 from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from aiodag_server.cli.accepting import Acceptor
 from aiodag_server.cli.gathering import Gatherer, GatheringTransport
+from aiodag_server.cli.http10 import serve_without_chunks
+from aiodag_server.cli.refusals import refusal
 from aiodag_server.problems import Problem
-from aiodag_server.replies import problem_reply
 
 MAX_HEADER_BYTES = 64 << 10
+_MOST_PIPELINED = 128
+_CROWDED_KEEP_ALIVE_SECONDS = 1.0
 _TICKS_PER_SWEEP = 5
 """uvicorn ticks ten times a second."""
 
@@ -31,6 +37,10 @@ class _Connection(HttpToolsProtocol):
     """Whether nothing has arrived since the last reply."""
     _unserved: tuple[Any, float] | None = None
     """The state in which a sweep first found it waiting for its client, and when."""
+    _reads = True
+    """False once a client has sent too many requests ahead. It gets their replies, and the connection then closes."""
+    _earlier: tuple[Any, ...] = ()
+    """The unanswered requests before the latest, which is the only one that uvicorn tells of a disconnect."""
 
     def __init__(self, gatherer: Gatherer, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -41,15 +51,38 @@ class _Connection(HttpToolsProtocol):
         gathering: Any = GatheringTransport(transport, self._gatherer)
         self.transport, self._flush = gathering, gathering.flush
 
+    def connection_lost(self, error: Exception | None) -> None:
+        for cycle in self._earlier:
+            cycle.disconnected = True
+            cycle.message_event.set()
+        HttpToolsProtocol.connection_lost(self, error)
+
     def data_received(self, data: bytes) -> None:
         self._is_idle = False
-        self._framing_bytes += len(data)
-        HttpToolsProtocol.data_received(self, data)
+        while data and self._reads:
+            self._framing_bytes += len(data)
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._declining_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError:
+                if self._reads:
+                    self._refuse(Problem(400, "the request is not valid HTTP/1.1"))
+                return
         if self._framing_bytes > MAX_HEADER_BYTES:
             self._refuse_headers()
         elif (cycle := self.cycle) is not None and cycle.more_body and not cycle.keep_alive:
             # Closing on a client that is still sending would reset the connection, and lose it an early refusal.
             self._is_lingering = cycle.keep_alive = True
+
+    def _declining_upgrade(self) -> bytes:
+        """The request's head without its offer, for a new parser. The old one takes the body for another protocol."""
+        line = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return b"".join([line, *headers, b"\r\n"])
 
     def on_headers_complete(self) -> None:
         if self._framing_bytes > MAX_HEADER_BYTES:
@@ -58,13 +91,30 @@ class _Connection(HttpToolsProtocol):
                 self._refuse_headers()
                 raise ValueError("the headers are too large")  # This stops the parser.
         self._framing_bytes = 0
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                self._refuse(Problem(501, "this server is not a proxy"))
+                raise ValueError("CONNECT is not served")
+            return
+        if (cycle := self.cycle) is not None and not cycle.response_complete:
+            self._note_pipelined(cycle)
         HttpToolsProtocol.on_headers_complete(self)
+        if self.scope["http_version"] == "1.0":
+            serve_without_chunks(self.cycle)
+
+    def _note_pipelined(self, latest: Any) -> None:
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            self._reads = latest.keep_alive = False
+            raise ValueError("too many requests are pipelined")
+        self._earlier = (*(each for each in self._earlier if not each.response_complete), latest)
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
         HttpToolsProtocol.on_body(self, body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         HttpToolsProtocol.on_message_complete(self)
         if self._is_lingering:
             self._is_lingering = self.cycle.keep_alive = False
@@ -80,17 +130,14 @@ class _Connection(HttpToolsProtocol):
             self._is_idle = True
             self.flow.resume_reading()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Problem(400, "the request is not valid HTTP/1.1"))
-
-    def check_time(self, now: float, limit: float) -> None:
+    def check_time(self, now: float, limit: float, keep_alive: float) -> None:
         """For a client that is idle, or owes the next headers or the rest of a body that was refused."""
         state = (self.cycle, self._is_idle)
         if self.cycle is not None and not self.cycle.response_complete:
             self._unserved = None
         elif self._unserved is None or self._unserved[0] != state:
             self._unserved = state, now
-        elif now - self._unserved[1] >= (self.timeout_keep_alive if self._is_idle else limit):
+        elif now - self._unserved[1] >= (keep_alive if self._is_idle else limit):
             if self.scope is not None and (self.cycle is None or self.cycle.scope is not self.scope):
                 self._refuse(Problem(408, f"the headers did not arrive within {limit:g} s"))
             self.transport.close()
@@ -101,18 +148,14 @@ class _Connection(HttpToolsProtocol):
     def _refuse(self, problem: Problem) -> None:
         is_replying = self.cycle is not None and self.cycle.response_started and not self.cycle.response_complete
         if not (is_replying or self.transport.is_closing()):
-            reply = problem_reply(problem)
-            headers = dict(reply.raw_headers) | {b"connection": b"close"}
-            lines = [b"%b: %b\r\n" % header for header in headers.items()]
-            self.transport.write(b"".join([STATUS_LINE[problem.status], *lines, b"\r\n", reply.body]))
+            self.transport.write(refusal(problem))
         self.transport.close()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, header_timeout: float, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, app: ASGIApp, header_timeout: float, keep_alive: float) -> None:
         config = uvicorn.Config(
             app,
-            http=functools.partial(_Connection, Gatherer()),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -122,9 +165,18 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         config.load()
-        config.ssl = tls
         super().__init__(config)
         self._header_timeout = header_timeout
+        self._keep_alive = keep_alive
+
+    async def serve_on(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        arguments = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        self._acceptor = Acceptor(listener, functools.partial(_Connection, Gatherer(), **arguments), tls)
+        await self.serve([])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._acceptor.close()
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -133,8 +185,11 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
             now = asyncio.get_running_loop().time()
+            keep_alive = self._keep_alive
+            if self._acceptor.is_crowded:  # Idle connections make room for those that are being refused.
+                keep_alive = min(keep_alive, _CROWDED_KEEP_ALIVE_SECONDS)
             for connection in self._connections():
-                connection.check_time(now, self._header_timeout)
+                connection.check_time(now, self._header_timeout, keep_alive)
         return await super().on_tick(counter)
 
     async def flush(self) -> None:

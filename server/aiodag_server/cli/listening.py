@@ -9,17 +9,24 @@ from typing import NoReturn
 from aiodag_server.cli.targets import UsageError
 
 _LONGEST_MILLISECONDS = 2**31 - 1
+_MOST_UNSENT_BYTES = 256 << 10
 
 
 def reserve_port(host: str, port: int, stall_timeout: float) -> socket.socket:
     """Before anything slow, so that a taken port is reported at once."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family)
+        family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address[:2], family=family, dualstack_ipv6=both)
     except OSError as error:
         raise UsageError(f"cannot listen on {host} port {port}: {error.strerror}. Try --port or --host") from None
+    # Connections inherit these options.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        # The kernel would otherwise take megabytes for each slow reader, and report progress only as rarely.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Connections inherit it. Otherwise one that is never read keeps its unsent reply for ever, even once closed.
+        # Otherwise one that is never read keeps its unsent reply for ever, even once closed.
         milliseconds = int(min(1 + 1000 * stall_timeout, _LONGEST_MILLISECONDS))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener

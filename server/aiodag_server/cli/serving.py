@@ -20,8 +20,8 @@ from aiodag_server.app import App
 from aiodag_server.cli.connections import Server
 from aiodag_server.cli.listening import exposure_warning
 from aiodag_server.cli.output import say, set_up_logging
-from aiodag_server.replies import StreamAborted
 from aiodag_server.service import ServedGraph, Service
+from aiodag_server.streaming import StreamAborted
 
 _PROGRESS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
@@ -30,19 +30,19 @@ _ABORT_SECONDS = 1.0
 _SAMPLES = {"string": "Once upon a time", "integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
 
 
-def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:
     set_up_logging(ignored=StreamAborted)  # Its cause has been logged already.
-    uvloop.run(_serve(service, listener, tls))
+    uvloop.run(_serve(service, listener, tls, keep_alive))
 
 
-async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:
     host, port = listener.getsockname()[:2]
     if warning := exposure_warning(host, has_key=service.settings.api_key is not None):
         say(warning, "WARNING")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     loop = asyncio.get_running_loop()
-    server = Server(App(service), service.settings.body_timeout, tls)
+    server = Server(App(service), service.settings.body_timeout, keep_alive)
     ready, stopping = asyncio.Event(), asyncio.Event()
     graphs = asyncio.create_task(_keep_open(service, server, url, ready, stopping))
     exit_status = 0
@@ -63,7 +63,7 @@ async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal, number)
     graphs.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve([listener])
+    await server.serve_on(listener, tls)
     with contextlib.suppress(asyncio.CancelledError):
         await graphs
     if exit_status:

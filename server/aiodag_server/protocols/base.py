@@ -2,15 +2,13 @@
 
 import asyncio
 import dataclasses
-import itertools
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
 
-from aiodag_server import formats
+from aiodag_server import encoding, formats
 from aiodag_server.access import ErrorReply
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
@@ -50,8 +48,8 @@ def converted(value: Any, kind: type[Body]) -> Body:
         raise Problem(400, f"{path.rstrip('`') or 'body'}: {message}"[:1000]) from None
 
 
-def json_object(exchange: Exchange, body: bytes) -> dict[str, Any]:
-    value = exchange.traffic.decoder.decode(body, formats.JSON)
+async def json_object(exchange: Exchange, body: bytes) -> dict[str, Any]:
+    value = await exchange.compute(exchange.traffic.decoder.decode, body, formats.JSON)
     if not isinstance(value, dict):
         raise Problem(400, f"the body must be a JSON object, not {type(value).__name__}")
     if len(value) > _ELEMENTS_AT_ONCE:
@@ -97,7 +95,7 @@ class Gathered:
         self._size = exchange.held_bytes
 
     def add(self, item: Any) -> None:
-        self._size += _size_of(item)
+        self._size += encoding.size_of(item)
         traffic = self._exchange.traffic
         try:
             traffic.hold(self._exchange, self._size)
@@ -105,17 +103,3 @@ class Gathered:
             limit = traffic.settings.max_queued_bytes
             detail = f"the items that wait for a stream's end have reached the limit of {limit} bytes: ask for a stream"
             raise Problem(429, detail, started=True) from None
-
-
-def _size_of(value: Any, samples: int = 1024) -> int:
-    """In bytes, roughly: a long container is judged by its first entries."""
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return size + 100
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else None
-    if parts is None and hasattr(value, "__dict__"):
-        parts = vars(value).values()
-    if not (parts and samples):
-        return sys.getsizeof(value)
-    first = list(itertools.islice(parts, min(samples, 32)))
-    size = sum(_size_of(each, samples // (len(first) + 1)) for each in first)
-    return sys.getsizeof(value) + size * len(parts) // len(first)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from aiodag.client import wire
 from aiodag_server import formats
 from aiodag_server.protocols.base import in_slices
 from aiodag_server.protocols.inference.tensors import DTYPES, Tensor, filled, flattened
@@ -43,7 +44,7 @@ async def _regular(value: Any) -> Tensor | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         if hasattr(value, "get_mask"):
             return None
-        value = value.detach().to_dense()
+        value = wire.dense(value)
         if value.dtype is torch.bfloat16:
             return Tensor("BF16", value.float().numpy(force=True))
         value = value.numpy(force=True)

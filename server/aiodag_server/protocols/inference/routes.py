@@ -11,7 +11,6 @@ import msgspec
 from fastapi import APIRouter, Response
 from fastapi.routing import APIRoute
 
-import aiodag
 from aiodag_server import formats
 from aiodag_server.access import PROBES
 from aiodag_server.exchange import Exchange
@@ -31,7 +30,8 @@ from aiodag_server.protocols.base import (
 from aiodag_server.protocols.inference import tensors
 from aiodag_server.protocols.inference.inputs import Input, read_input, to_argument
 from aiodag_server.protocols.inference.outputs import from_result
-from aiodag_server.replies import Reply, json_reply, stream_reply
+from aiodag_server.replies import Reply, encoded, json_reply, result_reply, stream_reply
+from aiodag_server.results import Items
 from aiodag_server.service import ServedGraph, Service
 
 _HEADER_LENGTH = b"inference-header-content-length"
@@ -103,6 +103,7 @@ class Inference:
         return json_reply({"name": "aiodag", "version": version("aiodag-serve"), "extensions": extensions})
 
     async def _live(self, exchange: Exchange) -> Response:
+        self._service.check_alive()
         return json_reply({"live": True})
 
     async def _ready(self, exchange: Exchange) -> Response:
@@ -126,13 +127,13 @@ class Inference:
     async def _infer(self, exchange: Exchange) -> Response:
         served = self._find(exchange)
         served.admit(exchange)
-        request, outcome = await _start_inference(served, exchange, *_split(exchange, await exchange.read_body()))
+        request, outcome = await _start_inference(served, exchange, *await _split(exchange, await exchange.read_body()))
         with exchange:
             result = await outcome
         declared = self._outputs[served.name]
         if served.dag.plan.streams:
             result = {name: [] for name in declared} if declared and not result else await _stacked(result)
-        return await _reply(_head(served, request.id), request, _named(result), declared)
+        return await _reply(exchange, _head(served, request.id), request, _named(result), declared)
 
     async def _generate(self, exchange: Exchange) -> Response:
         served, head, args, kwargs = await self._text_request(exchange)
@@ -140,18 +141,19 @@ class Inference:
         del args, kwargs  # The request has its own copy.
         with exchange:
             result = await outcome
-        return json_reply((await _joined(result) if served.dag.plan.streams else _text_fields(result)) | head)
+        fields = await _joined(result) if served.dag.plan.streams else _text_fields(result)
+        return await result_reply(exchange, fields | head)
 
     async def _generate_stream(self, exchange: Exchange) -> Response:
         served, head, args, kwargs = await self._text_request(exchange)
-        events = _events(served.open_dag().stream(*args, **kwargs), head)
+        events = _events(served.stream(exchange, args, kwargs), head)
         del args, kwargs
         return await stream_reply(exchange, events, _EVENTS)
 
     async def _text_request(self, exchange: Exchange) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
         served = self._find(exchange)
         served.admit(exchange)
-        body = json_object(exchange, await exchange.read_body())
+        body = await json_object(exchange, await exchange.read_body())
         request, inputs = converted(without_nulls(body), _TextRequest), _inputs(served)
         _set_deadline(exchange, request.parameters)
         fields, parameters = without_nulls(body), without_nulls(request.parameters)
@@ -170,7 +172,7 @@ class Inference:
             if "prompt" in inputs and values.get("prompt") is not None:
                 raise Problem(400, "prompt: it is given twice, because text_input goes to it")
             values["prompt" if "prompt" in inputs else others[0]] = values.pop("text_input")
-        return served, _head(served, request.id), *_arguments(served, values)
+        return served, _head(served, request.id), *await exchange.compute(_arguments, served, values)
 
 
 async def _start_inference(
@@ -187,16 +189,17 @@ async def _start_inference(
             raise Problem(400, f"{name}: it is given twice, as a tensor and as a parameter")
         values[name] = request.parameters[name]
     request.inputs = []
-    return request, _start(served, exchange, *_arguments(served, values))
+    return request, _start(served, exchange, *await exchange.compute(_arguments, served, values))
 
 
 def _start(served: ServedGraph, exchange: Exchange, args: Any, kwargs: Any) -> Awaitable[Any]:
     """The result, or the list of a stream's items."""
-    dag = served.open_dag()
-    return _gather(dag.stream(*args, **kwargs), exchange) if dag.plan.streams else dag.execute(*args, **kwargs)
+    if served.dag.plan.streams:
+        return _gather(served.stream(exchange, args, kwargs), exchange)
+    return served.execute(exchange, args, kwargs)
 
 
-async def _gather(stream: aiodag.Stream, exchange: Exchange) -> list[Any]:
+async def _gather(stream: Items, exchange: Exchange) -> list[Any]:
     items, gathered = [], Gathered(exchange)
     async with contextlib.aclosing(stream):
         async for item in stream:
@@ -205,7 +208,7 @@ async def _gather(stream: aiodag.Stream, exchange: Exchange) -> list[Any]:
     return items
 
 
-async def _events(items: aiodag.Stream, head: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+async def _events(items: Items, head: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
     async with contextlib.aclosing(items):
         async for item in items:
             yield _text_fields(item) | head
@@ -241,15 +244,14 @@ def _set_deadline(exchange: Exchange, parameters: dict[str, Any]) -> None:
         exchange.shorten_deadline(microseconds / 1e6)
 
 
-def _split(exchange: Exchange, body: bytes) -> tuple[_Request, memoryview]:
+async def _split(exchange: Exchange, body: bytes) -> tuple[_Request, memoryview]:
     length = exchange.headers.get(_HEADER_LENGTH, b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
         raise Problem(
             400, f"Inference-Header-Content-Length: it must be a number of bytes, up to the body's {len(body)}"
         )
-    return converted(without_nulls(json_object(exchange, body[: int(length)])), _Request), memoryview(body)[
-        int(length) :
-    ]
+    head = await json_object(exchange, body[: int(length)])
+    return converted(without_nulls(head), _Request), memoryview(body)[int(length) :]
 
 
 async def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> dict[str, Any]:
@@ -315,7 +317,9 @@ async def _joined(items: list[Any]) -> dict[str, Any]:
     return merged | {"text_output": "".join(texts)}
 
 
-async def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]) -> Response:
+async def _reply(
+    exchange: Exchange, head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]
+) -> Response:
     outputs: list[dict[str, Any]] = []
     binaries: list[bytes] = []
     for wanted in request.outputs or [_Output(name) for name in named]:
@@ -332,8 +336,8 @@ async def _reply(head: dict[str, Any], request: _Request, named: dict[str, Any],
         else:
             outputs.append(output | {"data": await tensor.json(wanted.name)})
     if not binaries:
-        return json_reply(head | {"outputs": outputs})
-    header = formats.encode_json(head | {"outputs": outputs})
+        return await result_reply(exchange, head | {"outputs": outputs})
+    header = await encoded(exchange, head | {"outputs": outputs})
     reply = Reply(200, formats.RAW, b"".join([header, *binaries]))
     reply.raw_headers.append((_HEADER_LENGTH, b"%d" % len(header)))
     return reply

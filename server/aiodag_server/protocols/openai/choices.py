@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import aiodag
 from aiodag_server import formats
 from aiodag_server.protocols.base import as_dict, merge_fields, without_nulls
+from aiodag_server.results import Items
 from aiodag_server.stops import StopFilter
 
 logger = logging.getLogger("aiodag.server")
@@ -43,7 +43,7 @@ class Choice:
         given = None if self._stops.stopped else self._reason
         return given or ("tool_calls" if self._calls else "stop")
 
-    async def deltas(self, items: aiodag.Stream) -> AsyncGenerator[Delta, None]:
+    async def deltas(self, items: Items) -> AsyncGenerator[Delta, None]:
         async with contextlib.aclosing(items):
             async for item in items:
                 delta = self._read(item)

@@ -48,7 +48,7 @@ class Completion:
                     await asyncio.sleep(0)  # Converting a run's inputs takes as long as a whole request's.
                 seed = {"seed": options.seed + index} if options.seed is not None and "seed" in shared else {}
                 self._choices.append(choice := Choice(served.name, stops, self._is_chat))
-                self._keywords[choice] = self._fields.checked(shared | start | seed)
+                self._keywords[choice] = await self._exchange.compute(self._fields.checked, shared | start | seed)
 
     async def _read_chat(self, body: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         self.options = bodies.read(body, bodies.Chat)
@@ -86,7 +86,8 @@ class Completion:
         traffic.hold(self._exchange, size)
 
     def _start(self, choice: Choice) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
-        return contextlib.aclosing(choice.deltas(self._fields.served.open_dag().stream(**self._keywords.pop(choice))))
+        items = self._fields.served.stream(self._exchange, (), self._keywords.pop(choice))
+        return contextlib.aclosing(choice.deltas(items))
 
     async def whole(self) -> dict[str, Any]:
         gathered = Gathered(self._exchange)

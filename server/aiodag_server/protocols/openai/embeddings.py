@@ -20,9 +20,9 @@ async def embed(exchange: Exchange, model: str, fields: Fields, body: dict[str, 
     # Clients that send tokens make them with OpenAI's tokenizer, so an input must ask for them.
     if any(type(each) is list for each in texts) and not shapes.names(shapes.items_of(fields.schema("texts")), list):
         raise Problem(400, "input: this model takes text, not tokens")
-    keywords, count = fields.checked(fields.keywords(body) | {"texts": texts}), len(texts)
+    keywords, count = await exchange.compute(fields.checked, fields.keywords(body) | {"texts": texts}), len(texts)
     dimensions = None if "dimensions" in keywords else request.dimensions
-    future = fields.served.open_dag().execute(**keywords)
+    future = fields.served.execute(exchange, (), keywords)
     request.input = None
     body.clear()
     del texts, keywords

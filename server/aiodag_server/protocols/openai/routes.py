@@ -17,7 +17,7 @@ from aiodag_server.protocols.openai import bodies
 from aiodag_server.protocols.openai.completions import Completion
 from aiodag_server.protocols.openai.embeddings import embed
 from aiodag_server.protocols.openai.fields import Fields
-from aiodag_server.replies import json_reply, stream_reply
+from aiodag_server.replies import json_reply, result_reply, stream_reply
 from aiodag_server.service import ServedGraph, Service
 
 _MAIN_INPUTS = {"messages", "prompt", "texts"}
@@ -108,7 +108,7 @@ class OpenAI:
         able = [served for served in self._models.values() if needed in served.keywords]
         if able and all(served.dag.is_full for served in able):
             able[0].admit(exchange)  # Whichever the body names, it need not be read.
-        body = json_object(exchange, await exchange.read_body())
+        body = await json_object(exchange, await exchange.read_body())
         model, served = self._find(body.get("model"), needed)
         exchange.tally = served.tally
         return model, self._fields[served.name], body
@@ -127,7 +127,8 @@ class OpenAI:
         if completion.options.stream:
             return await stream_reply(exchange, completion.chunks(), _CHUNKS)
         with exchange:
-            return json_reply(await completion.whole())
+            whole = await completion.whole()
+        return await result_reply(exchange, whole)
 
     async def _embed(self, exchange: Exchange) -> Response:
-        return json_reply(await embed(exchange, *await self._read(exchange, "texts")))
+        return await result_reply(exchange, await embed(exchange, *await self._read(exchange, "texts")))

@@ -1,0 +1,165 @@
+"""Encodes a large result piece by piece, because one call of an encoder cannot be interrupted."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from aiodag.client import wire
+from aiodag_server import formats
+from aiodag_server.offloading import pause
+
+_LIGHT = 1 << 15
+"""So many numbers take an encoder a few milliseconds."""
+_NUMBERS = frozenset((int, float, bool, type(None)))
+_COLLECTIONS = (list, tuple, set, frozenset)
+_BYTES_PER_NUMBER = 64
+"""Of text, or of an array in binary, that take as long as one number."""
+_BASE64_PIECE = 3 << 18
+
+
+def is_heavy(value: Any, array_cost: float = 1) -> bool:
+    return _weight(value, _LIGHT, array_cost) > _LIGHT
+
+
+def _weight(value: Any, limit: float, array_cost: float) -> float:
+    """How many numbers take as long to encode. It stops counting once it is past `limit`."""
+    if (kind := type(value)) in _NUMBERS:
+        return 1
+    if kind is str or kind is bytes or kind is bytearray:
+        return 1 + len(value) / _BYTES_PER_NUMBER
+    if (parts := value.values() if kind is dict else _parts(value)) is None:
+        shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
+        return array_cost * sum(itertools.accumulate(shape, operator.mul)) if isinstance(shape, tuple) else 1
+    total: float = 4 + len(parts)
+    for part in parts:
+        if total > limit:
+            break
+        if type(part) not in _NUMBERS:
+            total += _weight(part, limit - total, array_cost)
+    return total
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, _COLLECTIONS):
+        return value
+    if hasattr(value, "model_dump"):
+        return vars(value).values()
+    return _fields(value).values() if _is_record(value) else None
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def size_of(value: Any, samples: int = 1024) -> int:
+    """In bytes, roughly: a long container is judged by its first entries."""
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size + 100
+    if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
+        parts = vars(value).values()
+    if not (parts and samples):
+        return sys.getsizeof(value)
+    first = list(itertools.islice(parts, min(samples, 32)))
+    size = sum(size_of(each, samples // (len(first) + 1)) for each in first)
+    return sys.getsizeof(value) + size * len(parts) // len(first)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    encode: Callable[[Any], bytes]
+    array_cost: float
+    """Of one element of an array, against a number."""
+    head: Callable[[bool, int], bytes]
+    """What begins a map, or else an array, of so many entries."""
+    tails: tuple[bytes, bytes]
+    """What ends an array, and a map."""
+    separator: bytes
+
+    def encode_in_steps(self, value: Any) -> bytes:
+        """The same bytes as `encode`, with pauses."""
+        return b"".join(self._pieces(value))
+
+    def _pieces(self, value: Any) -> Iterator[bytes]:
+        pause()
+        if not is_heavy(value, self.array_cost):
+            yield self.encode(value)
+        elif isinstance(value, bytes | bytearray) and self is JSON:
+            yield b'"'
+            for start in range(0, len(value), _BASE64_PIECE):
+                pause()
+                yield base64.b64encode(value[start : start + _BASE64_PIECE])
+            yield b'"'
+        elif isinstance(value, (dict, *_COLLECTIONS)) or (self is JSON and wire.has_rows(value)):
+            yield from self._entries(value)
+        elif _is_record(value):
+            yield from self._entries(_fields(value))
+        elif hasattr(value, "model_dump"):
+            yield from self._pieces(wire.simplify(value))
+        else:
+            yield self.encode(value)
+
+    def _entries(self, container: Any) -> Iterator[bytes]:
+        is_map = isinstance(container, dict)
+        yield self.head(is_map, len(container))
+        for index, some in enumerate(self._runs(container)):
+            if index:
+                yield self.separator
+            if len(some) > 1 or not is_heavy(some, self.array_cost):
+                yield self._inner(some, is_map)
+            elif is_map:
+                ((key, value),) = some.items()
+                yield self._inner({key: 0}, is_map)[:-1]  # In both encodings, 0 is one byte.
+                yield from self._pieces(value)
+            else:
+                yield from self._pieces(some[0])
+        yield self.tails[is_map]
+
+    def _inner(self, some: Any, is_map: bool) -> bytes:
+        encoded = self.encode(some)
+        return encoded[len(self.head(is_map, len(some))) : len(encoded) - len(self.tails[is_map])]
+
+    def _runs(self, container: Any) -> Iterator[Any]:
+        """Consecutive entries that are light together, or one that is heavy alone."""
+        is_map = isinstance(container, dict)
+        entries = container if isinstance(container, list | tuple) or wire.has_rows(container) else list(container)
+        start, count = 0, 1
+        while start < len(entries):
+            pause()
+            some = entries[start : start + count]
+            some = {key: container[key] for key in some} if is_map else some
+            weight = _weight(some, _LIGHT, self.array_cost)
+            if weight > _LIGHT and len(some) > 1:
+                count = math.ceil(len(some) / 2)
+                continue
+            yield some
+            start += len(some)
+            count *= 2 if 2 * weight < _LIGHT else 1
+
+
+def _msgpack_head(is_map: bool, count: int) -> bytes:
+    packer = msgpack.Packer()
+    return packer.pack_map_header(count) if is_map else packer.pack_array_header(count)  # type: ignore[no-any-return]
+
+
+JSON = Encoding(formats.encode_json, 1, lambda is_map, _: b"{" if is_map else b"[", (b"]", b"}"), b",")
+MSGPACK = Encoding(wire.encode, 4 / _BYTES_PER_NUMBER, _msgpack_head, (b"", b""), b"")
+
+
+def of(media_type: str) -> Encoding:
+    return MSGPACK if media_type == formats.MSGPACK else JSON

@@ -1,0 +1,91 @@
+"""Runs the work on a large body or reply in a thread, in steps, so that the loop goes on serving others.
+
+A thread alone would not do. The loop gives up the GIL at each system call, and would wait for it again every time.
+So the work calls `pause` between short stretches of native code, and waits there until the loop has had a turn.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import gc
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_STEP_SECONDS = 0.004
+_LOOK_SECONDS = 0.1
+_threads = ThreadPoolExecutor(4, "offloading")
+"""Few, because a decoded body can take many times its size. Further work waits its turn as bytes."""
+
+_job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("aiodag_job", default=None)
+_running: set[_Job] = set()
+
+
+class _Abandoned(BaseException):
+    """Ends a job whose request has ended."""
+
+
+class _Job:
+    def __init__(self) -> None:
+        self.is_wanted = True
+        self.pause_at = 0.0
+        self.collects = gc.isenabled() or any(each.collects for each in _running.copy())
+        self._loop = asyncio.get_running_loop()
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        _job.set(self)
+        _running.add(self)
+        # A collection cannot be split, and millions of new lists would set off long ones again and again.
+        gc.disable()
+        self.pause_at = perf_counter() + _STEP_SECONDS
+        try:
+            return function(*args)
+        finally:
+            _running.discard(self)
+            if self.collects and not _running:
+                gc.enable()
+
+    def wait_for_the_loop(self) -> None:
+        turned = threading.Event()
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and so has cancelled this job.
+            # Twice, so that the loop reads its sockets in between.
+            self._loop.call_soon_threadsafe(self._loop.call_soon, turned.set)
+        while self.is_wanted and not turned.wait(_LOOK_SECONDS):
+            pass
+        if not self.is_wanted:
+            raise _Abandoned
+        self.pause_at = perf_counter() + _STEP_SECONDS
+
+
+async def offload(function: Callable[..., Result], *args: Any) -> Result:
+    """If this is cancelled, `function` stops at its next pause."""
+    job = _Job()
+    try:
+        return await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, job.run, function, *args))
+    finally:
+        job.is_wanted = False
+
+
+def is_offloaded() -> bool:
+    return _job.get() is not None
+
+
+def pause() -> None:
+    """Does nothing unless it is called under `offload`, and a step's time is up."""
+    if (job := _job.get()) is not None and perf_counter() > job.pause_at:
+        job.wait_for_the_loop()
+
+
+def slices(elements: Iterable[Any], size: int = 8192) -> Iterator[list[Any]]:
+    """With a pause before each."""
+    rest = iter(elements)
+    while some := list(itertools.islice(rest, size)):
+        pause()
+        yield some

@@ -1,0 +1,55 @@
+"""Pickles a large argument ahead of its request, in steps. `dag.execute` then only has bytes to copy."""
+
+import pickle
+from typing import Any
+
+from aiodag_server import encoding
+from aiodag_server.offloading import pause
+
+
+class _Pickled:
+    """Arrives as the value that it holds."""
+
+    def __init__(self, data: bytearray) -> None:
+        self._data = data
+        self._value: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.PickleBuffer(self._data),)
+
+    def __getitem__(self, key: Any) -> Any:
+        """For a graph that picks a part of its input."""
+        if self._value is None:
+            self._value = pickle.loads(self._data)
+        return self._value[key]
+
+
+class _PlainPickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self.data = bytearray()
+        super().__init__(_Pausing(self.data), pickle.HIGHEST_PROTOCOL)
+        self.fast = True  # A decoded body has no cycles, and a memo of millions of lists is slow to grow and to free.
+
+    def reducer_override(self, value: Any) -> Any:
+        raise pickle.PicklingError("the runtime has its own ways with arrays, tensors and classes")
+
+
+class _Pausing:
+    def __init__(self, data: bytearray) -> None:
+        self._data = data
+
+    def write(self, frame: bytes) -> None:
+        self._data += frame
+        pause()
+
+
+def prepickled(value: Any) -> Any:
+    """`value` itself, unless it is large and made of nothing but Python's own containers, numbers and texts."""
+    if type(value) not in (list, tuple, dict, set) or not encoding.is_heavy(value, array_cost=0):
+        return value
+    pickler = _PlainPickler()
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, ValueError):
+        return value
+    return _Pickled(pickler.data)
