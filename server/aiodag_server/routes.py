@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server import formats, metrics, problems
+from aiodag_server import examples, formats, metrics, problems
 from aiodag_server.arguments import json_or_text
 from aiodag_server.problems import Problem
 from aiodag_server.protocols.inference import Inference
@@ -97,7 +97,13 @@ def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:
 
 def _operation(served: ServedGraph) -> dict[str, Any]:
     arguments = served.arguments
-    bodies = {formats.JSON: {"schema": arguments.body_schema()}, formats.MSGPACK: _BINARY}
+    body, query = arguments.body_schema(), arguments.query_schemas()
+    bodies: dict[str, Any] = {formats.JSON: {"schema": body}, formats.MSGPACK: _BINARY}
+    parameters = {name: {"name": name, "in": "query", "schema": each} for name, each in query.items()}
+    if example := examples.request(body, query):
+        bodies[formats.JSON]["example"] = example["body"]
+        for name, value in example["query"].items():
+            parameters[name]["example"] = value
     if arguments.raw_input is not None:
         bodies[formats.RAW] = _BINARY
     result = served.result_schema()
@@ -106,9 +112,7 @@ def _operation(served: ServedGraph) -> dict[str, Any]:
     else:
         replies = {formats.JSON: {"schema": result}}
     return {
-        "parameters": [
-            {"name": name, "in": "query", "schema": each} for name, each in arguments.query_schemas().items()
-        ],
+        "parameters": list(parameters.values()),
         "requestBody": {"content": bodies},
         "responses": {
             "200": {"description": "The result", "content": {**replies, formats.MSGPACK: _BINARY}},

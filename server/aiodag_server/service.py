@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 import aiodag
-from aiodag_server import schemas
+from aiodag_server import examples, schemas
 from aiodag_server.access import Guard
 from aiodag_server.arguments import Arguments
 from aiodag_server.exchange import Exchange
@@ -95,12 +95,15 @@ class ServedGraph:
 
     def describe(self) -> dict[str, Any]:
         plan = self.dag.plan
+        body, query = self.arguments.body_schema(), self.arguments.query_schemas()
         return {
             "name": self.name,
             "streams": plan.streams,
             "bare": plan.inputs.bare,
-            "input_schema": self.arguments.body_schema(),
-            "query_schemas": self.arguments.query_schemas(),
+            "input_schema": body,
+            "query_schemas": query,
+            "example": examples.request(body, query),
+            "full_example": examples.request(body, query, full=True),
             "output_schema": self.result_schema(),
             "plan": str(plan),
             "mermaid": plan.mermaid(),

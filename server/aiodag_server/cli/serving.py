@@ -12,10 +12,10 @@ import ssl
 import sys
 import textwrap
 import time
-from typing import Any
 
 import uvloop
 
+from aiodag_server import examples
 from aiodag_server.app import App
 from aiodag_server.cli.connections import Server
 from aiodag_server.cli.listening import exposure_warning
@@ -27,7 +27,6 @@ _PROGRESS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
 _ABORT_SECONDS = 1.0
 """How long a second signal leaves for an orderly stop. Actors do not outlive this process."""
-_SAMPLES = {"string": "Once upon a time", "integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
 
 
 def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:
@@ -100,20 +99,8 @@ async def _show_progress(started: float) -> None:
 
 
 def _curl(served: ServedGraph, url: str) -> str:
-    body = json.dumps(_sample(served.arguments.body_schema()))
+    example = examples.request(served.arguments.body_schema(), served.arguments.query_schemas())
+    body, query = (json.dumps(example["body"]), examples.query_string(example)) if example else ("@body.json", "")
+    target = shlex.quote(f"{url}/graphs/{served.name}{query}")
     key = "" if served.traffic.settings.api_key is None else ' -H "Authorization: Bearer $AIODAG_API_KEY"'
-    return f"curl {'-N ' if served.dag.plan.streams else ''}{url}/graphs/{served.name}{key} -d {shlex.quote(body)}"
-
-
-def _sample(schema: dict[str, Any]) -> Any:
-    schema = schema.get("anyOf", [schema])[0]
-    if "required" in schema:
-        shown = schema["required"] or [name for name in schema["properties"] if name == "prompt"]
-        return {name: _sample(schema["properties"][name]) for name in shown}
-    if schema.get("minItems") and "items" in schema:
-        return [_sample(schema["items"])]
-    if "prefixItems" in schema:
-        return [_sample(each) for each in schema["prefixItems"]]
-    if "enum" in schema:
-        return schema["enum"][0]
-    return "aGk=" if "contentEncoding" in schema else _SAMPLES.get(schema.get("type", "integer"))
+    return f"curl {'-N ' if served.dag.plan.streams else ''}{target}{key} -d {shlex.quote(body)}"
