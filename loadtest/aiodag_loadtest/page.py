@@ -11,7 +11,7 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.3em; margin-bottom: 0; overflow-wrap: anywhere }
 .passed, .missed, .warning { padding: .6em 1em; border-left: 4px solid #2a9d6f; background: #8881 }
-.missed { border-color: #d5482f } .warning { border-color: #e0a010 }
+.missed { border-color: #d5482f; background: #d5482f22 } .warning { border-color: #e0a010; background: #e0a01022 }
 section { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); gap: 2em 3em;
   align-items: start; margin: 2em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -49,7 +49,7 @@ def render(report: Report) -> str:
 <body>
 <h1>{title}</h1>
 <p>{escape(summary.describe_load(report))}. Started {escape(report["started_at"])}.</p>
-<p class="{"passed" if summary.passed(report) else "missed"}">{escape(summary.verdict(report))}</p>
+<p class="{summary.grade(report)}">{escape(summary.verdict(report))}</p>
 {warnings}
 <section>{"".join(map(_table, summary.tables(report)))}</section>
 <section>{"".join([*_sweep_plots(report), *_time_plots(report), *_percentile_plots(report)])}</section>

@@ -12,6 +12,8 @@ import msgspec
 _LINES_TYPES = ("application/jsonl", "application/x-ndjson", "application/jsonlines", "application/x-jsonlines")
 _LARGEST_ITEM = 64 * 2**20
 _QUOTED_BYTES = 4096
+_USAGE_KEYS = {"finish_reason", "prompt_tokens", "completion_tokens"}
+_LONGEST_USAGE = 200
 # EventSource wants a request to name in its errors.
 _PLACEHOLDER_REQUEST = httpx2.Request("GET", "/")
 
@@ -44,6 +46,18 @@ def _is_empty(choice: _Choice) -> bool:
     if choice.delta is not None:
         return not any(value for name, value in choice.delta.items() if name != "role")
     return choice.text in ("", None)
+
+
+def _is_usage(item: Any) -> bool:
+    """A language model's graph yields these around its text, and the first comes before the model has run."""
+    return type(item) is dict and bool(item) and item.keys() <= _USAGE_KEYS
+
+
+def _is_usage_json(data: str | bytes) -> bool:
+    try:
+        return len(data) <= _LONGEST_USAGE and data[:1] in ("{", b"{") and _is_usage(msgspec.json.decode(data))
+    except (ValueError, msgspec.DecodeError):
+        return False
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
@@ -109,7 +123,7 @@ async def _read_events(response: aiohttp.ClientResponse, on_item: Callable[[], N
                 chunk = _inspect(event.data)
                 if chunk.error:
                     error = event.data
-                if not chunk.is_bookkeeping():
+                if not (chunk.is_bookkeeping() or _is_usage_json(event.data)):
                     on_item()
     except httpx2.SSEError as too_large:
         raise Failure("bad_reply", str(too_large)) from None
@@ -131,7 +145,8 @@ async def _read_lines(response: aiohttp.ClientResponse, on_item: Callable[[], No
                 *lines, pending = pending.split(b"\n")
                 for line in filter(bytearray.strip, lines):
                     last = bytes(line)
-                    on_item()
+                    if not _is_usage_json(last):
+                        on_item()
             if len(pending) > _LARGEST_ITEM:
                 raise Failure("bad_reply", f"a line is longer than {_LARGEST_ITEM} bytes")
     except aiohttp.ClientError:
@@ -143,7 +158,8 @@ async def _read_lines(response: aiohttp.ClientResponse, on_item: Callable[[], No
             msgspec.json.decode(last, type=msgspec.Raw)
         except (msgspec.DecodeError, RecursionError):
             raise Failure("cut_short", "the stream ended in the middle of a line") from None
-        on_item()
+        if not _is_usage_json(last):
+            on_item()
     if _inspect(last).error:
         raise Failure("stream_error", last.decode(errors="replace"))
 
@@ -158,9 +174,9 @@ async def _read_messages(response: aiohttp.ClientResponse, on_item: Callable[[],
                 if "error" in message:
                     raise Failure("stream_error", str(message["error"]))
                 ended = "end" in message
-                if not ended:
+                if not (ended or _is_usage(message.get("item"))):
                     on_item()
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, AttributeError, msgpack.UnpackException) as error:
         raise Failure("bad_reply", f"unreadable MessagePack: {error!r}") from None
     if not ended:
         raise Failure("cut_short", "the stream has no `end` message")

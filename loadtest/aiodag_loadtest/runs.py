@@ -1,7 +1,6 @@
 """One run from start to end: its totals, its timeline, and how it is interrupted."""
 
 import contextlib
-import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -9,14 +8,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from aiodag_loadtest.plan import Plan
-from aiodag_loadtest.processes import STOP_SIGNALS, TICK, GeneratorDied, Generators
+from aiodag_loadtest.processes import STOP_SIGNALS, GeneratorDied, Generators
 from aiodag_loadtest.tally import Tally
+from aiodag_loadtest.timeline import Point, Timeline
 
-_MOST_POINTS = 400
 # Wrappers such as `timeout` deliver one signal twice, and that is no demand to stop without a report.
 _ECHO_SECONDS = 1
-
-Point = dict[str, float | None]
 
 
 @dataclass
@@ -55,8 +52,7 @@ class Interruption:
 
 def perform(plan: Plan, interruption: Interruption, on_tick: Callable[[Run, Tally], None]) -> Run:
     run = Run(plan)
-    ticks_per_point = math.ceil(plan.load.duration / TICK / _MOST_POINTS)
-    recent, recent_ticks, ticks = Tally(), 0, 0
+    timeline = Timeline(plan.load.duration)
     with Generators(plan) as generators:
         try:
             for tick, tally in generators.ticks():
@@ -67,36 +63,9 @@ def perform(plan: Plan, interruption: Interruption, on_tick: Callable[[Run, Tall
                 if tick < 0:
                     tally.cpu_seconds = 0
                 run.total.add(tally)
-                recent.add(tally)
-                if tick >= 0:
-                    ticks, recent_ticks = tick + 1, recent_ticks + 1
-                if recent_ticks == ticks_per_point:
-                    _add_point(run, recent, ticks, recent_ticks)
-                    recent, recent_ticks = Tally(), 0
+                timeline.add(tick, tally, run.elapsed)
                 on_tick(run, tally)
         except GeneratorDied:
             run.interrupted = True
-    if recent_ticks:
-        _add_point(run, recent, ticks, recent_ticks)
+    run.timeline = timeline.finish(run.elapsed)
     return run
-
-
-def _add_point(run: Run, recent: Tally, ticks: int, recent_ticks: int) -> None:
-    end = min(ticks * TICK, run.elapsed)
-    seconds = end - (ticks - recent_ticks) * TICK
-    if seconds < TICK / 5:
-        return  # The run's last sliver is too short to have a rate.
-    p50, p99 = recent.durations["latency"].percentiles([50, 99])
-    run.timeline.append(
-        {
-            "t_s": round(end, 3),
-            "sent_per_s": round(recent.sent / seconds, 3),
-            "succeeded_per_s": round(recent.succeeded / seconds, 3),
-            "failed_per_s": round(recent.failed / seconds, 3),
-            "in_flight": run.total.unfinished,
-            "latency_p50_ms": p50,
-            "latency_p99_ms": p99,
-            "ttft_p99_ms": recent.durations["ttft"].percentiles([99])[0],
-            "lag_p99_ms": recent.durations["lag"].percentiles([99])[0],
-        }
-    )

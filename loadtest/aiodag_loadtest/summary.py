@@ -1,6 +1,8 @@
 """A report in words and tables, the same for the terminal and the page."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from aiodag_loadtest.reports import MEASURES, PERCENTILES, Report
 
@@ -38,6 +40,23 @@ def passed(report: Report) -> bool:
     return report["objectives"]["met"] is not False and (report["succeeded"] > 0 or not report["failed"])
 
 
+def grade(report: Report) -> Literal["passed", "warning", "missed"]:
+    """For the verdict's colour. A run with no objective passes despite failures, but must not look clean."""
+    if not passed(report):
+        return "missed"
+    is_doubtful = report["interrupted"] or not report["succeeded"] or _has_unjudged_failures(report)
+    return "warning" if is_doubtful else "passed"
+
+
+def _has_unjudged_failures(report: Report) -> bool:
+    return report["failed"] > 0 and report["objectives"]["met"] is None
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that a near miss does not read as the share that it missed."""
+    return f"{math.floor(round(share * 10_000, 6)) / 100:.2f}%"
+
+
 def verdict(report: Report) -> str:
     objectives = report["objectives"]
     if sweep := report.get("sweep"):
@@ -47,15 +66,22 @@ def verdict(report: Report) -> str:
         above = "No rate missed them, so the limit is higher." if missed is None else f"{missed:g} missed them."
         return f"Highest rate that met the objectives: {sweep['best_rate']:g} a second. {above}"
     if objectives["met"] is None:
-        return f"{report['succeeded']:,} of {report['requests']:,} requests succeeded."
+        left = f" {report['disconnected']:,} hung up, as --disconnect asks." if report["disconnected"] else ""
+        return f"{report['succeeded']:,} of {report['requests']:,} requests succeeded.{left}"
     return (
-        f"Objectives {'met' if objectives['met'] else 'MISSED'}: {objectives['attained']:.2%} of requests succeeded "
-        f"within every limit, and {objectives['required']:.2%} must."
+        f"Objectives {'met' if objectives['met'] else 'MISSED'}: {_percent(objectives['attained'])} of requests "
+        f"succeeded within every limit, and {objectives['required']:.2%} must."
     )
 
 
 def warnings(report: Report) -> list[str]:
     found = []
+    if _has_unjudged_failures(report) and report["succeeded"]:
+        kind, count = max(report["failures"].items(), key=lambda each: each[1])
+        found.append(
+            f"Warning: {report['failed']:,} of {report['requests']:,} requests failed, {count:,} as {kind}. "
+            "The latency is that of the others. Give --attainment to make failures fail the run."
+        )
     if report["interrupted"]:
         found.append("Interrupted: this report is partial.")
     if report["generator"]["fell_behind"]:
@@ -122,7 +148,7 @@ def _steps(report: Report) -> Table:
             number(step["latency_ms"]["p50"]),
             number(step["latency_ms"]["p99"]),
             f"{sum(step['failures'].values()):,}",
-            f"{step['objectives']['attained']:.1%}",
+            _percent(step["objectives"]["attained"]),
             "met" if step["objectives"]["met"] else "missed",
         ]
         for step in sorted(report.get("sweep", {}).get("steps", []), key=lambda step: step["rate"])

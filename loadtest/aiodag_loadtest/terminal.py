@@ -15,6 +15,7 @@ from aiodag_loadtest.runs import Run
 from aiodag_loadtest.tally import Tally
 
 _SECONDS_BETWEEN_LOG_LINES = 10
+_COLOURS = {"passed": "green", "warning": "yellow", "missed": "red"}
 
 
 @contextlib.contextmanager
@@ -72,4 +73,4 @@ def print_report(report: Report) -> None:
     console.print()
     for warning in summary.warnings(report):
         console.print(warning, style="yellow", soft_wrap=True)
-    console.print(summary.verdict(report), style="bold green" if summary.passed(report) else "bold red", soft_wrap=True)
+    console.print(summary.verdict(report), style=f"bold {_COLOURS[summary.grade(report)]}", soft_wrap=True)

@@ -12,6 +12,7 @@ from aiodag_loadtest.arrivals import due_times
 from aiodag_loadtest.plan import Load
 from aiodag_loadtest.sweep import sweep
 from aiodag_loadtest.tally import Tally
+from aiodag_loadtest.timeline import Timeline
 
 
 def schedule(**changes):
@@ -45,6 +46,17 @@ def test_histograms_cross_processes_and_merge_to_three_figures():
         total.add(pickle.loads(pickle.dumps(part)))
     assert total.durations["latency"].percentiles([50, 99, 100]) == pytest.approx([500, 990, 1000], rel=0.001)
     assert total.durations["latency"].mean() == 500.5
+
+
+@pytest.mark.parametrize(("end", "last_rate"), [(1.01, 62.745), (1.125, 51.2), (1.4, 35.556)])
+def test_the_last_partial_interval_joins_the_one_before_and_makes_no_spike(end, last_rate):
+    timeline = Timeline(duration=1)
+    timeline.add(-1, Tally(), 0)
+    timeline.add(0, Tally(sent=32, succeeded=16), 0.499)
+    timeline.add(1, Tally(sent=16, succeeded=16), 1.002)
+    timeline.add(2, Tally(succeeded=16), end)
+    points = [(each["t_s"], each["succeeded_per_s"], each["in_flight"]) for each in timeline.finish(end)]
+    assert points == [(0.5, 32, 16), (end, last_rate, 0)]
 
 
 def search(capacity, start, ceiling=math.inf):

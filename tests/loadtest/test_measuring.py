@@ -91,6 +91,8 @@ async def test_failures_by_kind_in_reports_that_hold_no_secret_or_markup(server,
     report, html = done.report, page.read_text()
     assert report["failures"] == {"http_429": 2, "http_401": 1, "timeout": 1, "cut_short": 1, "stream_error": 1}
     assert (done.status, report["latency_ms"]["count"], report["failed_latency_ms"]["count"]) == (0, 1, 6)
+    assert "Warning: 6 of 7 requests failed, 2 as http_429." in done.stdout
+    assert '<p class="warning">1 of 7 requests succeeded.' in html
     assert (server.headers[0]["Authorization"], server.headers[0]["X-Token"]) == ("Bearer key-one", "key-two")
     assert not re.search("key-(one|two|three)|\x1b", f"{report} {html} {done.stdout} {done.stderr}")
     assert "&lt;script&gt;[/bold]" in html and "<script" not in html
@@ -119,6 +121,7 @@ async def test_a_sweep_brackets_the_capacity(server, loadtest, tmp_path):
     assert done.status == 0
     assert 40 <= found["best_rate"] == done.report["load"]["rate"] < found["lowest_missed_rate"] <= 160
     assert "Latency by rate" in flags["html"].read_text()
+    assert '<p class="passed">' in flags["html"].read_text()
 
 
 async def test_ctrl_c_gives_a_partial_report_and_progress_is_live(server, loadtest):

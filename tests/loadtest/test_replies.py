@@ -44,6 +44,8 @@ CASES = {
     "an empty stream": ([END], 0),
     "events split anywhere": (["da", 0.01, "ta: 1\r\ndata: 2\r", 0.01, "\n\r\ndata: not json\n\n", END], 2),
     "bookkeeping": ([WORD, data(choices=[{"text": "a"}]), *BOOKKEEPING, DONE], 2),
+    "a model's usage": ([data(prompt_tokens=3), 'data: "a"\n\n', data(text="b", finish_reason="stop"), END], 2),
+    "a model's usage in lines": (lines('{"prompt_tokens": 3}\n"a"\n{}\n{"completion_tokens": 1}'), 2),
     "a tool call": ([data(choices=[{"delta": {"tool_calls": [{"index": 0}]}}]), DONE], 1),
     "lookalike items": ([data(error=0.5), data(choices=["a"]), data(choices=[]), data(choices=[{"a": 1}]), END], 4),
     "an error event": ([WORD, "event: error\ndata: {}\n\n"], "stream_error"),

@@ -1,0 +1,61 @@
+"""A run's figures over time, in a bounded number of points."""
+
+import math
+
+from aiodag_loadtest.processes import TICK
+from aiodag_loadtest.tally import Tally
+
+_MOST_POINTS = 400
+_TIMER_SLACK = 0.01
+"""A tick can come this much early, and still be a whole one."""
+
+Point = dict[str, float | None]
+
+
+class Timeline:
+    """A point is made once the next interval is complete, because the run's last, partial one joins the one before.
+
+    Alone, it could be so short that the replies of one batch would make its rate a spike.
+    """
+
+    def __init__(self, duration: float) -> None:
+        self._ticks_per_point = math.ceil(duration / TICK / _MOST_POINTS)
+        self._points: list[Point] = []
+        self._complete, self._partial = Tally(), Tally()
+        self._start = self._end = 0.0
+        """Of the complete interval."""
+        self._in_flight = 0
+
+    def add(self, tick: int, tally: Tally, elapsed: float) -> None:
+        self._partial.add(tally)
+        end = (tick + 1) * TICK
+        if tick >= 0 and (tick + 1) % self._ticks_per_point == 0 and elapsed > end - _TIMER_SLACK:
+            self._add_point()
+            self._complete, self._partial = self._partial, Tally()
+            self._start, self._end = self._end, end
+
+    def finish(self, elapsed: float) -> list[Point]:
+        self._complete.add(self._partial)
+        self._end = elapsed
+        self._add_point()
+        return self._points
+
+    def _add_point(self) -> None:
+        tally, seconds = self._complete, self._end - self._start
+        if seconds <= 0:
+            return
+        self._in_flight += tally.unfinished
+        p50, p99 = tally.durations["latency"].percentiles([50, 99])
+        self._points.append(
+            {
+                "t_s": round(self._end, 3),
+                "sent_per_s": round(tally.sent / seconds, 3),
+                "succeeded_per_s": round(tally.succeeded / seconds, 3),
+                "failed_per_s": round(tally.failed / seconds, 3),
+                "in_flight": self._in_flight,
+                "latency_p50_ms": p50,
+                "latency_p99_ms": p99,
+                "ttft_p99_ms": tally.durations["ttft"].percentiles([99])[0],
+                "lag_p99_ms": tally.durations["lag"].percentiles([99])[0],
+            }
+        )
