@@ -39,6 +39,7 @@ export async function* run(name, body, signal) {
   }
   let event = null;
   for await (const line of lines(response.body)) {
+    // Other lines, such as the comments that keep a silent stream open, are passed over.
     if (line.startsWith("event: ")) event = line.slice("event: ".length);
     if (!line.startsWith("data: ")) continue;
     const data = line.slice("data: ".length);

@@ -102,11 +102,11 @@ export class Drawing {
 
     this.#updates.push((figures, verdict) => {
       const [node, actor] = [figures.nodes.get(name), figures.actors.get(actorName)];
-      const isDown = !actor?.alive;
+      const state = actor?.state ?? "starting";
       const isMarked = verdict.node === name;
-      card.classList.toggle("down", isDown);
+      card.classList.toggle("down", state === "restarting" || state === "lost");
       card.classList.toggle("marked", isMarked);
-      setText(badge, isDown ? "down" : isMarked ? verdict.mark : "");
+      setText(badge, state !== "up" ? (figures.stopping ? "stopped" : state) : isMarked ? verdict.mark : "");
       setText(values.rate, rate(node?.rate ?? null));
       setText(values.latency, duration(node?.latency ?? null));
       setText(values.queue, amount(node?.queued ?? null));
@@ -124,7 +124,7 @@ function notesOn(node, actor) {
   return [
     node.errorRate && `errors ${rate(node.errorRate)}`,
     `on ${actor.name}${replicas > 1 ? ` ×${replicas}` : ""}`,
-    actor.alive && actor.replicasUp < replicas && `${replicas - actor.replicasUp} down`,
+    actor.state === "up" && actor.replicasUp < replicas && `${replicas - actor.replicasUp} down`,
     node.batchSize && `batch ${amount(node.batchSize)}`,
     node.wait >= 0.001 && `waits ${duration(node.wait)}`,
   ].filter(Boolean);

@@ -1,33 +1,46 @@
 // Turns the server's cumulative counts into rates, means and shares over the last few seconds.
 
+import { Costs } from "./costs.js";
+import { ended, endedMidway, growth, quickest, ratio, sum, timesBetween } from "./counts.js";
+
 const WINDOW_SECONDS = 5;
 const LONGEST_WINDOW_SECONDS = 60;
-const ENOUGH_REQUESTS = 10;
-export const STUCK_SECONDS = 10;
+export const ENOUGH_REQUESTS = 10;
 
 export const edgeKey = (source, receiver) => JSON.stringify([source, receiver]);
 
-const ratio = (part, whole) => (whole > 0 ? part / whole : null);
-const sum = (values) => values.reduce((total, each) => total + each, 0);
-
-/** How much each number of `now` has grown. An actor's counts may start anew when it is restarted. */
-function growth(before, now) {
-  const numbers = Object.entries(now).filter(([, value]) => typeof value === "number");
-  return Object.fromEntries(numbers.map(([name, value]) => [name, Math.max(0, value - (before?.[name] ?? value))]));
-}
-
-const answered = (sample) => sample.requests.outcomes.ok;
-
 export class History {
   #samples = [];
+  #costs;
+  #movedAt;
+  #highestRate;
 
   /** Takes a reply of GET /graphs/{name}, and gives the figures. */
   add(now) {
     const last = this.#samples.at(-1);
-    const isAnotherServer = last && (now.clock < last.clock || answered(now) < answered(last));
-    if (isAnotherServer) this.#samples = [];
+    if (!last || now.clock < last.clock || ended(now) < ended(last)) this.#startAnew();
+    // A node's seconds grow with each result and item. Its calls also grow as coroutines pile up.
+    for (const [name, node] of Object.entries(now.stats.nodes)) {
+      if (node.seconds !== this.#samples.at(-1)?.stats.nodes[name]?.seconds) this.#movedAt.set(name, now.clock);
+    }
+    this.#samples.push(now);
+
+    const figures = figuresBetween(this.#windowStart(now), now);
+    for (const node of figures.nodes.values()) node.stillSeconds = now.clock - this.#movedAt.get(node.name);
+    if (figures.ended >= ENOUGH_REQUESTS) this.#highestRate = Math.max(this.#highestRate, figures.requests?.rate ?? 0);
+    return { ...figures, costs: this.#costs.add(now), highestRate: this.#highestRate };
+  }
+
+  /** At first, and when another server has taken the place of the last one. */
+  #startAnew() {
+    this.#samples = [];
+    this.#costs = new Costs();
+    this.#movedAt = new Map();
+    this.#highestRate = 0;
+  }
+
+  #windowStart(now) {
     const samples = this.#samples;
-    samples.push(now);
     const indexAtAge = (seconds) =>
       Math.max(
         0,
@@ -37,63 +50,83 @@ export class History {
 
     // Work is counted when it ends, so slow requests need a longer window, as far back as the load goes.
     const isTooFew = (since) =>
-      now.stats.inflight && since.stats.inflight && answered(now) - answered(since) < ENOUGH_REQUESTS;
+      now.stats.inflight && since.stats.inflight && ended(now) - ended(since) < ENOUGH_REQUESTS;
     let start = indexAtAge(WINDOW_SECONDS);
     while (start > 0 && isTooFew(samples[start])) start -= 1;
-    const earlier = samples[indexAtAge(STUCK_SECONDS)];
-    const stillNodes = Object.keys(now.stats.nodes).filter((name) => progress(earlier, name) === progress(now, name));
-    return { ...figuresBetween(samples[start], now), stillNodes };
+    return samples[start];
   }
-}
-
-/** What a node has sent counts too, because a long stream is a single call. */
-function progress({ stats }, name) {
-  return stats.nodes[name]?.calls + sum(stats.edges.filter((edge) => edge.source === name).map((edge) => edge.bytes));
 }
 
 function figuresBetween(before, now) {
   const seconds = now.clock - before.clock;
-  const { ok, disconnected, ...failures } = growth(before.requests.outcomes, now.requests.outcomes);
-  const { inflight, queued, ready, waiting } = now.stats;
+  const { inflight, queued, ready, lost, waiting } = now.stats;
+  const once = calledOnce(now.diagram);
   return {
     seconds,
     inflight,
     queued,
     ready,
+    lost,
     waiting,
-    rate: ratio(ok, seconds),
-    answeredEver: answered(now),
-    failureRate: ratio(sum(Object.values(failures)), seconds),
-    failures: Object.keys(failures).filter((outcome) => failures[outcome] > 0),
-    latency: quantiles(before.requests.latency, now.requests.latency),
-    firstItem: quantiles(before.requests.first_item, now.requests.first_item),
-    nodes: eachOf(before.stats.nodes, now.stats.nodes, (node, grown) => ({
+    stopping: now.stopping,
+    ended: ended(now) - ended(before),
+    requests: before.requests && now.requests && requestFigures(before.requests, now.requests, seconds),
+    nodes: eachOf(before.stats.nodes, now.stats.nodes, (node, grown, name) => ({
       actor: node.actor,
       queued: node.queued,
       seconds: grown.seconds,
+      waitSeconds: grown.wait_seconds,
+      isCalledOnce: once.has(name),
       rate: ratio(grown.calls, seconds),
       errorRate: ratio(grown.errors, seconds),
-      // The calls of a batch share its seconds, though each lasts for all of them.
-      latency: ratio(grown.seconds, grown.batches || grown.calls),
+      // The calls of a batch share its seconds, though each lasts for all of them. A call that still runs has none.
+      latency: ratio(grown.seconds, grown.batches || grown.calls) || null,
+      latencyEver: ratio(node.seconds, node.batches || node.calls),
       wait: ratio(grown.wait_seconds, grown.calls),
       batchSize: ratio(grown.calls, grown.batches),
     })),
-    actors: eachOf(before.stats.actors, now.stats.actors, (actor, grown) => ({
-      alive: actor.alive,
-      pids: actor.pids,
-      replicasUp: actor.alive ? actor.pids.filter((pid) => pid !== null).length : 0,
-      restarts: actor.restarts,
-      // Reports arrive a little after the work, so the quotient can pass 1.
-      busy: seconds > 0 ? Math.min(1, grown.busy_seconds / seconds) : null,
-      busySecondsEver: actor.busy_seconds,
-    })),
+    actors: eachOf(before.stats.actors, now.stats.actors, (actor, grown) => {
+      const replicasUp = actor.alive ? actor.pids.filter((pid) => pid !== null).length : 0;
+      // The server's average includes the replicas that are down.
+      const busy = ratio(grown.busy_seconds * actor.pids.length, seconds * replicasUp);
+      return {
+        state: actor.alive ? "up" : actor.lost ? "lost" : actor.pid === null ? "starting" : "restarting",
+        pids: actor.pids,
+        replicasUp,
+        restarts: actor.restarts,
+        // Reports arrive a little after the work, so the quotient can pass 1.
+        busy: busy && Math.min(1, busy),
+      };
+    }),
     edges: edgeFigures(edgesByEnds(before), edgesByEnds(now), seconds),
   };
 }
 
+function requestFigures(before, now, seconds) {
+  const { ok, ...failures } = growth(before.outcomes, now.outcomes);
+  return {
+    rate: ratio(ok, seconds),
+    failureRate: ratio(sum(Object.values(failures)), seconds),
+    midwayRate: ratio(endedMidway(failures), seconds),
+    failures: Object.keys(failures)
+      .filter((outcome) => failures[outcome] > 0)
+      .sort((a, b) => failures[b] - failures[a]),
+    latency: timesBetween(before.latency, now.latency),
+    firstItem: timesBetween(before.first_item, now.first_item),
+    quickestEver: quickest(now.latency),
+    latencyEver: ratio(now.latency.seconds, now.outcomes.ok),
+  };
+}
+
+/** The nodes for which a call is a request's whole work: they have no streams, and are in no flow. */
+function calledOnce({ nodes, arrows }) {
+  const streaming = arrows.filter((arrow) => arrow.kind === "stream").flatMap((arrow) => [arrow.source, arrow.target]);
+  return new Set(nodes.map((node) => node.name).filter((name) => !streaming.includes(name)));
+}
+
 function eachOf(before, now, describe) {
   return new Map(
-    Object.entries(now).map(([name, each]) => [name, { name, ...describe(each, growth(before[name], each)) }]),
+    Object.entries(now).map(([name, each]) => [name, { name, ...describe(each, growth(before[name], each), name) }]),
   );
 }
 
@@ -111,21 +144,4 @@ function edgesByEnds(sample) {
 function edgeFigures(before, now, seconds) {
   const byteRate = (key) => ratio(growth(before.get(key), now.get(key)).bytes, seconds);
   return new Map([...now].map(([key, { transports }]) => [key, { transports, byteRate: byteRate(key) }]));
-}
-
-function quantiles(before, now) {
-  const counts = now.counts.map((count, at) => count - before.counts[at]);
-  const total = sum(counts);
-
-  function quantile(share) {
-    if (total === 0) return null;
-    // Buckets are coarse, but the sum is exact.
-    if (total === 1) return now.seconds - before.seconds;
-    let [at, rank] = [0, share * total];
-    while (rank > counts[at]) rank -= counts[at++];
-    const lower = now.bounds[at - 1] ?? 0;
-    return lower + (((now.bounds[at] ?? lower) - lower) * rank) / counts[at];
-  }
-
-  return { median: quantile(0.5), p99: quantile(0.99) };
 }

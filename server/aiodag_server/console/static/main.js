@@ -19,12 +19,15 @@ let pollNow = () => {};
 const linkTo = (name) => `#${encodeURIComponent(name)}`;
 const chosenName = () => names.find((name) => linkTo(name) === location.hash) ?? names[0];
 
-async function refresh() {
+async function fetchChosen() {
   if (names === null) {
     names = await api.graphNames();
     byId("graphs").replaceChildren(...names.map((name) => element("a", { href: linkTo(name) }, name)));
   }
-  const graph = await api.describe(chosenName());
+  return api.describe(chosenName());
+}
+
+async function show(graph) {
   const identity = JSON.stringify([graph.name, graph.diagram, graph.input_schema, graph.streams]);
   if (shown?.identity !== identity) {
     await sender.open(graph);
@@ -33,6 +36,7 @@ async function refresh() {
     document.title = `${graph.name} · aiodag`;
   }
   for (const link of byId("graphs").children) link.ariaCurrent = link.textContent === graph.name ? "page" : null;
+  shown.isStopping = graph.stopping;
   const figures = shown.history.add(graph);
   const verdict = verdictOn(figures);
   showSummary(figures, verdict, graph.streams);
@@ -53,15 +57,24 @@ function askForKey() {
 }
 
 async function poll() {
+  const graph = await fetchChosen().catch(onFailedFetch);
+  if (!graph) return;
   try {
-    await refresh();
+    await show(graph);
     showOutage("");
   } catch (error) {
-    names = null;
-    if (shown) shown.history = new History();
-    if (error.status === 401) askForKey();
-    else showOutage(`The server does not answer (${error.message}). Trying again…`);
+    showOutage(`The server answers, but the console cannot show ${graph.name} (${error.message}).`);
+    reportError(error);
   }
+}
+
+function onFailedFetch(error) {
+  names = null;
+  if (shown) shown.history = new History();
+  if (error.status === 401) askForKey();
+  else if (shown?.isStopping) showOutage("The server has stopped. Trying again…");
+  else if (error instanceof api.Problem) showOutage(`The server answers ${error.message}. Trying again…`);
+  else showOutage(`The server does not answer (${error.message}). Trying again…`);
 }
 
 byId("unlock").addEventListener("submit", (event) => {

@@ -1,13 +1,16 @@
 // Sends what the form holds, and stops it.
 
 import { Problem, run } from "./api.js";
+import { FieldError } from "./controls.js";
 import { byId } from "./dom.js";
-import { argumentFields, FieldError } from "./fields.js";
-import { clearReply, Reply, showProblem } from "./reply.js";
+import { argumentFields } from "./fields.js";
+import { forgetReplies, Reply } from "./reply.js";
 
 export class Sender {
   #graph;
   #fields;
+  /** Those of each graph that has been shown, so that what was typed outlasts a switch. */
+  #keptFields = new Map();
   #onKeyRefused;
   #controller = null;
   #sending = null;
@@ -22,6 +25,7 @@ export class Sender {
     form.addEventListener("keydown", (event) => {
       if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
     });
+    byId("example").addEventListener("click", () => this.#fields.fillInExample());
     // Aborting closes the connection, at which the server cancels the request on every actor.
     byId("stop").addEventListener("click", () => this.#controller?.abort());
   }
@@ -30,22 +34,25 @@ export class Sender {
     this.#controller?.abort();
     await this.#sending;
     this.#graph = graph;
-    this.#fields = argumentFields(graph);
+    const key = JSON.stringify([graph.name, graph.bare, graph.input_schema, graph.query_schemas]);
+    this.#fields = this.#keptFields.get(key) ?? argumentFields(graph);
+    this.#keptFields.set(key, this.#fields);
+    byId("example").hidden = graph.example === null || this.#fields.elements.length === 0;
     byId("fields").replaceChildren(...this.#fields.elements);
-    clearReply();
+    forgetReplies();
   }
 
   async #send() {
     this.#setController(new AbortController());
     const { signal } = this.#controller;
-    const reply = new Reply(this.#graph.streams);
+    const reply = new Reply(this.#graph);
     try {
       for await (const json of run(this.#graph.name, await this.#fields.read(), signal)) reply.add(json);
       reply.end("Done");
     } catch (error) {
-      reply.end(signal.aborted ? "Stopped" : "Failed");
       const isExplained = error instanceof Problem || error instanceof FieldError;
-      if (!signal.aborted) showProblem(isExplained ? error.message : `The connection failed: ${error.message}`);
+      if (signal.aborted) reply.end("Stopped");
+      else reply.end("Failed", isExplained ? error.message : `The connection failed: ${error.message}`);
       if (error.status === 401) this.#onKeyRefused();
     } finally {
       this.#setController(null);

@@ -1,23 +1,27 @@
-// Shows the totals and the verdict, and the tables of slow requests and of actors.
+// Shows the totals and the verdict, and the tables of requests under way and of actors.
 
+import { capacityOf } from "./capacity.js";
 import { byId, element, setRows, setText } from "./dom.js";
 import { amount, duration, percent, rate } from "./format.js";
-import { capacityOf } from "./verdict.js";
 
 export function showSummary(figures, verdict, streams) {
+  const { requests } = figures;
   const capacity = capacityOf(figures, verdict);
-  const timed = ({ median, p99 }) => [duration(median), `median · p99 ${duration(p99)}`];
-  showTotal("rate", rate(figures.rate), "requests answered");
+  const timed = ({ median = null, p99 = null } = {}) => [duration(median), `median · p99 ${duration(p99)}`];
+  const failures = requests?.failures.join(", ").replaceAll("_", " ");
+  showTotal("rate", rate(requests?.rate ?? null), requests ? "requests answered" : "not counted: --no-metrics");
   showTotal("capacity", capacity.value, capacity.basis);
-  showTotal("latency", ...timed(figures.latency));
-  showTotal("first item", ...timed(figures.firstItem)).hidden = !streams;
+  showTotal("latency", ...timed(requests?.latency)).hidden = !requests;
+  showTotal("first item", ...timed(requests?.firstItem)).hidden = !requests || !streams;
   showTotal("running", amount(figures.inflight), `${amount(figures.queued)} queued`);
-  const failures = figures.failures.join(", ").replaceAll("_", " ");
-  showTotal("errors", rate(figures.failureRate), failures || "none").classList.toggle("bad", failures !== "");
+  const errors = showTotal("errors", rate(requests?.failureRate ?? null), failures || "none");
+  errors.classList.toggle("bad", Boolean(failures));
+  errors.hidden = !requests;
 
   byId("verdict").dataset.kind = verdict.kind;
   setText(byId("verdict-title"), verdict.title);
   setText(byId("verdict-detail"), verdict.detail);
+  setText(byId("verdict-losses"), verdict.losses);
   byId("locate").hidden = !verdict.node;
 
   showTable("waiting", waitingRows(figures.waiting));
@@ -64,12 +68,12 @@ function waitingRows(waiting) {
   ]);
 }
 
-function actorRow({ name, busy, replicasUp, pids, restarts }) {
+function actorRow({ name, busy, state, replicasUp, pids, restarts }) {
   return [
     name,
     percent(busy),
     `${replicasUp} of ${pids.length}`,
     `${restarts}`,
-    pids.map((pid) => pid ?? "down").join(", "),
+    pids.map((pid) => pid ?? (state === "up" ? "down" : state)).join(", "),
   ];
 }

@@ -1,102 +1,134 @@
-// Answers two questions from the figures: what holds the graph back, and how much it can take.
+// Says in a sentence what state a graph is in, and what holds it back.
 
-import { STUCK_SECONDS } from "./figures.js";
-import { amount, counted, duration, percent, rate } from "./format.js";
+import { highest, isNotable } from "./counts.js";
+import { amount, counted, duration, percent } from "./format.js";
+import { busiestActor, CLEARLY_BUSY, heaviestNode, longestWait } from "./limits.js";
 
-const CLEARLY_BUSY = 0.7;
-/** Below this share, a few seconds hold too little work to scale up from. */
-const MEASURABLY_BUSY = 0.1;
-/** Actors that take less than this for a request are seldom what runs out first. */
-const LEAST_SECONDS_EACH = 0.001;
+const STUCK_SECONDS = 10;
+/** A node whose calls are slow anyway is stuck after this many times their mean. */
+const STUCK_FACTOR = 3;
+/** Fewer requests than this, one after another, are somebody trying the graph out. */
+const LEAST_LOAD = 3;
 
-function highest(items, score) {
-  return [...items].reduce((best, each) => (best === null || score(each) > score(best) ? each : best), null);
-}
-
-/** A call's seconds are known only once it ends, so one that is still running counts by its request's age. */
-function heaviest(nodes, waiting) {
-  const age = (node) => Math.max(0, ...waiting.filter((each) => each.node === node.name).map((each) => each.seconds));
-  const weight = nodes.some((node) => node.seconds > 0) ? (node) => node.seconds : age;
-  const found = highest(nodes, weight);
-  return found && weight(found) > 0 ? found : null;
-}
-
-/** `node` is the one to mark, and `mark` the word for it. */
+/** `node` is the one to mark, and `mark` the word for it. `losses` is a sentence on requests that got no answer. */
 export function verdictOn(figures) {
-  const { actors, waiting, queued, inflight } = figures;
-  const nodes = [...figures.nodes.values()];
+  return { ...(outage(figures) ?? stuck(figures) ?? limit(figures)), losses: losses(figures) };
+}
+
+const isLoaded = ({ inflight, queued, ended }) => inflight + queued > 1 || ended >= LEAST_LOAD;
+
+function outage({ stopping, lost, ready, actors, inflight, queued }) {
+  if (stopping) {
+    const detail = `The server refuses new requests, and has ${counted(inflight + queued, "request")} left to finish.`;
+    return { kind: "stopping", title: "Stopping.", detail };
+  }
+  const named = (state) => [...actors.values()].flatMap((actor) => (actor.state === state ? [actor.name] : []));
+  if (lost || named("lost").length) {
+    const cause = lost ?? `${named("lost").join(", ")} will not be restarted`;
+    return { kind: "lost", title: "Lost.", detail: `It will not recover until the server is restarted: ${cause}.` };
+  }
+  if (ready) return null;
+  const restarting = named("restarting").join(", ");
+  if (restarting) return { kind: "down", title: "Restarting.", detail: `It is not ready until ${restarting} is back.` };
+  return { kind: "down", title: "Starting.", detail: "It is not ready yet." };
+}
+
+/** A request moves as long as any node that it is at does: the others may be waiting for that one's stream. */
+function stuck({ waiting, nodes }) {
+  function isStill({ node: name, seconds }) {
+    const node = nodes.get(name);
+    return node && Math.min(seconds, node.stillSeconds) >= Math.max(STUCK_SECONDS, STUCK_FACTOR * node.latencyEver);
+  }
+  // Each graph of a flow numbers its own requests, and the age tells those apart.
+  const keyOf = (each) => `${each.request} ${each.seconds}`;
+  const moving = new Set(waiting.filter((each) => !isStill(each)).map(keyOf));
+  const held = waiting.filter((each) => !moving.has(keyOf(each)));
+  const oldest = highest(held, (each) => each.seconds);
+  if (!oldest) return null;
+  const detail = `The oldest request is ${duration(oldest.seconds)} old, and waits for ${oldest.waits_for}.`;
+  return { kind: "stuck", node: oldest.node, mark: "stuck", title: `Requests are held at ${oldest.node}.`, detail };
+}
+
+function limit(figures) {
+  if (figures.seconds === 0) return { kind: "idle", title: "Measuring…", detail: "" };
+  const busiest = busiestActor(figures);
+  const isBusy = busiest?.busy >= CLEARLY_BUSY;
+  const node = isBusy ? heaviestNode(figures, busiest) : null;
+  const isRefusing = figures.requests?.failures.includes("overloaded");
+
+  if (isBusy && !node && (isLoaded(figures) || !figures.ended)) {
+    const title = `${busiest.name} is busy with other work.`;
+    return { kind: "shared", title, detail: "Requests to this graph share it." };
+  }
+  if (!isLoaded(figures) && !isRefusing) {
+    const isIdle = !figures.ended && !figures.requests?.failureRate;
+    const title = figures.inflight ? "One request is running." : isIdle ? "Idle." : "Nearly idle.";
+    return { kind: "idle", title, detail: "Put it under load to find its bottleneck." };
+  }
+  if (node) {
+    const title = `The bottleneck is ${node.name}.`;
+    return { kind: "actor", node: node.name, mark: "bottleneck", title, detail: busyWords(figures) };
+  }
+  const wait = longestWait(figures);
+  if (wait?.isLimit) return queueing(wait, figures);
+  if (figures.queued) return entrance(figures);
+  if (isRefusing) {
+    const detail = "No actor is fully busy. See --max-inflight, --max-queued and --max-queued-bytes.";
+    return { kind: "refusing", title: "Requests are refused as overloaded.", detail };
+  }
+  if (wait?.open >= CLEARLY_BUSY) return awaiting(wait);
+  return { kind: "easy", title: "No actor is the limit at this load.", detail: busyWords(figures) };
+}
+
+function busyWords({ actors }) {
   const [busiest, next] = [...actors.values()].sort((a, b) => b.busy - a.busy);
   const nextWords = next ? `, and ${next.name} comes next with ${percent(next.busy)}` : "";
-  const busyWords = busiest ? `${busiest.name} is busy ${percent(busiest.busy)} of the time${nextWords}.` : "";
-
-  if (!figures.ready) {
-    const down = [...actors.values()].filter((actor) => !actor.alive).map((actor) => actor.name);
-    return {
-      kind: "down",
-      title: "Not ready.",
-      detail: down.length ? `Down: ${down.join(", ")}.` : "It is starting or stopping.",
-    };
-  }
-  if (figures.seconds === 0) return { kind: "idle", title: "Measuring…", detail: "" };
-
-  const held = waiting.filter((each) => figures.stillNodes.includes(each.node));
-  const oldest = highest(held, (each) => each.seconds);
-  if (oldest) {
-    const detail = `The oldest request is ${duration(oldest.seconds)} old, and waits for ${oldest.waits_for}.`;
-    return {
-      kind: "stuck",
-      node: oldest.node,
-      mark: oldest.seconds >= STUCK_SECONDS ? "stuck" : "waiting",
-      title: `Requests are held at ${oldest.node}.`,
-      detail,
-    };
-  }
-
-  if (busiest?.busy >= CLEARLY_BUSY) {
-    const node = heaviest(
-      nodes.filter((each) => each.actor === busiest.name),
-      waiting,
-    );
-    if (!node)
-      return {
-        kind: "shared",
-        title: `${busiest.name} is busy with other work.`,
-        detail: "Requests to this graph share it.",
-      };
-    return {
-      kind: "actor",
-      node: node.name,
-      mark: "bottleneck",
-      title: `The bottleneck is ${node.name}.`,
-      detail: busyWords,
-    };
-  }
-
-  if (queued > 0 || figures.failures.includes("overloaded")) {
-    const node = heaviest(nodes, waiting);
-    const entrance =
-      queued > 0 ? `${amount(queued)} queued behind ${counted(inflight, "request")}` : "Requests are refused";
-    const detail = `${entrance}, though no actor is fully busy.${node ? ` ${node.name} takes longest.` : ""}`;
-    return { kind: "entrance", node: node?.name, mark: "slowest", title: "The limit is max_inflight.", detail };
-  }
-
-  if (!figures.rate && !figures.failureRate && !inflight) {
-    return { kind: "idle", title: "Idle.", detail: "Put it under load to find its bottleneck." };
-  }
-  return { kind: "easy", title: "No actor is the limit at this load.", detail: busyWords };
+  return busiest ? `${busiest.name} is busy ${percent(busiest.busy)} of the time${nextWords}.` : "";
 }
 
-/** The requests a second at which the busiest actor would never rest, and what that is worked out from. */
-export function capacityOf({ rate: current, actors, answeredEver }, verdict) {
-  if (verdict.kind === "entrance" && current) return { value: `≈ ${rate(current)}`, basis: "at this max_inflight" };
-  const busiest = highest(actors.values(), (actor) => actor.busy);
-  if (current && busiest?.busy >= MEASURABLY_BUSY) {
-    return { value: `≈ ${rate(current / busiest.busy)}`, basis: `with ${busiest.name} at 100%` };
+const OUTSIDE = "a flow's body, the server's process or the clients' reading";
+
+function queueing({ node, seconds, open }, { requests, ended }) {
+  const found = { kind: "queueing", node: node?.name, mark: "bottleneck" };
+  if (node?.batchSize) {
+    const detail = `It runs one batch at a time, and awaits one ${percent(Math.min(1, open))} of the time.`;
+    return { ...found, title: `The bottleneck is ${node.name}.`, detail };
   }
-  const secondsEach = Math.max(0, ...[...actors.values()].map((actor) => actor.busySecondsEver)) / answeredEver;
-  if (answeredEver && secondsEach >= LEAST_SECONDS_EACH) {
-    return { value: `≈ ${rate(1 / secondsEach)}`, basis: `rough, from ${counted(answeredEver, "request")}` };
-  }
-  if (current) return { value: `≥ ${rate(current)}`, basis: "more load would tell" };
-  return { value: rate(null), basis: "needs some load" };
+  const cause = node ? "they seem to queue for what it awaits, such as a thread or a lock" : `look at ${OUTSIDE}`;
+  return {
+    ...found,
+    title: `The bottleneck is ${node?.name ?? "outside the actors"}.`,
+    detail:
+      `Requests spend ${duration(seconds / ended)} there, though a whole one has taken under ` +
+      `${duration(requests.quickestEver)}: ${cause}.`,
+  };
+}
+
+function awaiting({ node, open }) {
+  return {
+    kind: "awaiting",
+    node: node?.name,
+    mark: "slowest",
+    title: `Requests spend longest ${node ? `in ${node.name}` : "outside the actors"}.`,
+    detail:
+      `On average, ${amount(open)} are there at once. ` +
+      `If more load does not raise the rate, the limit is ${node ? "what it awaits" : OUTSIDE}.`,
+  };
+}
+
+function entrance(figures) {
+  const node = heaviestNode(figures);
+  const detail =
+    `${amount(figures.queued)} queued behind ${counted(figures.inflight, "request")}, though no actor is fully busy.` +
+    (node ? ` ${node.name} takes longest.` : "");
+  return { kind: "entrance", node: node?.name, mark: "slowest", title: "The limit is max_inflight.", detail };
+}
+
+function losses({ requests, seconds }) {
+  if (!requests || !isNotable(requests.failureRate, requests.rate)) return "";
+  const { rate, failureRate, failures } = requests;
+  if (Math.round(failureRate * seconds) < LEAST_LOAD) return "";
+  const cause = failures[0] === "disconnected" ? "clients gave up" : failures[0].replaceAll("_", " ");
+  const share = percent(failureRate / (failureRate + rate));
+  return `${share} of requests get no answer (${failures.length > 1 ? "mostly: " : ""}${cause}).`;
 }
