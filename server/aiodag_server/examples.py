@@ -61,7 +61,7 @@ def request(body: Schema, query: Mapping[str, Schema], *, full: bool = False) ->
     required = [name for name, each in query.items() if "default" not in each]
     try:
         return Example(body=_value(body, full), query=_object({"properties": query, "required": required}, full))
-    except _NoExample:
+    except Exception:  # Users can write anything into a schema, and that must cost no more than its example.
         return None
 
 
@@ -101,7 +101,8 @@ def _values(schema: Schema, full: bool, name: str = "") -> Iterator[Any]:
 
 def _options(schema: Schema) -> list[dict[str, Any]]:
     """An empty one comes after null, because it may stand for a type that holds itself."""
-    options = schema.get("anyOf") or schema.get("oneOf") or []
+    types = schema["type"] if isinstance(schema.get("type"), list) else []
+    options = schema.get("anyOf") or schema.get("oneOf") or [{"type": each} for each in types]
     return sorted(options, key=lambda each: ("examples" not in each, not each, each.get("type") == "null"))
 
 

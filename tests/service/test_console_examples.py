@@ -64,6 +64,7 @@ ANNOTATIONS = [
     None | Colour,
     Literal["only"],
     Tree,
+    Annotated[str | None, pydantic.WithJsonSchema({"type": ["null", "string"]})],
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, pydantic.AwareDatetime, uuid.UUID),
     *(pydantic.HttpUrl, pydantic.UUID1, pydantic.Base64Str, pydantic.Json[list[int]], ipaddress.IPv6Network),
     numpy.typing.NDArray[numpy.uint8],
@@ -85,6 +86,7 @@ def test_an_example_meets_its_annotation(full):
         limited(list[limited(list[int], min_length=10**6)], min_length=10**6),
         limited(set[bool], min_length=3),
         limited(int, gt=1, lt=2),
+        limited(int, json_schema_extra={"minimum": "low"}),
     ],
 )
 def test_where_none_is_found_none_is_made_up(annotation):
