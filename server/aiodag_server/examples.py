@@ -21,6 +21,8 @@ _MESSAGES = [{"role": "user", "content": "Name three colours."}]
 _BY_NAME: dict[str, Any] = {"messages": _MESSAGES, "texts": [_TEXT], "documents": [_TEXT]}
 _BY_NAME |= dict.fromkeys(["prompt", "text", "query", "question", "sentence"], _TEXT)
 """For inputs whose annotations say less than their names."""
+_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR42mNoaGgAAAMEAYF1LgG8AAAAAElFTkSuQmCC"
+"""One grey pixel, for bytes that are named as an image."""
 _MAIN_INPUTS = ("messages", "prompt", "texts")
 _BY_FORMAT = {
     "date": "2030-01-02",
@@ -109,7 +111,7 @@ def _options(schema: Schema) -> list[dict[str, Any]]:
 def _of_type(schema: Schema, full: bool, name: str) -> Iterator[Any]:
     match schema.get("type"):
         case "string":
-            yield from _strings(schema)
+            yield from _strings(schema, name)
         case "integer" | "number":
             yield from _numbers(schema)
         case "boolean":
@@ -145,13 +147,13 @@ def _numbers(schema: Schema) -> Iterator[float]:
     return (each for each in numbers if least <= each <= most and above < each < below)
 
 
-def _strings(schema: Schema) -> Iterator[str]:
+def _strings(schema: Schema, name: str) -> Iterator[str]:
     least, most = schema.get("minLength", 0), schema.get("maxLength", _LONGEST)
     _check_size(least)
     if schema.get("format") in _BY_FORMAT:
         yield _BY_FORMAT[schema["format"]]
     elif "contentEncoding" in schema:
-        yield "aGk="
+        yield _PNG if re.search("image|photo|picture", name) else "aGk="
     elif "contentSchema" in schema:
         yield json.dumps(_value(schema["contentSchema"], full=False))
     elif "pattern" in schema:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import io
 import ipaddress
 import subprocess
 import uuid
@@ -12,6 +13,7 @@ import numpy
 import numpy.typing
 import pydantic
 import pytest
+from PIL import Image
 from pydantic import Field
 
 import aiodag
@@ -114,11 +116,17 @@ async def mixed(day: datetime.date, /, *, sizes: limited(list[int], min_length=2
     return [day.year, sizes, note, loud]
 
 
-served = {"ask": ask, "converse": converse, "mixed": mixed}
+@aiodag.flow
+async def measure(image: bytes):
+    return Image.open(io.BytesIO(image)).convert("RGB").size
+
+
+served = {"ask": ask, "converse": converse, "mixed": mixed, "measure": measure}
 ANSWERS = {
     "ask": """["Once upon a time",8,"de","it's short",null]""",
     "converse": '["user",null]',
     "mixed": '[2030,[1,1],"Once upon a time",false]',
+    "measure": "[1,1]",
 }
 
 
