@@ -91,7 +91,8 @@ class Arguments:
 
     def _from_body(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
         media_type = formats.body_format(exchange.content_type)
-        if media_type == formats.RAW:
+        # aiohttp, for one, labels a request that has no body as raw.
+        if media_type == formats.RAW and (body or self.raw_input is not None):
             if self.raw_input is None:
                 raise Problem(415, "a raw body needs a graph whose only required input is annotated as bytes")
             keyword = self.raw_input.keyword

@@ -117,7 +117,8 @@ def _closing(brackets: bytes) -> bytes:
 
 def _unfinished(value: Any, depth: int) -> list[Any]:
     """The containers that were cut off, from the outside in, with their markers removed."""
-    found, candidates = [], [value]
+    found: list[Any] = []
+    candidates = [value]
     while len(found) < depth:
         # In an object it need not be the last, if its key is a repeat.
         container = next(each for each in reversed(candidates) if _is_cut_off(each))

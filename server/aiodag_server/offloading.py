@@ -36,7 +36,7 @@ class _Job:
     def __init__(self) -> None:
         self.is_wanted = True
         self.pause_at = 0.0
-        self.collects = gc.isenabled() or any(each.collects for each in _running.copy())
+        self.collects: bool = gc.isenabled() or any(each.collects for each in _running.copy())
         self._loop = asyncio.get_running_loop()
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from time import perf_counter
 from typing import Any
@@ -15,6 +16,7 @@ from aiodag_server.exchange import REQUEST_ID, Exchange
 from aiodag_server.offloading import offload
 from aiodag_server.problems import Problem, problem_for
 from aiodag_server.streaming import LargeReply, StreamReply, close_stream, framed
+from aiodag_server.tally import is_usage
 from aiodag_server.traffic import SMALL_BODY_BYTES
 
 _NO_ITEM = object()
@@ -107,7 +109,9 @@ async def stream_reply(exchange: Exchange, items: AsyncIterator[Any], framing: f
     try:
         with exchange:
             first = await anext(items, _NO_ITEM)
-        if exchange.tally is not None and first is not _NO_ITEM:
+        if exchange.tally is not None and is_usage(first):
+            framing = dataclasses.replace(framing, item=exchange.tally.timing_first_item(framing.item, exchange.since))
+        elif exchange.tally is not None and first is not _NO_ITEM:
             exchange.tally.first_item.add(perf_counter() - exchange.since)
         data = b"" if first is _NO_ITEM else await _first_item(exchange, framing, first)
         return StreamReply(exchange, framing, data, items)

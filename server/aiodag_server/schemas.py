@@ -67,12 +67,8 @@ def rewritten(schema: Any, rewrite: Callable[[Any, bool], Any], in_union: bool =
         return schema
     if not isinstance(kind := schema.get("type"), str):  # It maps names to fields.
         return {key: rewritten(value, rewrite, in_union) for key, value in schema.items()}
-    inner = {
-        key: value
-        if key in _NOT_SCHEMAS
-        else rewritten(value, rewrite, in_union or "union" in kind or key == "definitions")
-        for key, value in schema.items()
-    }
+    inside = in_union or "union" in kind or kind == "definitions"  # A definition may be referred to from anywhere.
+    inner = {key: each if key in _NOT_SCHEMAS else rewritten(each, rewrite, inside) for key, each in schema.items()}
     return rewrite(inner, in_union)
 
 

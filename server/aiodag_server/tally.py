@@ -1,6 +1,8 @@
 """One graph's requests, counted as they end. Plain numbers, because a locked metric would cost each request more."""
 
 from bisect import bisect_left
+from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from aiodag_server.problems import Disconnected, Problem
@@ -9,6 +11,12 @@ BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1,
 """From 0.1 ms to 300 s."""
 
 _OUTCOMES = {408: "timeout", 429: "overloaded", 500: "failed", 502: "actor_died", 503: "unavailable", 504: "timeout"}
+_USAGE_KEYS = {"finish_reason", "prompt_tokens", "completion_tokens"}
+
+
+def is_usage(item: Any) -> bool:
+    """A language model's graph yields these around its text, and the first comes before the model has run."""
+    return type(item) is dict and bool(item) and item.keys() <= _USAGE_KEYS
 
 
 class Times:
@@ -30,6 +38,19 @@ class Tally:
         """Of the requests that succeeded."""
         self.first_item = Times()
         self._failures = dict.fromkeys(["invalid", "disconnected", *_OUTCOMES.values()], 0)
+
+    def timing_first_item(self, encode: Callable[[Any], bytes], since: float) -> Callable[[Any], bytes]:
+        """`encode`, for a stream that has begun with usage: it notes when an item of another kind passes."""
+        is_timed = False
+
+        def timing(item: Any) -> bytes:
+            nonlocal is_timed
+            if not (is_timed or is_usage(item)):
+                is_timed = True
+                self.first_item.add(perf_counter() - since)
+            return encode(item)
+
+        return timing
 
     def add_failure(self, problem: Problem) -> None:
         outcome = "disconnected" if isinstance(problem, Disconnected) else _OUTCOMES.get(problem.status, "invalid")

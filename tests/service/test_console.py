@@ -120,7 +120,7 @@ def node(page, name):
 
 
 def total(page, name):
-    return page.locator(f"[data-total={name}] .value")
+    return page.locator(f'[data-total="{name}"] .value')
 
 
 async def figure(locator):
@@ -253,6 +253,7 @@ async def test_a_chat_shows_only_its_text_and_is_timed_to_its_first_word(page, s
     journal.write("go")
     await expect(progress).to_have_text(re.compile(r"2 tokens · first after [\d.]+ s · finish reason: length$"))
     assert await page.inner_text("#output") == "'a'!\n"
+    await expect(total(page, "first item")).to_have_text(re.compile(r"^[\d.]+ s$|^\d{3} ms$"))
 
 
 async def test_items_stay_apart_unless_they_are_pieces_of_one_text(page, show):

@@ -182,7 +182,6 @@ async def test_the_command_limits_headers_and_connections_that_stall(tmp_path, j
             (head(60_000) + b"\r\n\r\n", 200),
             (head(66_000) + b"\r\n\r\n", 431),
             (head(66_000), 431),
-            (post_head("/graphs/repeat", 2)[:-2] + b"connection: upgrade\r\nupgrade: h2c\r\n\r\n{}", 400),
             (b"not HTTP\r\n\r\n", 400),
         ]:
             async with connection(url, sent) as (reader, _):

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from aiodag_server import formats
+from aiodag_server import examples, formats
 from aiodag_server.exchange import Exchange
 from aiodag_server.problems import Problem
 from aiodag_server.protocols.base import endpoint, json_object, status_of
@@ -75,7 +75,10 @@ class OpenAI:
         schema = copy.deepcopy(bodies.SCHEMAS[needed])
         if names := [name for name, served in self._models.items() if needed in served.keywords]:
             schema["properties"]["model"]["enum"] = names
-        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {formats.JSON: {"schema": schema}}}}
+        content = {"schema": schema}
+        if example := examples.request(schema, {}):
+            content["example"] = example["body"]
+        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {formats.JSON: content}}}
         if "stream" in schema["properties"]:
             operation["responses"] = {"200": {"content": {formats.EVENTS: {}}}}
         return operation
