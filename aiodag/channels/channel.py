@@ -250,6 +250,18 @@ class LocalWriter(Writer):
         self.inbox.end(ending_error(ending))
 
 
+class SizedWriter(LocalWriter):
+    """For items that have been copied already, each put with its size. It may get as far ahead as one over a link."""
+
+    def __init__(self) -> None:
+        super().__init__(CAPACITY)
+
+    def _send(self, item: Any) -> int:
+        parts, size = item
+        self.inbox.put([parts], cost := _cost(size))
+        return cost
+
+
 class LinkWriter(Writer):
     """The sending end, over a link. Items are put packed. CREDIT frames go to `refund`, and LEFT to `desert`."""
 

@@ -104,15 +104,22 @@ def simplify(value: Any, by_alias: bool = True) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent over HTTP")
 
 
-def _encode_other(value: Any, by_alias: bool = True) -> Any:
+def as_extension(value: Any) -> tuple[int, str, tuple[int, ...], memoryview] | None:
+    """The type, dtype, shape and bytes of an array or a tensor that is sent in binary."""
     is_array = _is(value, "numpy", "ndarray") and _ARRAY_DTYPE.fullmatch(value.dtype.str)
     if is_array and not (_is(value, "numpy.ma", "MaskedArray") and sys.modules["numpy.ma"].is_masked(value)):
-        return msgspec.msgpack.Ext(_ARRAY, encode([value.dtype.str, value.shape, value.tobytes()]))
+        flat = sys.modules["numpy"].ascontiguousarray(value).reshape(-1)
+        return _ARRAY, value.dtype.str, value.shape, memoryview(flat.view("u1") if flat.nbytes else b"")
     if _is(value, "torch", "Tensor") and not _is(value, "torch.masked", "MaskedTensor"):
         flat = dense(value).contiguous()
-        as_bytes = flat.as_strided((flat.numel(),), (1,)).view(sys.modules["torch"].uint8)
-        data = as_bytes.numpy().data if flat.numel() else b""
-        return msgspec.msgpack.Ext(_TENSOR, encode([str(flat.dtype).removeprefix("torch."), tuple(flat.shape), data]))
+        data = flat.as_strided((flat.numel(),), (1,)).view(sys.modules["torch"].uint8).numpy() if flat.numel() else b""
+        return _TENSOR, str(flat.dtype).removeprefix("torch."), tuple(flat.shape), memoryview(data)
+    return None
+
+
+def _encode_other(value: Any, by_alias: bool = True) -> Any:
+    if extension := as_extension(value):
+        return msgspec.msgpack.Ext(extension[0], encode(extension[1:]))
     return simplify(value, by_alias)
 
 

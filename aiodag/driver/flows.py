@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from aiodag.channels.channel import CAPACITY, Inbox, LocalWriter
+from aiodag.channels.channel import Inbox, SizedWriter
 from aiodag.channels.failures import can_be_raised, summarize, unsendable
-from aiodag.channels.values import Packer
+from aiodag.channels.values import Packer, size_of, unpack
 from aiodag.compiler.plan import FlowPlan
 from aiodag.driver.requests import Request
 from aiodag.errors import NodeError
@@ -43,9 +43,12 @@ class OpenFlow:
             owner.inner[inner] = None
             inner.on_release += (owner.on_inner_release,)
 
-    def copy(self, value: Any, what: str) -> Any:
+    def copy(self, value: Any, what: str) -> tuple[Any, int]:
+        """The copy, and its size in bytes."""
+        if type(value) in (str, bytes):
+            return value, len(value)
         try:
-            return self._packer.copy(value)
+            return unpack(payload := self._packer.snapshot(value)), size_of(payload)
         except Exception as error:
             raise unsendable(f"{what} of the flow {self.plan.flow.name}", [value], error) from error
 
@@ -57,7 +60,7 @@ class OpenFlow:
 
 
 class FlowRequest(Request):
-    _writer: LocalWriter | None = None
+    _writer: SizedWriter | None = None
 
     def __init__(self, flow: OpenFlow) -> None:
         self.flow = flow
@@ -68,7 +71,7 @@ class FlowRequest(Request):
         self._context = contextvars.copy_context()
 
     def open_inbox(self) -> Inbox:
-        self._writer = LocalWriter(CAPACITY)
+        self._writer = SizedWriter()
         return self._writer.inbox
 
     def is_stalled(self) -> bool:
@@ -76,7 +79,7 @@ class FlowRequest(Request):
 
     def capture(self, values: Sequence[Any], starts_now: bool) -> None:
         self._values = [
-            value if value is each.default else self.flow.copy(value, f"the input {each.name}")
+            value if value is each.default else self.flow.copy(value, f"the input {each.name}")[0]
             for each, value in zip(self.flow.plan.inputs, values, strict=True)
         ]
 
@@ -94,7 +97,7 @@ class FlowRequest(Request):
         if not self.flow.plan.streams:
             result = await call
             if self._writer is not None:
-                self._writer.put((result,))
+                self._writer.put(((result,), 0))
             return result
         items = []
         give_way_at = perf_counter() + _TURN_SECONDS
@@ -102,11 +105,11 @@ class FlowRequest(Request):
             async for item in call:
                 if self.settled:
                     break  # The body swallowed its cancellation.
-                item = self.flow.copy(item, "an item")
+                item, size = self.flow.copy(item, "an item")
                 if self._writer is None:
                     items.append(item)
                 else:
-                    await self._writer.write((item,))
+                    await self._writer.write(((item,), size))
                 if perf_counter() > give_way_at:
                     await asyncio.sleep(0)
                     give_way_at = perf_counter() + _TURN_SECONDS

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from aiodag import logs
 
 _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_MOST_PENDING = 1 << 16
 
 
 def label_output(actor: str, log_format: str, log_level: str) -> None:
@@ -31,6 +32,7 @@ class _Labelled:
         self._is_json = log_format == "json"
         self._lock = threading.RLock()
         self._pending: list[str] = []
+        self._pending_length = 0
         self._is_mid_line = False
 
     def __getattr__(self, name: str) -> Any:
@@ -43,6 +45,9 @@ class _Labelled:
                 self._pending += (lines, newline)
                 self.flush()
             self._pending.append(rest)
+            self._pending_length += len(rest) + 1
+            if self._pending_length > _MOST_PENDING:  # A line that never ends, such as a row of dots.
+                self.flush()
         return len(text)
 
     def writelines(self, lines: Any) -> None:
@@ -50,7 +55,7 @@ class _Labelled:
 
     def flush(self) -> None:
         with self._lock:
-            pending, self._pending = "".join(self._pending), []
+            pending, self._pending, self._pending_length = "".join(self._pending), [], 0
             self._file.write("".join(map(self._labelled, _LINES.findall(pending))))
             self._file.flush()
 

@@ -115,7 +115,11 @@ class Arguments:
         raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self._inputs})")
 
     def _from_query(self, query: bytes) -> Iterator[tuple[str, Any]]:
-        for keyword, texts in parse_qs(query.decode("latin-1"), keep_blank_values=True).items():
+        try:
+            fields = parse_qs(query.decode(), keep_blank_values=True, errors="strict")
+        except UnicodeDecodeError as error:
+            raise Problem(400, f"the query's text is not UTF-8: {error}") from None
+        for keyword, texts in fields.items():
             schema = self.schemas.get(keyword, {})
             if len(texts) > 1 or (_admits(schema, "type", "array") and not _admits(schema, "type", "string")):
                 yield keyword, texts
@@ -134,7 +138,7 @@ class Arguments:
                     field = "body" if self._inputs.bare and values is args else name
                     for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
                         path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
-                        errors.append({"field": path, "detail": each["msg"]})
+                        errors.append({"field": path, "detail": each["msg"][:1000]})
         if errors:
             raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
 

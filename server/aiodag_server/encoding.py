@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import struct
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _COLLECTIONS = (list, tuple, set, frozenset)
 _BYTES_PER_NUMBER = 64
 """Of text, or of an array in binary, that take as long as one number."""
 _BASE64_PIECE = 3 << 18
+_BINARY_PIECE = 1 << 20
 
 
 def is_heavy(value: Any, array_cost: float = 1) -> bool:
@@ -107,6 +109,8 @@ class Encoding:
             yield b'"'
         elif isinstance(value, (dict, *_COLLECTIONS)) or (self is JSON and wire.has_rows(value)):
             yield from self._entries(value)
+        elif self is MSGPACK and (extension := wire.as_extension(value)) and len(extension[3]) > _BINARY_PIECE:
+            yield from _extension_pieces(*extension)
         elif _is_record(value):
             yield from self._entries(_fields(value))
         elif hasattr(value, "model_dump"):
@@ -150,6 +154,15 @@ class Encoding:
             yield some
             start += len(some)
             count *= 2 if 2 * weight < _LIGHT else 1
+
+
+def _extension_pieces(code: int, dtype: str, shape: tuple[int, ...], data: memoryview) -> Iterator[bytes]:
+    """MessagePack's ext 32, around `[dtype, shape, bin 32]`."""
+    head = wire.encode([dtype, shape, None])[:-1] + struct.pack(">BI", 0xC6, len(data))
+    yield struct.pack(">BIb", 0xC9, len(head) + len(data), code) + head
+    for start in range(0, len(data), _BINARY_PIECE):
+        pause()
+        yield bytes(data[start : start + _BINARY_PIECE])
 
 
 def _msgpack_head(is_map: bool, count: int) -> bytes:

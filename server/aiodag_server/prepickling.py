@@ -31,7 +31,9 @@ class _PlainPickler(pickle.Pickler):
         self.fast = True  # A decoded body has no cycles, and a memo of millions of lists is slow to grow and to free.
 
     def reducer_override(self, value: Any) -> Any:
-        raise pickle.PicklingError("the runtime has its own ways with arrays, tensors and classes")
+        if hasattr(value, "dtype") or getattr(value, "__module__", None) == "__main__":
+            raise pickle.PicklingError("the runtime has its own ways with arrays, tensors and a script's classes")
+        return NotImplemented
 
 
 class _Pausing:
@@ -44,12 +46,12 @@ class _Pausing:
 
 
 def prepickled(value: Any) -> Any:
-    """`value` itself, unless it is large and made of nothing but Python's own containers, numbers and texts."""
-    if type(value) not in (list, tuple, dict, set) or not encoding.is_heavy(value, array_cost=0):
+    """`value` itself, unless it is made of very many objects."""
+    if isinstance(value, str | bytes) or not encoding.is_heavy(value, array_cost=0):
         return value
     pickler = _PlainPickler()
     try:
         pickler.dump(value)
-    except (pickle.PicklingError, ValueError):
+    except Exception:  # `dag.execute` then pickles it, or says why it cannot.
         return value
     return _Pickled(pickler.data)

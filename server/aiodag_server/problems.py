@@ -11,6 +11,7 @@ from aiodag.client import wire
 logger = logging.getLogger("aiodag.server")
 
 MEDIA_TYPE = "application/problem+json"
+_LONGEST_DETAIL = 10_000
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -24,8 +25,8 @@ class Problem(Exception):
         self.status = status
         self.started = started
         self._headers = headers
-        # A detail may quote input that is not valid Unicode.
-        text = detail.encode(errors="backslashreplace").decode()
+        # A detail may quote input, which can be of any size and need not be valid Unicode.
+        text = detail[:_LONGEST_DETAIL].encode(errors="backslashreplace").decode()
         self.body: dict[str, Any] = {
             "type": "about:blank",
             "title": HTTPStatus(status).phrase,

@@ -105,7 +105,9 @@ def _pausing(schema: Any, in_union: bool) -> Any:
     """Pydantic's core holds the GIL until it calls Python, so each container calls `pause`."""
     if schema["type"] in _SEQUENCES and not (in_union or schema.get("strict")):
         return _before(_with_pauses, schema)
-    if schema["type"] in (*_SEQUENCES, "dict", "model", "typed-dict", "dataclass"):
+    if schema["type"] == "dict":
+        return schema | {"values_schema": _before(_paused, schema.get("values_schema") or core_schema.any_schema())}
+    if schema["type"] in (*_SEQUENCES, "model", "typed-dict", "dataclass"):
         return _before(_paused, schema)
     return schema
 

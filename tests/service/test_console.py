@@ -575,3 +575,24 @@ async def test_it_works_without_metrics_and_says_when_the_server_stops(page, jou
         await expect(page.locator("#verdict")).to_contain_text(re.compile("Stopping.*1 request left"))
         await page.click("#stop")
         await expect(page.locator("#offline")).to_contain_text("The server has stopped")
+
+
+async def test_the_api_page_works_behind_a_path_prefix_with_no_internet(page, server):
+    url = server[1]
+
+    async def strip_prefix(route):
+        if not route.request.url.startswith(f"{url}/team/"):
+            await route.abort()
+        else:
+            await route.fulfill(response=await route.fetch(url=route.request.url.replace("/team/", "/", 1)))
+
+    await page.route("**/*", strip_prefix)
+    try:
+        await page.goto(f"{url}/team/docs")
+        await page.locator('[data-path="/graphs/repeat"]').click()
+        await page.get_by_role("button", name="Try it out").click()
+        await page.get_by_role("button", name="Execute").click()
+        await expect(page.locator(".live-responses-table .response .response-col_status")).to_have_text("200")
+        await expect(page.locator(".request-url pre")).to_have_text(f"{url}/team/graphs/repeat")
+    finally:
+        await page.unroute_all(behavior="wait")

@@ -97,6 +97,7 @@ def test_encoding_in_pieces_equals_encoding_at_once(chosen):
     rng = random.Random(0)
     others = [numpy.arange(120).reshape(2, 3, 20), numpy.zeros((30, 0)), rng.randbytes(1000), set(range(30))]
     others += [Record([*range(30)]), Model(values=[*range(30)]), dict.fromkeys(range(20), "x" * 900), tuple(range(30))]
+    others.append(numpy.arange(140_000).reshape(-1, 2).T if chosen is encoding.MSGPACK else None)
     for value in [*others, others, *(random_value(rng) for _ in range(300))]:
         assert chosen.encode_in_steps(value) == chosen.encode(value)
 

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from prometheus_client import Counter
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+from yarl import URL
 
 import aiodag
 from aiodag.client import Client, wire
 from aiodag_server import create_app, formats
+from aiodag_server.problems import Problem
 from tests.kit import Kit
 from tests.service.graphs import graph
 from tests.service.serving import serving, status, status_becomes
@@ -221,3 +223,11 @@ def test_arrays_keep_their_masks_field_names_and_times():
     times = numpy.array(["2026-01-02", "NaT"], "datetime64[ns]")
     assert formats.encode_json(times) == b'["2026-01-02T00:00:00.000000000",null]'
     assert formats.encode_json([numpy.nan, numpy.float32("inf")]) == b"[null,null]"
+
+
+async def test_a_query_that_is_not_utf8_is_refused_and_a_long_message_is_cut(http):
+    async with http.post(URL("/graphs/greet?voice=caf%E9", encoded=True)) as response:
+        assert (response.status, "not UTF-8" in await response.text()) == (400, True)
+    got, problem = await post(http, "top_k", options={"x" * 100_000: 1})
+    assert (got, len(json.dumps(problem)) < 1000) == (422, True)
+    assert len(Problem(422, "x" * 100_000).body["detail"]) == 10_000
