@@ -1,186 +1,124 @@
-"""Random graphs, placements, errors and cancellations give what evaluating the calls one by one gives."""
+"""Random graphs, placements, errors, cancellations and deaths give what evaluating the calls one by one gives."""
 
 import asyncio
-import gc
 import os
 import random
-import zlib
-from dataclasses import dataclass, field
 
 import pytest
 
 import aiodag
-from aiodag.worker.graphs import InstalledGraph
+from tests.runtime.random_graphs import ALL, METHODS, REPLICAS, Evaluation, build, draw
+from tests.runtime.random_methods import Fate, Planned, Random, change, summary, value_of
 from tests.support import idle, until
 
-SEEDS = int(os.environ.get("AIODAG_TEST_SEEDS", 60))
+SEEDS = int(os.environ.get("AIODAG_TEST_SEEDS", 80))
+REQUESTS = 12
+FEATURES = {
+    *METHODS,
+    *(f"{method} of items" for method in METHODS if method != "fold"),
+    *(f"{method} of several calls" for method in ("batch", "async_batch")),
+    *(f"{method} that changes its arguments and is tried one by one" for method in ("batch", "async_batch")),
+    *("a skipped call", "a skipped item", "a skipped generator"),
+    *("either that passes over a skip", "either of items that passes over a skip"),
+    *("a value changed on the same actor", "a value changed on another actor", "a changed item"),
+    *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a rerun"),
+}
 
 
-class Planned(Exception):
-    pass
+def draw_options(rng, specs):
+    retries = rng.choice([0] * 12 + [1, 2])
+    may_order = not retries and not any("batch" in each.method for each in specs)
+    return {"retries": retries, "ordered": may_order and rng.random() < 0.4, "max_inflight": rng.choice([1, 4, 256])}
 
 
-def mix(call, failing, *values):
-    """Any wrong, missing or misplaced argument changes the result. Some results are large."""
-    if call == failing:
-        raise Planned(call)
-    digest = zlib.crc32(repr([call, *(each if type(each) is int else each["n"] for each in values)]).encode())
-    return {"n": digest, "pad": bytes(70_000 if digest % 16 == 0 else 0)}
-
-
-def items(call, failing, most, *values):
-    seed = mix(call, None, *values)["n"]
-    for index in range(seed % most):
-        yield mix(call, failing if index == 1 else None, seed, index)
-
-
-@aiodag.actor
-class Random:
-    def plain(self, call, failing, state, *values):
-        state[call] = True
-        return mix(call, failing, *values)
-
-    async def coroutine(self, call, failing, *values):
-        result = mix(call, failing, *values)
-        await asyncio.sleep(0.001 if result["n"] % 32 == 0 else 0)
-        return result
-
-    def generator(self, call, failing, most, *values):
-        yield from items(call, failing, most, *values)
-
-    async def async_generator(self, call, failing, most, *values):
-        for item in items(call, failing, most, *values):
-            await asyncio.sleep(0)
-            yield item
-
-    async def fold(self, call, failing, stream, most):
-        taken = []
-        while len(taken) < most and (item := await anext(stream, None)) is not None:
-            taken.append(item)
-        return mix(call, failing, *taken)
-
-    def remembered(self):
-        graphs = [each for each in gc.get_objects() if type(each) is InstalledGraph]
-        return sum(len(graph.runs) + len(graph.states._by_owner) for graph in graphs) - 1
-
-
-@dataclass
-class Spec:
-    method: str
-    actor: int
-    reads: list[int]
-    picks: bool
-    most: int
-    is_stream: bool
-    after: list[int] = field(default_factory=list)
-
-
-def draw(rng):
-    specs = []
-    for number in range(rng.randint(1, 9)):
-        method = rng.choice(["plain", "plain", "coroutine", "generator", "async_generator", "fold"])
-        streams = [index for index, each in enumerate(specs) if each.is_stream]
-        reads = rng.sample(range(number), rng.randint(0, min(number, 2)))
-        if method == "fold":
-            method, reads = ("fold", [rng.choice(streams)]) if streams else ("plain", reads)
-        maps = method != "fold" and any(index in streams for index in reads)
-        most = rng.choice([0, 3, 10**6]) if method == "fold" else 3 if maps else 80
-        spec = Spec(method, rng.randrange(3), reads, rng.random() < 0.3, most, maps or "generator" in method)
-        if number and rng.random() < 0.15:
-            spec.after = [rng.randrange(number)]
-        specs.append(spec)
-    return specs, rng.sample(range(len(specs)), rng.randint(1, min(len(specs), 3)))
-
-
-def build(specs, outputs, actors):
-    nodes = []
-    with aiodag.InputNode() as inp:
-        for number, spec in enumerate(specs):
-            values = [nodes[index]["n"] if spec.picks else nodes[index] for index in spec.reads] or [inp.x]
-            if spec.method == "fold":
-                rest = [aiodag.whole(values[0]), spec.most]
-            else:
-                rest = {"plain": [aiodag.State()], "coroutine": []}.get(spec.method, [spec.most]) + values
-            node = getattr(actors[spec.actor], spec.method).bind(number, inp.failing, *rest)
-            nodes.append(node.after(*(nodes[index] for index in spec.after)))
-    if len(outputs) == 1:
-        return nodes[outputs[0]]
-    return aiodag.MultiOutputNode([aiodag.whole(nodes[n]) if specs[n].is_stream else nodes[n] for n in outputs])
-
-
-def evaluate(specs, outputs, x, failing):
-    results = []
-    for number, spec in enumerate(specs):
-        values = [results[index] for index in spec.reads] or [x]
-        if spec.method == "fold":
-            results.append(mix(number, failing, *values[0][: spec.most]))
-            continue
-        lengths = [len(each) for each in values if type(each) is list]
-        calls = [[each[at] if type(each) is list else each for each in values] for at in range(min(lengths or [1]))]
-        if "generator" in spec.method:
-            results.append([item for each in calls for item in items(number, failing, spec.most, *each)])
-        else:
-            made = [mix(number, failing, *each) for each in calls]
-            results.append(made if spec.is_stream else made[0])
-    return results[outputs[0]] if len(outputs) == 1 else [results[index] for index in outputs]
-
-
-async def check_request(dag, specs, outputs, rng):
-    x, failing = rng.randrange(1000), rng.randrange(len(specs)) if rng.random() < 0.25 else None
-    delay, streamed = rng.random() * 0.01 if rng.random() < 0.3 else None, rng.random() < 0.5
+async def check_request(dag, specs, outputs, rng, died):
+    """Gives the features that a checked answer depended on. With `died`, one of its calls kills its actor."""
+    x = value_of(rng.randrange(1, 1000, 2), is_large=rng.random() < 0.2)  # Odd, because only results can skip.
+    failing = rng.randrange(len(specs)) if rng.random() < 0.25 and not died else None
+    delay = rng.random() * 0.01 if rng.random() < 0.3 and not died else None
+    streamed = rng.random() < 0.5
+    fate = Fate(failing, rng.choice([outputs[-1], rng.randrange(len(specs))]) if died else None, died)
     # A stream whose readers leave early may stop before the item that would have failed.
-    may_stop_early = any(each.method == "fold" and each.most < 10**6 for each in specs)
+    may_stop_early = any(each.method == "fold" and each.call.most < ALL for each in specs)
+    evaluation = Evaluation(specs, outputs, x, Fate())
+    expected = summary(evaluation.answer)
     try:
-        evaluate(specs, outputs, x, failing)
+        if failing is not None:
+            Evaluation(specs, outputs, x, Fate(failing))
         fails = False
     except Planned:
         fails = True
-    aiodag.request_id.set(f"request {x}" if x % 2 else None)  # Each runs in a task of its own.
+    aiodag.request_id.set(f"request {x['n']}" if rng.random() < 0.5 else None)  # Each runs in a task of its own.
+    delivered = []
     try:
         async with asyncio.timeout(delay):
+            request = (dag.stream if streamed else dag.execute)(x=x, fate=fate)
+            change(x)
             if streamed:
-                result = [item async for item in dag.stream(x=x, failing=failing)]
-                result = result if dag.plan.streams else result[0]
-            else:
-                result = await dag.execute(x=x, failing=failing)
+                async for item in request:
+                    delivered.append(summary(item))
+            answer = summary(await request) if not streamed else delivered if dag.plan.streams else delivered[0]
     except TimeoutError:
         assert delay is not None
+        seen = set()
+    except aiodag.ActorDiedError:
+        # Only a stream that has delivered an item is not run again, and a skipped one counts.
+        assert streamed and dag.plan.streams and (delivered or evaluation.starts_with_skip)
+        seen = {"a lost stream"}
     except Planned as error:
         assert fails and error.args == (failing,)
+        seen = {"an error"}
     else:
         assert not fails or (may_stop_early and specs[failing].is_stream)
-        assert result == evaluate(specs, outputs, x, None)
+        assert answer == expected
+        return evaluation.seen | ({"a rerun"} if died and died.exists() else set())
+    assert not delivered or delivered == (expected[: len(delivered)] if dag.plan.streams else [expected])
+    return seen
 
 
+async def check_graph(dag, specs, outputs, rng, deaths):
+    killers = dict(zip(rng.sample(range(REQUESTS), len(deaths)), deaths, strict=True))
+    checks = [check_request(dag, specs, outputs, random.Random(rng.random()), killers.get(n)) for n in range(REQUESTS)]
+    seen = set().union(*await asyncio.gather(*checks))
+    assert "a lost stream" not in seen or any(each.exists() for each in deaths)
+    await idle(dag)
+    seen.add("replicas" if any(REPLICAS[each.actor] > 1 for each in specs) else "no replicas")
+    return seen
+
+
+@pytest.mark.every_launcher
 @pytest.mark.timeout(600 + SEEDS)
-async def test_random_graphs_agree_with_sequential_evaluation(compiled):
-    actors = [Random.bind() for _ in range(3)]
+async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher, tmp_path):
+    actors = [Random.options(replicas=count).bind() for count in REPLICAS]
+    can_die = launcher != "inline"
     with aiodag.InputNode():
         keeper = aiodag.MultiOutputNode([actor.remembered.bind() for actor in actors])
-    ran = 0
+
+    async def have_forgotten():
+        return not any([any(await keeping.call(actor.remembered)) for actor in actors])
+
+    seen = set()
     async with compiled(keeper) as keeping:
         for seed in range(SEEDS):
             rng = random.Random(seed)
             specs, outputs = draw(rng)
-            options = {"ordered": rng.random() < 0.2, "max_inflight": rng.choice([1, 4, 256])}
+            options = draw_options(rng, specs)
+            # As many deaths as retries, so that no request can run out of them.
+            deaths = [tmp_path / f"death {n} of seed {seed}" for n in range(options["retries"] * can_die)]
             try:
                 dag = compiled(build(specs, outputs, actors), **options)
             except aiodag.GraphError as error:
                 assert any(words in str(error) for words in ("would hang", "cannot pair"))
                 continue
-            ran += 1
             try:
                 async with dag, asyncio.timeout(30):
-                    requests = [check_request(dag, specs, outputs, random.Random(rng.random())) for _ in range(16)]
-                    await asyncio.gather(*requests)
-                    await idle(dag)
-                    for actor in dag.plan.actors if seed % 5 == 0 else ():
-
-                        async def has_forgotten(actor=actor):
-                            return await keeping.call(actor.remembered) == [0]
-
-                        await until(has_forgotten)
+                    seen |= await check_graph(dag, specs, outputs, rng, deaths)
+                    if seed % 20 == 19:
+                        await until(have_forgotten)
+                    for actor in dag.plan.actors:
+                        seen = seen.union(*await dag.call(actor.seen))
             except BaseException as error:
-                error.add_note(f"seed {seed}, {options}\n{dag.plan}")
+                error.add_note(f"seed {seed}, {options}\n{dag.plan}\n{[each.call for each in specs]}")
                 raise
-    assert ran > SEEDS / 2
+            seen |= {"ordered"} if options["ordered"] else set()
+    assert FEATURES - seen == (set() if can_die else {"a rerun"})
