@@ -13,6 +13,7 @@ from tests.support import Journal
 Point = collections.namedtuple("Point", "x y")
 
 
+@pytest.mark.every_launcher
 async def test_a_chain_passes_its_value_through_every_actor(kits, compiled):
     a, b, c = kits
     with aiodag.InputNode() as inp:
@@ -175,6 +176,7 @@ async def test_ordered_finishes_each_request_before_the_next(kits, compiled, jou
     assert "".join(journal.entries) == "0011223344"
 
 
+@pytest.mark.every_launcher
 async def test_values_pass_by_reference_within_an_actor(kits, compiled):
     a, *_ = kits
     with aiodag.InputNode():
@@ -184,6 +186,7 @@ async def test_values_pass_by_reference_within_an_actor(kits, compiled):
         assert await dag.execute() is True
 
 
+@pytest.mark.every_launcher
 @pytest.mark.parametrize("size", [10, 1 << 20])
 async def test_a_value_is_captured_when_it_leaves(kits, compiled, size):
     a, b, c = kits
@@ -208,6 +211,7 @@ async def test_a_value_is_captured_when_it_leaves(kits, compiled, size):
             assert result.flags.writeable
 
 
+@pytest.mark.every_launcher
 async def test_a_changed_constant_does_not_reach_the_next_request(kits, compiled):
     with aiodag.InputNode() as inp:
         graph = kits[0].apply.bind(lambda items, new: items.append(new) or items, [0], inp)
@@ -215,6 +219,7 @@ async def test_a_changed_constant_does_not_reach_the_next_request(kits, compiled
         assert [await dag.execute(1), await dag.execute(2)] == [[0, 1], [0, 2]]
 
 
+@pytest.mark.every_launcher
 async def test_tensors_and_arrays_keep_dtype_and_shape(kits, compiled):
     a, b, _ = kits
     grid = torch.arange(60_000.0).reshape(200, 300)
@@ -246,7 +251,8 @@ async def test_arrays_of_every_kind_arrive_as_they_were(kits, compiled, shape):
 
     def facts(array):
         dtype, flags = array.dtype, array.flags
-        return type(array), array.shape, dtype, dtype.fields, dtype.metadata, flags.f_contiguous, flags.aligned
+        metadata = dtype.metadata or None  # Before numpy 2.4, any pickle gives a time an empty one.
+        return type(array), array.shape, dtype, dtype.fields, metadata, flags.f_contiguous, flags.aligned
 
     for sent, got in zip(arrays, result, strict=True):
         assert facts(got) == facts(sent)
@@ -254,6 +260,7 @@ async def test_arrays_of_every_kind_arrive_as_they_were(kits, compiled, shape):
         assert got.flags.writeable
 
 
+@pytest.mark.every_launcher
 async def test_a_class_with_no_module_of_its_own_keeps_its_identity(kits, compiled):
     class Local:
         pass
