@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 STAGES ?= 2
@@ -7,13 +8,13 @@ STAGES ?= 2
 # Tests and benchmarks start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test test-gpu lint bench chaos
+.PHONY: setup serve test test-quick test-oldest test-gpu lint bench chaos
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[hf,dev]'
+	$(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS) -e '.[hf,dev]'
 	touch $@
 
 serve: setup
@@ -21,6 +22,13 @@ serve: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
+
+test-quick: setup
+	$(BIN)/python -m pytest -n 3 --dist loadfile --quick $(ARGS)
+
+# Each dependency at its lower bound, in an environment of its own.
+test-oldest:
+	$(MAKE) test-quick VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
 # With the Python that has this machine's CUDA build of torch. Ray is not needed.
 test-gpu:

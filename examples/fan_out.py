@@ -3,7 +3,6 @@
 import asyncio
 
 import torch
-from transformers import AutoModel, AutoTokenizer, pipeline
 
 import aiodag
 
@@ -14,6 +13,8 @@ HALF_A_GPU = 0.5 if DEVICE == "cuda" else 0
 @aiodag.actor(num_gpus=HALF_A_GPU)
 class Sentiment:
     def __init__(self, model: str) -> None:
+        from transformers import pipeline  # Here, so that only the actor spends the seconds to load it.
+
         self.classifier = pipeline("text-classification", model, device=DEVICE)
 
     def classify(self, text: str) -> str:
@@ -23,6 +24,8 @@ class Sentiment:
 @aiodag.actor(num_gpus=HALF_A_GPU)
 class Topics:
     def __init__(self, model: str, topics: list[str]) -> None:
+        from transformers import AutoModel, AutoTokenizer
+
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.model = AutoModel.from_pretrained(model).to(DEVICE)
         self.topics = topics

@@ -12,7 +12,9 @@ import pytest
 import aiodag
 from benchmarks.private_ray import private_ray
 from tests.kit import Kit
-from tests.support import Journal, until
+from tests.support import Journal
+
+pytest_plugins = ["tests.selection"]
 
 os.environ.pop("RAY_ADDRESS", None)
 # By default Ray's workers yield to every other process, and starve beside the other parts of the suite.
@@ -23,10 +25,9 @@ os.environ["GOMP_SPINCOUNT"] = "0"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_itemcollected(item):
-    """Three parts run side by side, as each often waits. Each keeps its order, in which tests share their actors."""
-    part = {"runtime": "library", "tensors": "library", "service": "service", "loadtest": "service"}
-    item.add_marker(pytest.mark.xdist_group(part.get(item.path.parent.name, "whole")))
+def pytest_collection_finish():
+    """With torch and transformers loaded, each collection of garbage would take half a second."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -108,16 +109,10 @@ async def no_leaks(request):
     yield unhandled
     if hub := sys.modules.get("huggingface_hub"):
         hub.close_session()  # It keeps its connections for the next download.
-
-    def nothing_left():
-        if _resources(with_segments) <= before:
-            return True
-        gc.collect()
-        return False
-
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(15):
-            await until(nothing_left)
-    left = _resources(with_segments) - before
+    ended = loop.time()
+    while (left := _resources(with_segments) - before) and loop.time() < ended + 15:
+        if loop.time() > ended + 0.1:  # Most of what is left is closing, and needs no collection.
+            gc.collect()
+        await asyncio.sleep(0.005)
     assert not left, f"left behind: {left}"
     assert not unhandled

@@ -1,6 +1,7 @@
 """The choice of nodes, with no cluster."""
 
 from aiodag.driver.replicas import seats_for
+from aiodag.launchers.inline import InlineLauncher
 from aiodag.launchers.ray.placement import Node, choose_nodes, shortage
 from tests.kit import Kit
 
@@ -10,7 +11,7 @@ def demands(*gpus, replicas=1):
     return {
         seat: {"GPU": amount} if amount else {}
         for index, (actor, amount) in enumerate(actors)
-        for (seat,) in seats_for(actor, f"s{index}")
+        for (seat,) in seats_for(actor, f"s{index}", InlineLauncher())
     }
 
 

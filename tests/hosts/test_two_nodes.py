@@ -1,4 +1,7 @@
-"""A Ray cluster of two nodes. They share this machine, and are linked as two hosts would be."""
+"""A Ray cluster of two nodes. They share this machine, and are linked as two hosts would be.
+
+Each actor imports this file, so torch is imported only where it is used.
+"""
 
 import asyncio
 import ctypes
@@ -11,7 +14,6 @@ import threading
 import numpy
 import psutil
 import pytest
-import torch
 
 import aiodag
 from aiodag.launchers.ray import launcher as ray_launcher
@@ -41,6 +43,8 @@ class Placed(Kit):
         return ray.get_runtime_context().get_node_id()
 
     def total(self, value):
+        import torch
+
         torch.distributed.all_reduce(value)
         return value
 
@@ -106,6 +110,8 @@ async def test_streams_and_cancellation_cross_hosts(spread, journal):
 
 
 async def test_collectives_transfers_and_barriers_cross_hosts(spread):
+    import torch
+
     actors, _ = spread
     with aiodag.InputNode() as inp:
         sums = aiodag.collective.allreduce.bind([each.add.bind(inp, rank) for rank, each in enumerate(actors)])
@@ -131,6 +137,8 @@ async def test_a_reader_too_busy_to_read_is_not_taken_for_dead(spread):
 
 
 async def test_neighbours_are_packed_replicas_spread_and_ranks_may_span_hosts(far):
+    import torch
+
     stages = [Placed.options(num_cpus=cpus).bind() for cpus in (0, 1, 1, 1)]
     pair = Placed.options(replicas=2).bind()
     async with aiodag.compile(chain(*stages, pair)) as dag:

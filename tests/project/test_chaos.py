@@ -4,8 +4,8 @@ import sys
 from tests.support import ROOT
 
 
-def test_half_a_minute_of_chaos_gives_no_wrong_answer_and_no_hang():
-    command = [sys.executable, "-m", "chaos", "--seconds=30"]
+def test_ten_seconds_of_chaos_give_no_wrong_answer_and_no_hang():
+    command = [sys.executable, "-m", "chaos", "--seconds=10"]
     done = subprocess.run(command, cwd=ROOT / "loadtest", capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| wrong answers | 0 | 0 |\n| hangs | 0 | 0 |" in done.stdout

@@ -91,7 +91,8 @@ def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
 
 
 async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_model(tmp_path):
-    with serve_command(f"{ROOT}/examples/retrieval.py:answer", log=tmp_path / "log") as (_, url):
+    # Inline, so that transformers is loaded once and not four times. The models' own tests use processes.
+    with serve_command(f"{ROOT}/examples/retrieval.py:answer", "--launcher=inline", log=tmp_path / "log") as (_, url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
             question = [{"role": "user", "content": "At what time does the library close?"}]
             chunks = await client.chat.completions.create(model="answer", messages=question, stream=True)

@@ -45,7 +45,8 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_installed_copy_serves(tmp_path, source):
+def test_an_installed_copy_serves(tmp_path, source, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)
     # The dependencies are borrowed. Their folder's own .pth files, one of which leads to the checkout, are not read.

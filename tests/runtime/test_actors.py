@@ -13,6 +13,8 @@ import aiodag
 from tests.kit import Kit
 from tests.support import idle, is_running, until
 
+pytestmark = pytest.mark.every_launcher
+
 
 @pytest.fixture
 def separate_processes(launcher):

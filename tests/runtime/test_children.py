@@ -72,6 +72,7 @@ def fork_natively():
     return pid
 
 
+@pytest.mark.every_launcher
 async def test_a_child_that_holds_an_actors_sockets_does_not_hide_its_death(launcher, journal):
     if launcher == "inline":
         pytest.skip("a thread cannot be killed")
@@ -102,6 +103,7 @@ class Sharer:
         return f"/dev/shm/{self.memory.name}"
 
 
+@pytest.mark.every_launcher
 async def test_an_actors_shared_memory_is_removed_when_it_ends(launcher):
     if launcher == "inline":
         pytest.skip("the memory is the caller's")
@@ -182,6 +184,7 @@ class Blocking:
         return [*item, await self.task]
 
 
+@pytest.mark.every_launcher
 async def test_plain_code_can_run_a_loop_of_its_own_and_still_use_the_actors(compiled):
     blocking = Blocking.bind()
     with aiodag.InputNode():

@@ -11,6 +11,7 @@ import pytest
 
 import aiodag
 from tests.kit import Kit
+from tests.runtime.mortal import Mortal
 from tests.support import idle, until
 
 
@@ -20,35 +21,11 @@ def only_processes(launcher):
         pytest.skip("a thread cannot be killed")
 
 
-@aiodag.actor
-class Mortal(Kit):
-    def die_at_first(self, journal, deaths, value):
-        journal.write("try")
-        if journal.entries.count("try") <= deaths:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return value
-
-    def spoil(self, array):
-        array += 1
-        return array
-
-    def work(self, value, seconds_to_die=0):
-        if value == "poison":
-            time.sleep(seconds_to_die)
-            os._exit(1)
-        return value
-
-    def items(self, journal, dies_after):
-        yield from range(dies_after)
-        journal.block_until("go")
-        self.die_at_first(journal, 1, None)
-        yield from range(dies_after, 3)
-
-
 def kill(dag, name):
     os.kill(dag.stats().actors[name].pid, signal.SIGKILL)
 
 
+@pytest.mark.every_launcher
 async def test_any_stage_may_die_during_large_writes(compiled):
     stages = [Kit.options(name=name).bind() for name in ("first", "middle", "last")]
     with aiodag.InputNode() as inp:
@@ -160,6 +137,7 @@ async def test_a_rerun_waits_for_the_first_attempt_and_can_be_cancelled(compiled
     assert journal.entries == ["blocked 1", "go", "blocked 2"]
 
 
+@pytest.mark.every_launcher
 async def test_retries_end_when_the_restarts_are_used_up(compiled):
     with aiodag.InputNode() as inp:
         graph = Mortal.options(max_restarts=1).bind().work.bind(inp)
@@ -170,6 +148,7 @@ async def test_retries_end_when_the_restarts_are_used_up(compiled):
         assert dag.stats().actors["Mortal"].pids == [None]
 
 
+@pytest.mark.every_launcher
 async def test_with_two_replicas_and_retries_no_request_fails_and_nothing_piles_up(compiled):
     with aiodag.InputNode() as inp:
         graph = Kit.bind().echo.bind(Kit.options(name="pair", replicas=2).bind().apply.bind(inp[0], inp[1]))
@@ -190,6 +169,7 @@ async def test_with_two_replicas_and_retries_no_request_fails_and_nothing_piles_
         await until(lambda: descriptors() <= before + 3)
 
 
+@pytest.mark.every_launcher
 async def test_a_delayed_branch_of_a_fan_in_keeps_its_order(compiled):
     with aiodag.InputNode():
         numbers = Kit.bind().count.bind(200)

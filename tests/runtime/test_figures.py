@@ -36,6 +36,7 @@ def named(name, start, *args):
         aiodag.request_id.reset(token)
 
 
+@pytest.mark.every_launcher
 async def test_computing_is_busy_and_awaiting_is_not(compiled, kits):
     a, b, c = kits
 
@@ -57,6 +58,7 @@ async def test_computing_is_busy_and_awaiting_is_not(compiled, kits):
         assert dag.stats().actors["b"].busy_seconds - before["b"] < 0.4
 
 
+@pytest.mark.every_launcher
 async def test_waits_queues_and_bytes_are_counted_where_they_arise(compiled, kits):
     a, b, _ = kits
     with aiodag.InputNode() as inp:
@@ -78,6 +80,7 @@ async def test_waits_queues_and_bytes_are_counted_where_they_arise(compiled, kit
         assert queueing.stats().nodes["b.apply"].wait_seconds > 0.05 * sum(range(15))
 
 
+@pytest.mark.every_launcher
 async def test_every_kind_of_method_finds_its_requests_name(compiled, kits):
     a, b, c = kits
     with aiodag.InputNode():
@@ -105,6 +108,7 @@ async def test_a_batch_has_all_its_names_and_is_counted():
         assert dag.stats().nodes["Batched.names"].batches == 1
 
 
+@pytest.mark.every_launcher
 async def test_a_timeline_has_a_track_for_each_actor_and_a_lane_for_each_overlap(compiled, kits):
     a, b, _ = kits
     with aiodag.InputNode():
@@ -141,6 +145,7 @@ def test_a_pause_between_two_clocks_does_not_shift_a_track(monkeypatch, paused):
     assert timesheet.end_recording([]) == [("a.work", [], 991, 992)]
 
 
+@pytest.mark.every_launcher
 async def test_an_actor_is_seen_to_be_busy_before_its_call_ends(compiled, kits, journal):
     with aiodag.InputNode():
         graph = kits[0].block.bind(journal, 1)
@@ -153,6 +158,7 @@ async def test_an_actor_is_seen_to_be_busy_before_its_call_ends(compiled, kits, 
         assert await future == 1
 
 
+@pytest.mark.every_launcher
 async def test_work_in_a_methods_own_tasks_is_busy_too(compiled, kits):
     async def spin():
         until = time.thread_time() + 0.5

@@ -96,6 +96,7 @@ async def test_a_step_that_is_cancelled_in_the_line_stops_those_behind_it(step, 
     assert isinstance(results[3], aiodag.ClosedError)
 
 
+@pytest.mark.every_launcher
 async def test_closing_the_graph_drops_the_states_of_open_sequences(step, compiled, journal):
     async with compiled(step) as dag:
         await dag.sequence().execute(5)

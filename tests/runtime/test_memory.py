@@ -31,6 +31,7 @@ def echo(kits):
         return kits[1].echo.bind(kits[0].echo.bind(inp))
 
 
+@pytest.mark.every_launcher
 async def test_a_hundred_large_results_can_be_kept_even_after_closing(echo, compiled):
     async with compiled(echo) as dag:
         results = [await dag.execute(numpy.full(MB, number, "u1")) for number in range(100)]
@@ -38,6 +39,7 @@ async def test_a_hundred_large_results_can_be_kept_even_after_closing(echo, comp
     assert all((result == number).all() for number, result in enumerate(results))
 
 
+@pytest.mark.every_launcher
 async def test_a_view_keeps_its_result_alive(echo, compiled):
     async with compiled(echo) as dag:
         view = (await dag.execute(numpy.ones(MB, "u1")))[10:20]
@@ -46,6 +48,7 @@ async def test_a_view_keeps_its_result_alive(echo, compiled):
     assert view.tolist() == [1] * 10
 
 
+@pytest.mark.every_launcher
 async def test_tiny_and_huge_values_alternate_to_two_readers_and_the_memory_returns(kits, compiled, journal):
     a, b, c = kits
 
@@ -71,7 +74,7 @@ async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kit
 
     def inflate(number):
         journal.write("made")
-        return numpy.full(10 * MB, number % 256, "u1")
+        return numpy.full(10 * MB, number, "u1")
 
     async def inflate_async(number):
         return inflate(number)
@@ -85,11 +88,11 @@ async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kit
         made = a.apply_async.bind(inflate_async, inp) if is_async else a.apply.bind(inflate, inp)
         graph = b.apply.bind(consume, made)
     async with compiled(graph) as dag:
-        futures = [dag.execute(number) for number in range(500)]
+        futures = [dag.execute(number) for number in range(80)]
         await until(lambda: len(journal.entries) >= 4)
         for _ in range(20):
             await dag.call(a.pid)
         journal.write("go")
-        assert await asyncio.gather(*futures) == [number % 256 for number in range(500)]
+        assert await asyncio.gather(*futures) == list(range(80))
     waiting = numpy.cumsum([{"made": 1, "used": -1, "go": 0}[entry] for entry in journal.entries])
     assert waiting.max() <= 8

@@ -43,6 +43,7 @@ asyncio.run(globals()[sys.argv[2]]())
 """
 
 
+@pytest.mark.every_launcher
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL], ids=["no close", "Ctrl-C", "SIGKILL"])
 def test_a_program_that_ends_during_a_long_call_leaves_nothing(launcher, request, tmp_path, ending):
     (tmp_path / "program.py").write_text(PROGRAM)

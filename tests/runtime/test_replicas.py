@@ -23,6 +23,7 @@ class Named(Kit):
         return self.sign()[0], len(seen)
 
 
+@pytest.mark.every_launcher
 async def test_branches_and_streams_meet_again_at_one_replica(compiled):
     ends, left, right = (Named.options(replicas=count).bind() for count in (2, 3, 1))
     with aiodag.InputNode() as inp:
@@ -56,6 +57,7 @@ async def test_the_least_busy_replica_is_chosen_and_a_sequence_stays_put(compile
         assert len({(await dag.execute())[0] for _ in range(3)}) == 3
 
 
+@pytest.mark.every_launcher
 async def test_a_replica_dies_alone_and_comes_back(compiled, launcher, journal):
     if launcher == "inline":
         pytest.skip("a thread cannot be killed")

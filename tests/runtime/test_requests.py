@@ -45,6 +45,7 @@ async def test_results_are_ordinary_futures(chain, compiled):
         assert await kept == 7
 
 
+@pytest.mark.every_launcher
 async def test_a_timeout_cancels_that_request_only(hanging, compiled, journal):
     async with compiled(hanging) as dag:
         other = dag.execute("other")
@@ -86,6 +87,7 @@ async def test_a_cancelled_request_keeps_its_place_until_the_actors_let_go(kits,
         assert await second == 2
 
 
+@pytest.mark.every_launcher
 async def test_a_finished_result_does_not_wait_behind_a_slow_call(kits, compiled, journal):
     def quick_until_told(slow):
         if slow:
@@ -134,6 +136,7 @@ async def test_submit_waits_for_room_and_is_never_refused(hanging, compiled, jou
         assert [await first] + [await (await each) for each in producers] == [0, 2, 3, 4]
 
 
+@pytest.mark.every_launcher
 async def test_an_error_keeps_its_type_names_its_node_and_cancels_the_rest(kits, compiled, journal):
     a, b, _ = kits
 
@@ -160,6 +163,7 @@ async def test_an_error_keeps_its_type_names_its_node_and_cancels_the_rest(kits,
         (SystemExit, "SystemExit"),
     ],
 )
+@pytest.mark.every_launcher
 @pytest.mark.parametrize("method", ["apply", "apply_async"])
 async def test_what_cannot_be_raised_arrives_as_a_node_error(kits, compiled, make, text, method):
     def raise_it(wanted):
@@ -180,6 +184,7 @@ class Unloadable:
         return int, ("not a number",)
 
 
+@pytest.mark.every_launcher
 async def test_a_value_that_does_not_pickle_fails_its_request_only(kits, compiled):
     a, b, _ = kits
     with aiodag.InputNode() as inp:
@@ -216,6 +221,7 @@ async def test_stats_count_calls_and_errors(chain, compiled):
     assert not dag.stats().ready
 
 
+@pytest.mark.every_launcher
 async def test_close_lets_admitted_requests_end_and_refuses_new_ones(hanging, compiled, journal):
     dag = await compiled(hanging, max_inflight=1)
     futures = [dag.execute(number) for number in range(3)]
@@ -231,6 +237,7 @@ async def test_close_lets_admitted_requests_end_and_refuses_new_ones(hanging, co
     assert [future.result() for future in futures] == [0, 1, 2]
 
 
+@pytest.mark.every_launcher
 async def test_close_with_a_timeout_fails_what_is_left(hanging, compiled, journal):
     dag = await compiled(hanging, max_inflight=1)
     futures = [dag.execute(1), dag.execute(2)]
@@ -250,6 +257,7 @@ async def test_leaving_by_an_exception_cancels_requests(hanging, compiled, journ
     await journal.sees("cancelled 1")
 
 
+@pytest.mark.every_launcher
 async def test_a_graph_must_be_open_and_on_its_own_loop(chain, compiled):
     dag = compiled(chain)
     with pytest.raises(aiodag.ClosedError, match="not open"):

@@ -39,6 +39,7 @@ def quick_tries(monkeypatch):
     monkeypatch.setattr(backoff, "_LONGEST_SECONDS", 0.01)
 
 
+@pytest.mark.every_launcher
 async def test_a_restart_has_the_first_arguments_constants_code_and_environment(
     compiled, launcher, tmp_path, monkeypatch, journal
 ):

@@ -14,6 +14,7 @@ async def collect(stream):
     return [item async for item in stream]
 
 
+@pytest.mark.every_launcher
 async def test_a_stream_runs_through_every_stage(kits, compiled):
     a, b, c = kits
 
@@ -114,6 +115,7 @@ async def test_a_reader_that_stops_pauses_its_own_generator_only(kits, compiled,
         await stalled.aclose()
 
 
+@pytest.mark.every_launcher
 @pytest.mark.parametrize("how", ["aclose", "break", "timeout"])
 async def test_leaving_a_stream_closes_its_generator(kits, compiled, journal, how):
     a, b, _ = kits
@@ -214,6 +216,7 @@ async def test_a_mapped_call_holds_back_no_later_call(kits, compiled, journal):
         assert await dag.execute() == [2]
 
 
+@pytest.mark.every_launcher
 async def test_a_generator_may_reuse_the_object_that_it_yields(kits, compiled):
     a, b, _ = kits
 

@@ -22,6 +22,7 @@ async def waits(dag, *expected):
         assert found() == list(expected)
 
 
+@pytest.mark.every_launcher
 async def test_stats_and_the_log_say_who_waits_where_for_what(compiled, kits, journal, caplog, monkeypatch):
     monkeypatch.setattr(watch, "_STUCK_SECONDS", 1.0)
     a, b, c = kits

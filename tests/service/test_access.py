@@ -174,6 +174,7 @@ def test_unusable_tls_files_are_named(certificate, tmp_path):
             tls_context(*files)
 
 
+@pytest.mark.slow
 async def test_the_command_serves_tls_with_a_key_that_it_never_prints(certificate, tmp_path):
     (cert, key), log = certificate, tmp_path / "log"
     trusting = os.environ | {"SSL_CERT_FILE": str(cert), "CURL_CA_BUNDLE": str(cert)}

@@ -12,6 +12,7 @@ from tests.support import ROOT
 TARGET = "tests.service.graphs:served"
 
 
+@pytest.mark.slow
 def test_serve_prints_a_curl_line_that_works_and_call_reaches_its_graphs(tmp_path):
     log = tmp_path / "log"
     with serve_command(TARGET, log=log, cwd=ROOT, env=os.environ | {"AIODAG_MAX_BODY_BYTES": "100"}) as (_, url):
@@ -32,6 +33,7 @@ def test_plan_draws_a_file_target():
     assert run_command("plan", target, "--mermaid", env=environment).stdout.startswith("flowchart LR")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -236,6 +236,7 @@ async def test_no_binary_tensor_is_a_500(post):
     assert seen == {200, 400}
 
 
+@pytest.mark.slow
 async def test_schemathesis_finds_no_500_no_hang_and_no_reply_that_the_document_does_not_describe(server, tmp_path):
     checks = "not_a_server_error,content_type_conformance,response_schema_conformance,ignored_auth"
     phases = "coverage,fuzzing" if "AIODAG_TEST_SEEDS" in os.environ else "fuzzing"  # Coverage is slow.

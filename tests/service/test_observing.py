@@ -86,6 +86,7 @@ async def test_plain_logs_name_the_actor_and_the_request(tmp_path):
     assert any(line.startswith("[r2] ") and "request r2 to '/graphs/spell' failed" in line for line in lines)
 
 
+@pytest.mark.slow
 async def test_json_logs_and_a_trace_that_continues_the_callers(tmp_path):
     log, spans = tmp_path / "log", tmp_path / "spans"
     options = {"log": log, "cwd": ROOT, "env": os.environ | {"SPANS": str(spans)}}

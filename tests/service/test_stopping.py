@@ -44,6 +44,7 @@ async def exit_status(child):
     return child.returncode
 
 
+@pytest.mark.every_launcher
 async def test_sigterm_fails_readiness_then_finishes_what_was_admitted_then_stops_the_actors(
     command, journal, launcher, request, tmp_path
 ):
@@ -67,6 +68,7 @@ async def test_sigterm_fails_readiness_then_finishes_what_was_admitted_then_stop
     assert journal.entries[-3:] == ["stopped"] * 3
 
 
+@pytest.mark.slow
 async def test_ctrl_c_waits_for_a_body_that_is_arriving_and_a_reply_that_is_being_read(command, journal):
     body = b'{"text": "x", "times": 30000000}'
     async with (
@@ -84,6 +86,7 @@ async def test_ctrl_c_waits_for_a_body_that_is_arriving_and_a_reply_that_is_bein
         assert await exit_status(child) == 0
 
 
+@pytest.mark.slow
 async def test_what_outlasts_the_drain_gets_an_error_that_is_not_retried(command, journal):
     async with command("--drain-timeout=0.1") as (child, _, _, client):
         plain, stream = asyncio.create_task(client.execute("pipeline", "it")), client.stream("stream")
@@ -97,6 +100,7 @@ async def test_what_outlasts_the_drain_gets_an_error_that_is_not_retried(command
         assert await exit_status(child) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [signal.SIGTERM, signal.SIGKILL], ids=["a second signal", "SIGKILL"])
 async def test_an_abrupt_end_during_a_blocked_call_leaves_nothing(command, journal, tmp_path, last):
     shared_memory = set(os.listdir("/dev/shm"))
@@ -119,6 +123,7 @@ async def test_an_abrupt_end_during_a_blocked_call_leaves_nothing(command, journ
     assert not list((tmp_path / "temporary").iterdir())
 
 
+@pytest.mark.slow
 async def test_an_actor_that_dies_while_the_server_is_idle_fails_readiness_until_it_is_back(command, journal):
     async with command() as (_, _, http, client):
         killed = (await stats(http, "pipeline"))["actors"]["b"]["pid"]

@@ -40,6 +40,7 @@ async def count_arrivals(party, journal, rounds):
     [[["w0", "w1", "w2", "w3"]] * 4, [["w0", "w2"], ["w1", "w3"]] * 2, [["w0"], *[["w1", "w2", "w3"]] * 3]],
     ids=["all", "disjoint subsets", "one alone"],
 )
+@pytest.mark.every_launcher
 async def test_nobody_passes_early(team, compiled, journal, parties):
     async with compiled(together(team, count_arrivals, journal, 30)) as dag:
         assert await dag.execute(*parties) == [[len(party)] * 30 for party in parties]

@@ -77,6 +77,7 @@ async def test_every_collective_equals_plain_torch(team, compiled, size, dtypes,
             torch.testing.assert_close(result, every_result(tensors, ops))
 
 
+@pytest.mark.every_launcher
 async def test_a_round_leaves_its_input_and_the_default_group_alone(team, compiled):
     def make():
         return torch.arange(6.0).view(2, 3).requires_grad_().T
@@ -104,6 +105,7 @@ async def test_special_cases_of_shape_and_range(team, compiled):
         torch.testing.assert_close(await dag.execute(large), [large])
 
 
+@pytest.mark.every_launcher
 async def test_bad_input_fails_its_request_and_the_next_works(team, compiled):
     good = torch.ones(4)
     bad = [
@@ -160,6 +162,7 @@ async def test_if_one_rank_raises_or_is_cancelled_all_sit_the_round_out(team, co
     assert journal.entries == ["waiting", "summed"]
 
 
+@pytest.mark.every_launcher
 async def test_stamps_match_under_random_cancellation_with_overlapping_groups(team, compiled):
     async def stamp(number, pause):
         await asyncio.sleep(pause)
@@ -188,6 +191,7 @@ async def test_stamps_match_under_random_cancellation_with_overlapping_groups(te
         await idle(dag)
 
 
+@pytest.mark.every_launcher
 async def test_closing_during_rounds_and_transfers_is_clean(team, compiled):
     def couriers():
         return sum(each.name == "aiodag courier" for each in threading.enumerate())

@@ -40,6 +40,7 @@ def test_auto_follows_the_gpus_that_the_actors_got():
         resolve_transports(aiodag.plan(hinted("cuda_ipc", num_gpus=1)), ["0", "1"], False)
 
 
+@pytest.mark.every_launcher
 async def test_nccl_without_a_gpu_says_what_to_use(compiled):
     if torch.cuda.is_available():
         pytest.skip("there is a GPU")

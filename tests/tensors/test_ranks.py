@@ -94,7 +94,8 @@ async def test_all_ranks_see_the_same_calls_whatever_is_cancelled(compiled, proc
         assert dag.stats().actors["Ranked"].restarts == 0
 
 
-async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, processes):
+@pytest.mark.every_launcher
+async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, launcher, processes):
     ranked = Ranked.options(ranks=2).bind()
     with aiodag.InputNode() as inp:
         graph = ranked.step.bind(inp.number, inp.raising)
@@ -105,18 +106,21 @@ async def test_a_rank_that_raises_alone_or_dies_restarts_all(compiled, processes
             os.kill(pids[1], signal.SIGKILL)
             await future
 
-        for fault, message in [
+        faults = [
             (lambda: dag.execute(number=7, raising=[1]), "rank 1 raised ValueError: no 7 in step, while other ranks"),
             (lambda: dag.call(ranked.alone, 0), "rank 0 raised KeyError"),
             (lambda: dag.call(ranked.apart), "rank 0 raised ValueError: after"),
             (kill_rank_1, "Ranked rank 1 died"),
-        ]:
+        ]
+        # The ranks find an error among themselves, and each restart loads torch anew. Only a death is the launcher's.
+        faults = faults if launcher == "local" else faults[-1:]
+        for fault, message in faults:
             (pids,) = await dag.call(ranked.pids)
             with pytest.raises(aiodag.ActorDiedError, match=message):
                 await fault()
             assert await dag.execute(number=1) == 3
             await until(lambda: not any(map(is_running, pids)))  # noqa: B023
-        assert dag.stats().actors["Ranked"].restarts == 4
+        assert dag.stats().actors["Ranked"].restarts == len(faults)
 
 
 async def test_a_constructor_that_fails_on_one_rank_fails_compile():
@@ -138,6 +142,7 @@ async def test_a_constructor_that_fails_on_one_rank_fails_compile():
         await aiodag.compile(graph, launcher="inline")
 
 
+@pytest.mark.every_launcher
 async def test_no_survivor_hangs_when_one_of_four_dies_inside_a_collective(compiled, processes):
     actors = [Kit.options(name=f"w{rank}").bind() for rank in range(4)]
     with aiodag.InputNode():

@@ -27,6 +27,7 @@ def came_by_a_carrier(tensor):
     return tensor.untyped_storage().resizable()
 
 
+@pytest.mark.every_launcher
 async def test_any_value_reaches_every_reader(team, compiled):
     values = [
         torch.randn(3, 4).T,
@@ -84,6 +85,7 @@ async def test_two_actors_swap_large_tensors(team, compiled):
     assert results == [[-each, each] for each in range(12)]
 
 
+@pytest.mark.every_launcher
 async def test_a_transfer_goes_on_while_its_sender_computes(team, compiled, journal):
     with aiodag.InputNode():
         tensor = team[0].apply.bind(torch.ones, 4 << 20).with_type_hint(GLOO)
@@ -135,6 +137,7 @@ async def test_hints_on_inputs_and_items_are_checked(team, compiled):
             await dag.execute(rows=torch.ones(2, 3))
 
 
+@pytest.mark.every_launcher
 async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, compiled, launcher):
     if launcher == "inline":
         pytest.skip("it replaces a courier's thread, which here would be this process's")

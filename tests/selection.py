@@ -1,0 +1,56 @@
+"""Which tests run, on which launchers, and side by side with which others. docs/testing.md gives the rules."""
+
+import re
+
+import pytest
+
+QUICK_FOLDERS = ("runtime", "service")
+SLOW_IMPORT = re.compile(
+    r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
+)
+"""A file that needs a browser, Ray or a model is slow even to import, so it is told by its text."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the runtime and the service, on the local launcher")
+    parser.addoption("--every-launcher", action="store_true", help="as if all tests were marked every_launcher")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_test = collection_path.match("test_*.py")
+    return (config.getoption("quick") and is_test and not _is_quick_file(collection_path)) or None
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.xdist_group(_part(item)))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(item, config)])
+    items[:] = [item for item in items if _is_wanted(item, config)]
+
+
+def _launcher(item):
+    return item.callspec.params.get("launcher") if hasattr(item, "callspec") else None
+
+
+def _is_quick_file(path):
+    return path.parent.name in QUICK_FOLDERS and not SLOW_IMPORT.search(path.read_text())
+
+
+def _is_wanted(item, config):
+    is_local = _launcher(item) in (None, "local")
+    if config.getoption("quick"):
+        return is_local and not (item.get_closest_marker("slow") or "ray_cluster" in item.fixturenames)
+    names_its_own = any("launcher" in mark.args[0] for mark in item.iter_markers("parametrize"))
+    return is_local or names_its_own or item.get_closest_marker("every_launcher") or config.getoption("every_launcher")
+
+
+def _part(item):
+    """Three parts run side by side, as each often waits. Each keeps its order, in which tests share their actors.
+
+    Only one part starts Ray, so that in the others `launcher="auto"` is the local launcher.
+    """
+    if _launcher(item) == "ray" or "ray_cluster" in item.fixturenames or item.path.parent.name == "hosts":
+        return "ray"
+    return "service" if item.path.parent.name == "service" else "library"
