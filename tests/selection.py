@@ -9,6 +9,7 @@ SLOW_IMPORT = re.compile(
     r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
 )
 """A file that needs a browser, Ray or a model is slow even to import, so it is told by its text."""
+PARTS = {"service": "service", "project": "programs", "loadtest": "programs"}
 
 
 def pytest_addoption(parser):
@@ -47,10 +48,10 @@ def _is_wanted(item, config):
 
 
 def _part(item):
-    """Three parts run side by side, as each often waits. Each keeps its order, in which tests share their actors.
+    """Four parts run side by side, as each often waits. Each keeps its order, in which tests share their actors.
 
-    Only one part starts Ray, so that in the others `launcher="auto"` is the local launcher.
+    Only one part connects to Ray, so that in the others `launcher="auto"` is the local launcher.
     """
-    if _launcher(item) == "ray" or "ray_cluster" in item.fixturenames or item.path.parent.name == "hosts":
+    if _launcher(item) == "ray" or "ray_cluster" in item.fixturenames:
         return "ray"
-    return "service" if item.path.parent.name == "service" else "library"
+    return PARTS.get(item.path.parent.name, "library")
