@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -92,8 +93,10 @@ def _resources(with_segments):
         with contextlib.suppress(FileNotFoundError):
             target = os.readlink(f"/proc/self/fd/{descriptor}")
             is_socket = descriptor in unix or (target.startswith("socket:") and not with_ray)
-            if is_socket or (with_segments and "memfd:aiodag" in target):
+            if is_socket or "memfd:aiodag" in target:
                 found.add((descriptor, target))
+    if with_segments:
+        found |= {line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:aiodag" in line}
     return found
 
 

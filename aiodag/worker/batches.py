@@ -46,9 +46,12 @@ class Entry:
         return not (self.run.aborted or (self.future is not None and self.future.done()))
 
     def exposed(self) -> tuple[Any, dict[int, Any]]:
-        """What the method can change: its arguments, and the same objects in the slots that later calls read."""
-        values = self.run.values
-        return self.arguments, {slot: values[slot] for slot in self.step.call.slots if slot in values}
+        """What the method can change: its arguments, and the same objects in the slots that later calls read.
+
+        Later calls overlap an `async def`, and must not get to write to the copies that it is tried with.
+        """
+        values, call = self.run.values, self.step.call
+        return self.arguments, {} if call.kind.is_async else {slot: values[slot] for slot in call.slots & values.keys()}
 
     def restore(self, arguments: Any, values: dict[int, Any]) -> None:
         self.arguments = arguments

@@ -38,19 +38,24 @@ def cut(text: bytes, start: int, max_nesting: int) -> Iterator[Piece]:
     while start < len(text):
         pause()
         end, brackets = _next_cut(text, start)
-        left_open = opened + brackets
-        for _ in range(max_nesting + 1):  # Each round removes a level.
-            left_open = left_open.replace(b"[]", b"").replace(b"{}", b"")
-            if b"]" not in left_open and b"}" not in left_open:
-                break
-        else:  # Either too deep or not JSON. The decoder says which, and stops early.
-            end = len(text)
-        if len(left_open) > max_nesting and end < len(text):
-            raise RecursionError
+        left_open = _unmatched(opened + brackets, max_nesting)
+        if b"]" in left_open or b"}" in left_open:
+            raise msgspec.DecodeError(f"JSON is malformed: a bracket has no partner (between bytes {start} and {end})")
         if not left_open:  # The value has ended, so the decoder must see whatever follows.
             end = len(text)
         yield Piece(start, end, opened, left_open if end < len(text) else b"", sum(map(brackets.count, b"[{")))
         start, opened = end, left_open
+
+
+def _unmatched(brackets: bytes, max_nesting: int) -> bytes:
+    for _ in range(max_nesting + 1):  # Each round removes a level.
+        if (fewer := brackets.replace(b"[]", b"").replace(b"{}", b"")) == brackets:
+            if len(brackets) <= max_nesting or b"]" in brackets or b"}" in brackets:
+                return brackets
+            break
+        brackets = fewer
+        pause()
+    raise RecursionError
 
 
 def _next_cut(text: bytes, start: int) -> tuple[int, bytes]:

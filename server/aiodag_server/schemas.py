@@ -26,8 +26,8 @@ _MOST_FIELDS = 4096
 _ITEMS_AT_ONCE = 512
 _BASE64_PIECE = 1 << 20
 
-Validator = Callable[[Any, bool], Any]
-"""Converts a decoded value or raises ValidationError. With True, a model's fields may also go by their own names."""
+Validator = Callable[..., Any]
+"""Converts a decoded value or raises ValidationError. With `by_name`, a model's fields may also go by their own names."""
 
 
 def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
@@ -53,7 +53,7 @@ def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator |
         logger.warning("inputs of type %s are not checked: %s", annotation, error.message)
         return None
 
-    def validate(value: Any, by_name: bool) -> Any:
+    def validate(value: Any, by_name: bool = False) -> Any:
         return (in_steps if is_offloaded() else at_once).validate_python((value,), by_name=by_name or None)[0]
 
     return validate

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,6 +127,16 @@ async def test_results_equal_those_of_rays_own_compiled_graphs(handles, shape):
     assert ours == await asyncio.to_thread(theirs)
 
 
+async def test_a_method_must_return_as_many_values_as_it_declares(handles):
+    with InputNode() as inp:
+        graph = MultiOutputNode(list(handles[2].note.options(num_returns=2).bind(inp)))
+    async with aiodag.compile(graph) as dag:
+        assert await dag.execute((1, 2)) == [1, 2]
+        for value, found in (((1, 2, 3), "3 values"), ((1,), "1 values"), ("ab", "str"), ({0: 1, 1: 2}, "dict")):
+            with pytest.raises(aiodag.NodeError, match=f"num_returns=2, but returned {found}"):
+                await dag.execute(value)
+
+
 async def test_unread_calls_run_in_order_and_the_actor_answers_throughout(handles):
     a, b, _ = handles
     with InputNode() as inp:
@@ -205,6 +216,7 @@ async def test_an_attached_actor_returns_only_if_ray_restarts_it_however_slowly(
         await until(lambda: not dag.stats().ready)
         with pytest.raises(aiodag.ActorDiedError):
             await dag.execute(value=1)
+        assert "Ray could not start" in dag.stats().lost
 
 
 def test_an_actor_that_never_starts_is_not_waited_for(ray_cluster, monkeypatch, caplog):
@@ -228,6 +240,8 @@ def test_what_has_no_equivalent_is_named(handles):
         "device=": lambda inp: b.listed.bind(a.fill.bind(inp).with_tensor_transport(device="cpu")),
         "CPUCommunicator": lambda inp: a.fill.bind(inp).with_tensor_transport(CPUCommunicator(2, [a, b])),
         "needs a GPU": lambda inp: b.listed.bind(a.fill.bind(inp).with_tensor_transport("nccl")),
+        "inside a SimpleNamespace": lambda inp: a.note.bind(SimpleNamespace(value=b.note.bind(inp))),
+        "both `inp` itself": lambda inp: a.add.bind(inp, inp[0]),
         "more than one InputNode": lambda inp: a.add.bind(inp, InputNode()),
     }
     for cause, shape in shapes.items():

@@ -8,6 +8,7 @@ import pytest
 
 import aiodag
 from tests.kit import Kit
+from tests.support import until
 
 
 @aiodag.actor
@@ -71,3 +72,21 @@ async def test_arguments_that_cannot_be_copied_are_not_tried_again():
     async with aiodag.compile(graph, launcher="local") as dag:
         assert await outcomes(dag, [box(False)] * 4) == [4] * 4
         assert await outcomes(dag, [box(n == 2) for n in range(4)]) == [ValueError] * 4
+
+
+async def test_a_later_call_that_overlaps_the_retries_cannot_write_to_their_arguments(journal):
+    @aiodag.actor
+    class Reader(Kit):
+        @aiodag.batch(max_size=2, max_wait=60)
+        async def read(self, lists):
+            if len(lists) > 1:
+                raise MemoryError
+            await until(lambda: len(journal.entries) == 2)
+            return lists
+
+    reader = Reader.bind()
+    with aiodag.InputNode() as inp:
+        graph = reader.read.bind(inp)
+        reader.note.bind(journal, "written", reader.apply.bind(list.append, inp, "later"))
+    async with aiodag.compile(graph, launcher="local") as dag:
+        assert await outcomes(dag, [[], []]) == [[], []]

@@ -42,7 +42,9 @@ async def test_every_route_but_the_probes_needs_the_key_and_says_so_in_its_proto
         async with http.request(method, path) as response:
             assert response.status == (200 if path in PROBES else 401), path
             body = await response.json(content_type=None)
-        if path.startswith("/v1"):
+        if method == "HEAD":
+            assert body is None
+        elif path.startswith("/v1"):
             assert body["error"]["code"] == "invalid_api_key"
         elif path not in PROBES:
             assert "API key" in body["error" if path.startswith("/v2") else "detail"]

@@ -98,15 +98,15 @@ async def test_a_flows_inputs_are_converted_and_the_servers_deadline_holds():
         assert await status(late) == 504
 
 
-async def test_a_lost_actor_is_a_502_and_fails_readiness():
+async def test_a_lost_actor_is_a_502_and_fails_both_probes():
     app = aiodag_server.create_app({"fail": graph(Worker.options(max_restarts=0).bind().fail)}, launcher="local")
     async with serving(app) as (http, url), Client(url) as client:
         with pytest.raises(aiodag.ActorDiedError):
             await client.execute("fail", "die")
-        assert [await status(http.get(path)) for path in ("/healthz", "/readyz")] == [200, 503]
+        assert [await status(http.get(path)) for path in ("/healthz", "/readyz")] == [503, 503]
 
 
-async def test_large_items_are_written_one_by_one_so_that_a_slow_reader_is_no_stall():
+async def test_large_items_are_written_in_pieces_so_that_a_slow_reader_is_no_stall():
     app = aiodag_server.create_app({"items": graph(Worker.bind().items, "items")}, launcher="inline")
     items, writes = ["small", "x" * 100_000] * 20, []
 
@@ -120,4 +120,4 @@ async def test_large_items_are_written_one_by_one_so_that_a_slow_reader_is_no_st
     lines = {"accept": "application/x-ndjson"}
     async with serving(app) as (http, _), http.post("/graphs/items", json={"items": items}, headers=lines) as response:
         assert list(map(json.loads, (await response.text()).splitlines())) == items
-    assert 100_000 < max(writes) < 101_000
+    assert max(writes) == 64 << 10

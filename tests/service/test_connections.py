@@ -161,6 +161,7 @@ def test_the_ipv6_wildcard_takes_ipv4_too(monkeypatch):
         assert listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY) == 0
 
 
+@pytest.mark.slow
 async def test_a_flood_of_connections_is_refused_and_leaves_descriptors_for_the_runtime(tmp_path):
     def few_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
@@ -241,6 +242,7 @@ async def test_streams_whose_later_items_pile_up_are_cut_once_they_pass_the_budg
         await until(some_are_cut)
 
 
+@pytest.mark.slow
 async def test_a_reader_that_makes_progress_is_not_stalled_and_an_idle_connection_closes_when_told(tmp_path):
     def read_slowly(port):
         with socket.socket() as sock:

@@ -201,7 +201,7 @@ async def post(http):
 @given(damaged(values.map(msgpack.packb)) | st.binary())
 def test_msgpack_is_refused_or_decodes_to_what_can_be_sent_back(body):
     try:
-        value = Decoder(100, 1 << 20).decode(body, formats.MSGPACK)
+        value = Decoder(100, 1 << 20, 1 << 20).decode(body, formats.MSGPACK)
     except Problem as problem:
         assert problem.status == 400
     else:

@@ -231,11 +231,11 @@ async def test_the_number_of_containers_is_limited(http, count, expected):
 
 @pytest.mark.parametrize(("levels", "expected"), [(100, 200), (101, 400), (5000, 400)])
 async def test_nesting_is_limited_in_a_large_body_too(http, levels, expected):
-    bodies = {
-        formats.JSON: b"[" * levels + b"0," * 200_000 + b"0" + b"]" * levels,
-        formats.MSGPACK: b"\x91" * (levels - 1) + msgpack.packb([0] * 200_000),
-    }
-    for media_type, body in bodies.items():
+    for media_type, body in (
+        (formats.JSON, b"[" * levels + b"0," * 200_000 + b"0" + b"]" * levels),
+        (formats.JSON, b"[" * levels + b"]" * (levels - 1) + b",0" * 200_000 + b"]"),
+        (formats.MSGPACK, b"\x91" * (levels - 1) + msgpack.packb([0] * 200_000)),
+    ):
         async with http.post("/graphs/echo", data=body, headers={"content-type": media_type}) as response:
             text = await response.read()
         assert (response.status, b"the limit is 100 levels" in text) == (expected, expected == 400)

@@ -168,6 +168,7 @@ async def test_a_slow_producer_is_no_stall(http, journal):
     await journal.sees("closed")
 
 
+@pytest.mark.slow
 async def test_the_command_limits_headers_and_connections_that_stall(tmp_path, journal):
     def head(size):
         return b"GET /healthz HTTP/1.1\r\nhost: test\r\npadding: " + b"x" * size
@@ -207,6 +208,7 @@ async def test_the_command_limits_headers_and_connections_that_stall(tmp_path, j
             await until(lambda: [each.status for each in server.net_connections("tcp")] == ["LISTEN"])
 
 
+@pytest.mark.slow
 async def test_a_flood_is_refused_under_a_memory_cap_far_below_its_size(tmp_path, journal):
     """Some 5 GB, once inflated, meet a server that may grow by 256 MB."""
     flags = (f"--max-body-bytes={8 * MB}", f"--max-queued-bytes={32 * MB}", "--launcher=local")

@@ -13,7 +13,6 @@ from aiodag.client import Client
 from tests.service.serving import (
     connection,
     post_head,
-    read_reply,
     serve_command,
     session_with,
     stats,
@@ -79,11 +78,11 @@ async def test_ctrl_c_waits_for_a_body_that_is_arriving_and_a_reply_that_is_bein
         os.killpg(child.pid, signal.SIGINT)
         await status_becomes(lambda: http.get("/readyz"), 503)
         writer.write(body[5:])
-        await until(lambda: journal.entries.count("stopped") == 3)
+        head = await reader.readuntil(b"\r\n\r\n")
         assert await status(http.get("/healthz")) == 200
-        got, result = await read_reply(reader)
-        assert (got, len(result)) == (200, 30_000_000)
+        assert (head[:12], await reader.readexactly(30_000_002)) == (b"HTTP/1.1 200", b'"%b"' % (b"x" * 30_000_000))
         assert await exit_status(child) == 0
+        assert journal.entries.count("stopped") == 3
 
 
 @pytest.mark.slow
