@@ -27,7 +27,7 @@ _ITEMS_AT_ONCE = 512
 _BASE64_PIECE = 1 << 20
 
 Validator = Callable[..., Any]
-"""Converts a decoded value or raises ValidationError. With `by_name`, a model's fields may also go by their own names."""
+"""Converts a decoded value or raises ValidationError. With `by_name`, fields need not go by their aliases."""
 
 
 def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
