@@ -21,7 +21,7 @@ serve: setup
 	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n 4 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 5 --dist loadgroup $(ARGS)
 
 test-quick: setup
 	$(BIN)/python -m pytest -n 3 --dist loadfile --quick $(ARGS)

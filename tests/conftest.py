@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import aiodag
 from benchmarks.private_ray import private_ray
 from tests.kit import Kit
-from tests.support import Journal
+from tests.support import ROOT, Journal
 
 pytest_plugins = ["tests.selection"]
 
@@ -22,6 +23,10 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
 # Idle OpenMP threads spin, which on busy cores makes a model five times slower.
 os.environ["GOMP_SPINCOUNT"] = "0"
+# Local actors get this process's path, and other programs its environment.
+sys.path.append(STARTUP := str(ROOT / "tests/startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+gc.set_threshold(100_000)
 # A shell's background job ignores Ctrl-C, and so would the programs that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -64,8 +69,21 @@ async def kits(launcher):
     a, b, c = (Kit.options(name=name).bind() for name in "abc")
     with aiodag.InputNode() as inp:
         ring = a.echo.bind(c.echo.bind(b.echo.bind(a.echo.bind(inp))))
-    async with aiodag.compile(ring, launcher=launcher):
+    # Later actors are forked from the same process as these, and nearly all import a test's file.
+    with mock.patch.dict(os.environ, TESTS_PRELOAD="numpy psutil pytest"):
+        dag = await aiodag.compile(ring, launcher=launcher)
+    async with dag:
         yield a, b, c
+
+
+@pytest.fixture
+def preload(monkeypatch):
+    """Has the process that forks local actors import these modules, so that several actors pay for them once."""
+
+    def preload(*modules):
+        monkeypatch.setenv("TESTS_PRELOAD", " ".join(modules))
+
+    return preload
 
 
 @pytest.fixture
@@ -73,27 +91,35 @@ def journal(tmp_path):
     return Journal(tmp_path / "journal")
 
 
+def _children(pid):
+    """psutil would read every process on the machine, twice for each test."""
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += listing.read_text().split()
+    return found
+
+
+def _processes(parent, is_own=True):
+    for pid in _children(parent):
+        with contextlib.suppress(OSError):
+            command = Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
+            if "RayHost" in command or "aiodag.launchers" in command or (is_own and "/ray/" not in command):
+                yield pid, command
+            yield from _processes(pid, is_own=False)
+
+
 def _resources(with_segments):
-    me = psutil.Process()
     found = {task for task in asyncio.all_tasks() if task is not asyncio.current_task()}
     found |= {each for each in threading.enumerate() if each.name.startswith("aiodag ")}
-    for child in me.children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            command = " ".join(child.cmdline())
-            if (
-                "RayHost" in command
-                or "aiodag.launchers" in command
-                or (child.ppid() == me.pid and "/ray/" not in command)
-            ):
-                found.add((child.pid, command))
+    found |= set(_processes(os.getpid()))
     # Ray opens and closes TCP connections and pipes of its own at any time.
     with_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    unix = {each.fd for each in me.net_connections("unix")}
+    unix = {each.fd for each in psutil.Process().net_connections("unix")} if with_ray else ()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(FileNotFoundError):
             target = os.readlink(f"/proc/self/fd/{descriptor}")
-            is_socket = descriptor in unix or (target.startswith("socket:") and not with_ray)
-            if is_socket or "memfd:aiodag" in target:
+            if descriptor in unix or (target.startswith("socket:") and not with_ray) or "memfd:aiodag" in target:
                 found.add((descriptor, target))
     if with_segments:
         found |= {line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:aiodag" in line}

@@ -9,7 +9,7 @@ SLOW_IMPORT = re.compile(
     r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
 )
 """A file that needs a browser, Ray or a model is slow even to import, so it is told by its text."""
-PARTS = {"service": "service", "project": "programs", "loadtest": "programs"}
+PARTS = {"service": "service", "project": "programs", "loadtest": "tensors", "tensors": "tensors"}
 
 
 def pytest_addoption(parser):
@@ -48,7 +48,7 @@ def _is_wanted(item, config):
 
 
 def _part(item):
-    """Four parts run side by side, as each often waits. Each keeps its order, in which tests share their actors.
+    """Five parts run side by side, as each often waits. Each keeps its order, in which tests share their actors.
 
     Only one part connects to Ray, so that in the others `launcher="auto"` is the local launcher.
     """

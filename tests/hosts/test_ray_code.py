@@ -7,7 +7,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 import aiodag
 from aiodag.launchers.ray import attached
@@ -38,6 +37,8 @@ class Plain:
         return self.notes
 
     def fill(self, value):
+        import torch  # Here, because every actor of this class imports this file.
+
         return torch.full((4,), float(value))
 
     def listed(self, tensor):
@@ -143,7 +144,7 @@ async def test_unread_calls_run_in_order_and_the_actor_answers_throughout(handle
         late = b.add.bind(inp)
         a.note.bind(late)
         graph = a.note.bind(inp)
-    assert "Plain.note#2" in str(aiodag.plan(graph))
+    assert ".note#2" in str(aiodag.plan(graph))
     async with aiodag.compile(graph) as dag:
         assert await asyncio.gather(dag.execute(10), dag.execute(20)) == [10, 20]
         assert [await a.read.remote()] == await dag.call(aiodag.attach(a).read) == [[11, 10, 21, 20]]

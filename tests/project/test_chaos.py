@@ -4,7 +4,8 @@ import sys
 from tests.support import ROOT
 
 
-def test_ten_seconds_of_chaos_give_no_wrong_answer_and_no_hang():
+def test_ten_seconds_of_chaos_give_no_wrong_answer_and_no_hang(preload):
+    preload("torch")
     command = [sys.executable, "-m", "chaos", "--seconds=10"]
     done = subprocess.run(command, cwd=ROOT / "loadtest", capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

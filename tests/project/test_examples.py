@@ -17,6 +17,11 @@ from tests.service.serving import serve_command
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHARED_IMPORTS = {
+    "pipeline_training.py": ["torch"],
+    "sharded_training.py": ["torch"],
+    "fan_out.py": ["transformers.pipelines"],
+}
 
 
 def run_python(*arguments, **options):
@@ -41,7 +46,8 @@ def programs(page):
         ("fan_out.py", ["{'sentiment': 'positive', 'topic': 'food'}", "{'sentiment': 'negative', 'topic': 'billing'}"]),
     ],
 )
-def test_an_example_prints_the_right_answer(example, printed):
+def test_an_example_prints_the_right_answer(example, printed, preload):
+    preload(*SHARED_IMPORTS.get(example, ()))
     assert run_python(ROOT / "examples" / example) == printed
 
 
@@ -49,12 +55,14 @@ def test_an_example_prints_the_right_answer(example, printed):
     ("code", "printed"),
     [pytest.param(*each, id=page.name) for page in PAGES for each in programs(page) if "Client(" not in each[0]],
 )
-def test_code_in_the_docs_prints_what_it_says(code, printed, tmp_path):
+def test_code_in_the_docs_prints_what_it_says(code, printed, tmp_path, preload):
+    preload(*re.findall(r"^import (torch)$", code, re.MULTILINE))
     (tmp_path / "app.py").write_text(code)
     assert run_python(tmp_path / "app.py") == printed
 
 
-async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_path):
+async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_path, preload):
+    preload("torch")
     example, x = ROOT / "examples/tensor_parallel.py", torch.randn(3, 4)
     with serve_command(f"{example}:model", log=tmp_path / "log") as (_, url):
         async with Client(url) as client:

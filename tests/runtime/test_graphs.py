@@ -5,7 +5,6 @@ import collections
 
 import numpy
 import pytest
-import torch
 
 import aiodag
 from tests.support import Journal
@@ -222,6 +221,8 @@ async def test_a_changed_constant_does_not_reach_the_next_request(kits, compiled
 @pytest.mark.every_launcher
 async def test_tensors_and_arrays_keep_dtype_and_shape(kits, compiled):
     a, b, _ = kits
+    import torch  # Here, because actors import this file.
+
     grid = torch.arange(60_000.0).reshape(200, 300)
     tensors = [grid, grid.T, grid[3, 4], grid[:0], grid.bfloat16(), grid > 5, grid[:2].clone().requires_grad_()]
     arrays = [grid.numpy().T, grid.numpy()[::2], numpy.array(["a", "bc"]), numpy.frombuffer(bytes(1 << 17), "u1")]

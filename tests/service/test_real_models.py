@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 
 import numpy
@@ -50,7 +51,8 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(log):
-    with serve_command(f"--model={CHAT}", "--stages=2", "--dtype=float32", log=log) as (_, url):
+    environment = os.environ | {"TESTS_PRELOAD": "transformers.models.llama.modeling_llama"}
+    with serve_command(f"--model={CHAT}", "--stages=2", "--dtype=float32", log=log, env=environment) as (_, url):
         yield url
 
 

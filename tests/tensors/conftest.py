@@ -1,8 +1,16 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 
 import aiodag
 from tests.kit import Kit
+
+
+@pytest.fixture(autouse=True)
+def torch_is_loaded_once(preload):
+    preload("torch")
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +20,8 @@ async def team(launcher):
     with aiodag.InputNode() as inp:
         sums = aiodag.collective.allreduce.bind([each.echo.bind(inp) for each in actors])
         graph = aiodag.MultiOutputNode([each.gather.bind(*sums) for each in actors])
-    async with aiodag.compile(graph, launcher=launcher) as dag:
+    with mock.patch.dict(os.environ, TESTS_PRELOAD="torch"):
+        dag = await aiodag.compile(graph, launcher=launcher)
+    async with dag:
         await dag.execute(torch.ones(1))
         yield actors
