@@ -174,14 +174,15 @@ class ReceivingArena:
     def view(self, index: int, start: int, sizes: list[int]) -> list[Any]:
         if (memory := self._segments[index]) is None:
             return [Unmapped(sum(sizes))]
-        shared_values.add(region := (memory, start, sum(map(aligned, sizes))))
+        region = (memory, start, sum(map(aligned, sizes)))
+        shared_values[region] = []
         size = _slab_size(sizes)
         return split(lease(memory, start, size, functools.partial(self._release, region, index, size)), sizes)
 
     def _release(self, region: Region, index: int, size: int) -> None:
         if os.getpid() != self._owner:
             return  # A forked child's copy died; the parent still uses the slab.
-        shared_values.discard(region)
+        del shared_values[region]
         memory, start, _ = region
         if self._closed:
             memory.madvise(mmap.MADV_REMOVE, start, size)

@@ -26,7 +26,8 @@ def reduce_exception(error: Any) -> Any:
 
 def rebuild_exception(kind: type, arguments: tuple[Any, ...]) -> Any:
     """The built-in base still gets the arguments, from which it fills fields such as `errno`."""
-    base: Any = next(each for each in kind.__mro__ if _is_builtin(each, "__init__") and _is_builtin(each, "__new__"))
+    bases = (each for each in kind.__mro__ if issubclass(each, BaseException))
+    base: Any = next(each for each in bases if _is_builtin(each, "__init__") and _is_builtin(each, "__new__"))
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)
     return error

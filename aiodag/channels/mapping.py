@@ -20,6 +20,7 @@ def _libc() -> Any:
     libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
     libc.mremap.argtypes = [address, size, size, number, address]
     libc.munmap.argtypes = [address, size]
+    libc.memcmp.argtypes = [address, address, size]
     libc.mmap.restype = libc.mremap.restype = address
     return libc
 
@@ -43,17 +44,26 @@ def map_shared(descriptor: int) -> mmap.mmap:
 
 
 class PrivateCopy:
-    """What some pages of a mapping hold now. Either `replace_original` or `discard` must follow."""
+    """Of some pages of a mapping. Forked children share its memory until one of them writes to it."""
+
+    _copy = 0
 
     def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
         self._memory = memory  # It must stay mapped, whatever other threads do.
         self._original, self._size = _address_of(memory) + start, size
         self._copy = _checked(_libc().mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
+        self._unmap = _libc().munmap
         ctypes.memmove(self._copy, self._original, size)
+
+    def refresh(self) -> None:
+        if _libc().memcmp(self._copy, self._original, self._size):
+            ctypes.memmove(self._copy, self._original, self._size)
 
     def replace_original(self) -> None:
         """Whatever points to the original pages finds the copy there from now on."""
         _checked(_libc().mremap(self._copy, self._size, self._size, _MREMAP_MAYMOVE_FIXED, self._original))
+        self._copy = 0
 
-    def discard(self) -> None:
-        _libc().munmap(self._copy, self._size)
+    def __del__(self) -> None:
+        if self._copy:
+            self._unmap(self._copy, self._size)

@@ -77,10 +77,8 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def rebuild_carried(carried: Any, name: str, shape: tuple[int, ...]) -> Any:
-    """`carried` is a tensor of the bytes or, in a snapshot, the copy itself."""
-    dtype = getattr(sys.modules["torch"], name)
-    return carried if (carried.dtype, carried.shape) == (dtype, shape) else carried.view(dtype).view(shape)
+def rebuild_carried(tensor_bytes: Any, name: str, shape: tuple[int, ...]) -> Any:
+    return tensor_bytes.view(getattr(sys.modules["torch"], name)).view(shape)
 
 
 def rebuild_tensor(data: Any, name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:

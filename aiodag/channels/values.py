@@ -38,7 +38,7 @@ class Large:
     def parts(self) -> list[Any]:
         """A private copy, in the form that `unpack` takes."""
         # A buffer that is not a view of bytes is a carried tensor.
-        copies = [bytearray(each) if isinstance(each, memoryview) else each.clone() for each in self.buffers]
+        copies = [bytearray(each) if isinstance(each, memoryview) else each.detach().clone() for each in self.buffers]
         return [b"".join(self.chunks), *copies]
 
     def shrunk(self) -> Packed:

@@ -64,7 +64,8 @@ def _labelled(table: Any) -> Any:
 def _by_label(labels: Any, values: list[Any]) -> dict[Any, Any]:
     if labels.nlevels > 1 or not labels.is_unique:
         raise TypeError("a pandas value with repeated or nested labels cannot be sent over HTTP: use reset_index()")
-    return dict(zip(labels.tolist(), values, strict=True))
+    keys = [str(each).lower() if isinstance(each, bool) else each for each in labels.tolist()]
+    return dict(zip(keys, values, strict=True))
 
 
 def _listed(array: Any) -> Any:

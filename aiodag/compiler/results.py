@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,15 +30,23 @@ def _returned_by(node: CallNode) -> Any:
     method = node._source.method
     if isinstance(method, ChoiceMethod):
         options = [annotation_of(each) if isinstance(each, CallNode) else type(each) for each in node._source.args]
-        return Any if Any in options else typing.Union[tuple(options)]  # noqa: UP007
+        return _either(options)
     annotation = method.annotation(method.signature.return_annotation)
     return item_annotation(annotation) if method.kind.yields else annotation
+
+
+def _either(options: list[Any]) -> Any:
+    return Any if Any in options else typing.Union[tuple(options)]  # noqa: UP007
 
 
 def _part(annotation: Any, key: Any) -> Any:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if not isinstance(key, int | str):
         return Any
+    if origin is typing.Annotated:
+        return _part(arguments[0], key)
+    if origin in (typing.Union, types.UnionType):
+        return _either([_part(each, key) for each in arguments if each is not type(None)])
     if origin is tuple and arguments[1:] != (...,):
         return arguments[key] if isinstance(key, int) and -len(arguments) <= key < len(arguments) else Any
     if isinstance(origin, type) and arguments and issubclass(origin, Mapping | Sequence):

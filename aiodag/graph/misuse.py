@@ -64,7 +64,7 @@ class Placeholder:
         return format(repr(self), specification)
 
     def __eq__(self, other: object) -> bool:
-        if self is not other and open_block.get() is not None and not self._may_compare(other):
+        if self is not other and other is not None and open_block.get() is not None and not self._may_compare(other):
             raise NotAValueError("compared")
         return self is other
 

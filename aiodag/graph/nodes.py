@@ -152,6 +152,9 @@ class MultiOutputNode:
             raise GraphError(f"MultiOutputNode takes a list or a dict of nodes, not {type(outputs).__name__}")
         self.outputs = _snapshot(dict(outputs) if isinstance(outputs, dict) else list(outputs))
 
+    def __repr__(self) -> str:
+        return f"MultiOutputNode({self.outputs!r})"
+
 
 class State:
     """Stands for an object that lives on an actor for one sequence, or outside one for one request."""

@@ -73,8 +73,9 @@ def _package(name: str, folder: Path) -> Iterator[tuple[str, Path]]:
 class Shipped(importlib.abc.MetaPathFinder):
     """A file that this host has, with the same text, is used instead, so that data beside it can be found."""
 
-    def __init__(self, sources: dict[str, Source]) -> None:
+    def __init__(self, sources: dict[str, Source], on_callers_disk: bool = False) -> None:
         self.sources = sources
+        self._on_callers_disk = on_callers_disk
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -83,6 +84,8 @@ class Shipped(importlib.abc.MetaPathFinder):
             return None
         others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
         own = next(filter(None, others), None)
+        if own and self._on_callers_disk and not _is_same_path(own.origin, source.file):
+            return own  # Another module of that name, which the actor has put on its path.
         with contextlib.suppress(OSError):
             if own and (Path(own.origin).read_bytes() if own.origin else b"") == source.text:
                 return own
@@ -93,6 +96,10 @@ class Shipped(importlib.abc.MetaPathFinder):
             loader=_Loader(name, source),
             submodule_search_locations=(own and own.submodule_search_locations) or folders,
         )
+
+
+def _is_same_path(origin: str | None, file: str) -> bool:
+    return origin is not None and os.path.realpath(origin) == os.path.realpath(file)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

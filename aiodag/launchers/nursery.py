@@ -86,7 +86,7 @@ def become_actor(descriptors: dict[str, int]) -> None:
     with contextlib.suppress(OSError):  # A newer release may have replaced it.
         os.chdir(environment.folder)
     sys.path[:] = environment.import_path
-    sys.meta_path.insert(0, Shipped(environment.sources))
+    sys.meta_path.insert(0, Shipped(environment.sources, on_callers_disk=True))
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as shown_by_top:
         shown_by_top.write(settings["name"])
     run_worker(socket.socket(fileno=descriptors["link"]), **settings)

@@ -17,9 +17,10 @@ from collections.abc import Callable, Mapping, Sized
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from aiodag.channels.values import Packer, Payload, unpack
+from aiodag.channels.values import is_immutable
 from aiodag.errors import NodeError
 from aiodag.worker.runs import Run
+from aiodag.worker.snapshots import Snapshot
 from aiodag.worker.steps import Step
 from aiodag.worker.tags import named_after, report_span
 
@@ -33,6 +34,10 @@ class Entry:
     arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     cost: float | None = None
     may_wait = True
+    snapshots: dict[int, Snapshot] | None = None
+    """Of its mutable arguments, by id, from before its batch. None if it cannot be tried again."""
+    failure: BaseException | None = None
+    """What its batch raised, until its arguments have been restored."""
     on_cancel: Callable[[], None] | None = None
 
     def __init__(self, run: Run, step: Step, future: asyncio.Future[Any] | None = None) -> None:
@@ -45,17 +50,24 @@ class Entry:
     def is_wanted(self) -> bool:
         return not (self.run.aborted or (self.future is not None and self.future.done()))
 
-    def exposed(self) -> tuple[Any, dict[int, Any]]:
-        """What the method can change: its arguments, and the same objects in the slots that later calls read.
+    def mutable_arguments(self) -> list[Any]:
+        assert self.arguments is not None
+        args, kwargs = self.arguments
+        return [each for each in (*args, *kwargs.values()) if not is_immutable(each)]
 
-        Later calls overlap an `async def`, and must not get to write to the copies that it is tried with.
-        """
-        values, call = self.run.values, self.step.call
-        return self.arguments, {} if call.kind.is_async else {slot: values[slot] for slot in call.slots & values.keys()}
-
-    def restore(self, arguments: Any, values: dict[int, Any]) -> None:
-        self.arguments = arguments
-        self.run.values.update({slot: value for slot, value in values.items() if slot in self.run.values})
+    def restore(self, in_place: bool) -> None:
+        """After its batch has raised. If its arguments cannot be had as they were, it fails as the batch did."""
+        assert self.arguments is not None
+        snapshots, failure, (args, kwargs) = self.snapshots, self.failure, self.arguments
+        self.snapshots = self.failure = None
+        with contextlib.suppress(Exception):
+            if snapshots is not None:
+                by_id = {key: each.restored(in_place) for key, each in snapshots.items()}
+                args = tuple(by_id.get(id(each), each) for each in args)
+                self.arguments = args, {name: by_id.get(id(each), each) for name, each in kwargs.items()}
+                return
+        self.step.calls += 1
+        self.settle(failure)
 
     def cancel(self) -> None:
         if self.on_cancel is not None:
@@ -94,7 +106,6 @@ class Batcher:
         self._options = step.call.batching
         self._waiting: deque[Entry] = deque()
         self._is_due = False
-        self._packer = Packer(is_carried=lambda _: True)  # So that tensors are copied on their own device.
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, entry: Entry) -> None:
@@ -116,13 +127,13 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
-                    snapshot = self._snapshot(attempt)
+                    self._take_snapshots(attempt)
                     started = self._note_start(attempt)
                     try:
                         with named_after([entry.run for entry in attempt]):
                             outcomes = self._outcomes(attempt, self._invoke(attempt))
                     except BaseException as error:
-                        outcomes = self._blame(attempt, error, snapshot, attempts)
+                        outcomes = self._blame(attempt, error, attempts)
                     self._settle(attempt, outcomes, started)
         finally:
             self._end(batch)
@@ -143,13 +154,13 @@ class Batcher:
             attempts = deque([batch])
             while attempts:
                 if attempt := self._still_wanted(attempts.popleft()):
-                    snapshot = self._snapshot(attempt)
+                    self._take_snapshots(attempt)
                     started = self._note_start(attempt)
                     try:
                         with named_after([entry.run for entry in attempt]):
                             outcomes = self._outcomes(attempt, await self._invoke(attempt))
                     except BaseException as error:
-                        outcomes = self._blame(attempt, error, snapshot, attempts)
+                        outcomes = self._blame(attempt, error, attempts)
                     self._settle(attempt, outcomes, started)
                     attempt = []
         finally:
@@ -237,6 +248,9 @@ class Batcher:
 
     def _still_wanted(self, attempt: list[Entry]) -> list[Entry]:
         self._scheduler.hub.flush()
+        if attempt and attempt[0].failure is not None:
+            # Other calls overlap an `async def`. What they have written is theirs, so a changed argument is copied.
+            attempt[0].restore(in_place=False)
         return [entry for entry in attempt if entry.is_wanted]
 
     def _note_start(self, attempt: list[Entry]) -> float:
@@ -260,27 +274,27 @@ class Batcher:
             NodeError(f"{self._name} must give a list of {len(attempt)} results for its batch, but gave {found}")
         ] * len(attempt)
 
-    def _snapshot(self, attempt: list[Entry]) -> Payload | None:
-        """The arguments, before the method can change them. None if the entries cannot be tried again."""
+    def _take_snapshots(self, attempt: list[Entry]) -> None:
         if len(attempt) == 1 or any(entry.step.call.states for entry in attempt):
-            return None
-        try:
-            return self._packer.snapshot([entry.exposed() for entry in attempt])
-        except Exception:  # Only a value that came by reference can fail to pickle.
-            return None
+            return
+        taken: dict[int, Snapshot] = {}
+        for entry in attempt:
+            with contextlib.suppress(Exception):
+                own = {id(each): taken.get(id(each)) or Snapshot(each) for each in entry.mutable_arguments()}
+                taken |= own
+                entry.snapshots = own
 
-    def _blame(
-        self, attempt: list[Entry], error: BaseException, snapshot: Payload | None, attempts: deque[list[Entry]]
-    ) -> list[Any]:
+    def _blame(self, attempt: list[Entry], error: BaseException, attempts: deque[list[Entry]]) -> list[Any]:
         """The outcomes if the method raised; none if the entries are to be tried one by one."""
-        originals = None
-        with contextlib.suppress(Exception):
-            originals = snapshot and unpack(snapshot)
-        if not originals:
+        if len(attempt) == 1 or all(entry.snapshots is None for entry in attempt):
             return [error] * len(attempt)
-        for entry, original in zip(attempt, originals, strict=True):
-            entry.restore(*original)
+        for entry in attempt:
+            entry.failure = error
             attempts.append([entry])
+        if not self._is_async:
+            # All now, so that calls which share an argument see each other's writes, as they would unbatched.
+            for entry in attempt:
+                entry.restore(in_place=True)
         self._scheduler.look_for_cancellations(perf_counter())
         return []
 

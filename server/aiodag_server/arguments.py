@@ -34,6 +34,8 @@ class Arguments:
         validators = {each.name: _validator(each, decoder) for each in inputs}
         self._validators = {name: validate for name, validate in validators.items() if validate}
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
+        self._takes_lists = any(map(_holds_list, self.schemas.values()))
+        """Whether an array that is sent in binary may have to be taken apart."""
         required = [each for each in inputs if each.required]
         takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
         self.raw_input = required[0] if takes_bytes else None
@@ -58,7 +60,7 @@ class Arguments:
         """For a large body. A file, or a few tensors in binary, only has to be copied."""
         media_type = formats.body_format(exchange.content_type)
         if media_type == formats.MSGPACK:
-            return large_msgpack.holds_many_values(body)
+            return self._takes_lists or large_msgpack.holds_many_values(body)
         return media_type == formats.JSON
 
     def parse(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
@@ -120,7 +122,7 @@ class Arguments:
         except UnicodeDecodeError as error:
             raise Problem(400, f"the query's text is not UTF-8: {error}") from None
         for keyword, texts in fields.items():
-            schema = self.schemas.get(keyword, {})
+            schema = self.schemas.get(keyword if keyword in self._keywords else self._aliases.get(keyword, ""), {})
             if len(texts) > 1 or (_admits(schema, "type", "array") and not _admits(schema, "type", "string")):
                 yield keyword, texts
             else:
@@ -173,6 +175,13 @@ def _input_schema(graph_input: Any) -> dict[str, Any]:
         with contextlib.suppress(TypeError):  # JSON cannot show it.
             schema["default"] = msgspec.json.decode(formats.encode_json(graph_input.default))
     return schema
+
+
+def _holds_list(schema: Any) -> bool:
+    if isinstance(schema, dict) and schema.get("type") == "array":
+        return schema.get("format") != "tensor"
+    inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+    return any(map(_holds_list, inner))
 
 
 def _admits(schema: dict[str, Any], key: str, value: str) -> bool:

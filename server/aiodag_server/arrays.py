@@ -12,7 +12,7 @@ _NOT_NUMBERS = "expected nested lists of numbers, of equal lengths"
 
 def to_array(element_type: Any, value: Any) -> Any:
     try:
-        array = numpy.asarray(value) if hasattr(value, "dtype") else _from_lists(value)
+        array = numpy.asarray(value) if hasattr(value, "dtype") else _from_lists(value, element_type)
         return array if element_type is None else _converted(array, numpy.dtype(element_type))
     except (TypeError, OverflowError, RuntimeError) as error:
         raise ValueError(str(error)) from None
@@ -50,7 +50,7 @@ def _infinities(array: Any) -> int:
     return int(numpy.count_nonzero(numpy.isinf(array)))
 
 
-def _from_lists(value: Any) -> Any:
+def _from_lists(value: Any, element_type: Any) -> Any:
     """Checked before numpy sees it, which pads every string in a list to the longest, and unrolls arrays in it."""
     shape: list[int] = []
     level = [value]
@@ -62,6 +62,8 @@ def _from_lists(value: Any) -> Any:
     if not kinds <= {bool, int, float}:
         raise ValueError(_NOT_NUMBERS)
     dtypes = ["float64"] if float in kinds or not kinds else ["int64", "uint64"] if int in kinds else ["bool"]
+    if element_type is not None and numpy.dtype(element_type).kind in "fc":
+        dtypes.append("float64")
     for dtype in dtypes:
         try:
             return _filled(level, dtype).reshape(shape)

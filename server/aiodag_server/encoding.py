@@ -71,8 +71,8 @@ def _fields(record: Any) -> dict[str, Any]:
 
 def size_of(value: Any, samples: int = 1024) -> int:
     """In bytes, roughly: a long container is judged by its first entries."""
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return size + 100
+    if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
+        return 100 + math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8)
     if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
         parts = vars(value).values()
     if not (parts and samples):

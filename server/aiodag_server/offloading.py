@@ -21,11 +21,13 @@ Result = TypeVar("Result")
 
 _STEP_SECONDS = 0.004
 _LOOK_SECONDS = 0.1
+_NEVER = 1 << 30
+_MOST_PUT_OFF = 200
+"""Collections of the middle generation, after which a full one is no longer put off."""
 _threads = ThreadPoolExecutor(4, "offloading")
 """Few, because a decoded body can take many times its size. Further work waits its turn as bytes."""
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("aiodag_job", default=None)
-_running: set[_Job] = set()
 
 
 class _Abandoned(BaseException):
@@ -36,21 +38,12 @@ class _Job:
     def __init__(self) -> None:
         self.is_wanted = True
         self.pause_at = 0.0
-        self.collects: bool = gc.isenabled() or any(each.collects for each in _running.copy())
         self._loop = asyncio.get_running_loop()
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         _job.set(self)
-        _running.add(self)
-        # A collection cannot be split, and millions of new lists would set off long ones again and again.
-        gc.disable()
         self.pause_at = perf_counter() + _STEP_SECONDS
-        try:
-            return function(*args)
-        finally:
-            _running.discard(self)
-            if self.collects and not _running:
-                gc.enable()
+        return function(*args)
 
     def wait_for_the_loop(self) -> None:
         turned = threading.Event()
@@ -64,11 +57,26 @@ class _Job:
         self.pause_at = perf_counter() + _STEP_SECONDS
 
 
+@contextlib.contextmanager
+def _no_full_collection() -> Iterator[None]:
+    """A full collection cannot be split, and millions of new lists would set off long ones again and again."""
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER or gc.get_count()[2] > _MOST_PUT_OFF:
+        yield
+        return
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*gc.get_threshold()[:2], old)
+
+
 async def offload(function: Callable[..., Result], *args: Any) -> Result:
     """If this is cancelled, `function` stops at its next pause."""
     job = _Job()
     try:
-        return await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, job.run, function, *args))
+        with _no_full_collection():
+            return await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, job.run, function, *args))
     finally:
         job.is_wanted = False
 

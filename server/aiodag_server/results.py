@@ -7,11 +7,11 @@ reply then holds those fields and no others, under their serialization aliases.
 from __future__ import annotations
 
 import typing
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any, Self
 
 import pydantic
-from pydantic_core import SchemaSerializer
+from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 import aiodag
 from aiodag_server import encoding, schemas
@@ -21,22 +21,21 @@ _WITH_FIELDS = ("model", "dataclass", "typed-dict")
 
 
 class ResultModel:
-    def __init__(self, adapter: pydantic.TypeAdapter[Any], is_list: bool) -> None:
-        self._validate = adapter.validator.validate_python
-        self._serialize = SchemaSerializer(_serialized_always(adapter.core_schema), _use_prebuilt=False).to_python
+    def __init__(self, schema: Any, is_list: bool) -> None:
+        self._validate = SchemaValidator(schema).validate_python
+        self._serialize = SchemaSerializer(schemas.rewritten(schema, _always_serialized), _use_prebuilt=False).to_python
         self._is_list = is_list
 
     @classmethod
     def of(cls, annotation: Any) -> Self | None:
         """None if the annotation declares no fields."""
         try:
-            adapter = schemas.adapter(annotation)
-            if not any(map(_declares_fields, _parts(adapter.core_schema))):
-                return None
-            return cls(adapter, is_list=typing.get_origin(annotation) is list)
+            schema = schemas.adapter(annotation).core_schema
+            if any(map(_declares_fields, schemas.parts_of(schema))):
+                return cls(_only_fields(schema), is_list=typing.get_origin(annotation) is list)
         except pydantic.PydanticUserError as error:
             schemas.logger.warning("results of type %s are sent unchecked: %s", annotation, error.message)
-            return None
+        return None
 
     async def apply(self, result: Any) -> Any:
         return await offload(self._apply_in_steps, result) if encoding.is_heavy(result, 0) else self._apply(result)
@@ -75,25 +74,41 @@ class ModelledStream:
 Items = aiodag.Stream | ModelledStream
 
 
-def _parts(schema: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(schema, dict):
-        yield schema
-    for each in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
-        yield from _parts(each)
-
-
 def _declares_fields(schema: dict[str, Any]) -> bool:
     """The TypedDict that aiodag makes for a MultiOutputNode is no declaration of the user's."""
     return schema.get("type") in _WITH_FIELDS and not getattr(schema.get("cls"), "__module__", "").startswith("aiodag.")
 
 
-def _serialized_always(schema: Any) -> Any:
+def _only_fields(schema: Any) -> Any:
+    """The schema without the checks that lead to no fields, so that an array may still stand for a list of numbers."""
+    kind = schema["type"]
+    matters = (_declares_fields(each) or each["type"] == "definition-ref" for each in schemas.parts_of(schema))
+    if not any(matters):
+        is_customized = any("serialization" in each for each in schemas.parts_of(schema))
+        return schema if is_customized or "ref" in schema or kind == "default" else core_schema.any_schema()
+    if kind in ("list", "set", "frozenset", "generator"):
+        return core_schema.list_schema(_only_fields(schema["items_schema"]), ref=schema.get("ref"))
+    if kind == "tuple":
+        return schema | {"items_schema": list(map(_only_fields, schema["items_schema"]))}
+    if kind == "dict":
+        return schema | {"values_schema": _only_fields(schema["values_schema"])}
+    if kind == "typed-dict":
+        fields = {name: field | {"schema": _skippable(field["schema"])} for name, field in schema["fields"].items()}
+        return schema | {"fields": fields}
+    return schema | {"schema": _only_fields(schema["schema"])} if kind in ("nullable", "definitions") else schema
+
+
+def _skippable(schema: Any) -> Any:
+    if (schema := _only_fields(schema))["type"] in ("any", "default"):
+        return schema
+    unskipped = core_schema.nullable_schema(schema)
+    return core_schema.no_info_before_validator_function(
+        lambda value: None if value is aiodag.SKIP else value, unskipped
+    )
+
+
+def _always_serialized(schema: dict[str, Any], _: bool) -> dict[str, Any]:
     """Results are dumped as Python values, to keep bytes and tensors. Serializers that are for JSON must run too."""
-
-    def always(part: dict[str, Any]) -> dict[str, Any]:
-        serialization = part.get("serialization", {})
-        if when := {"json": "always", "json-unless-none": "unless-none"}.get(serialization.get("when_used")):
-            return part | {"serialization": serialization | {"when_used": when}}
-        return part
-
-    return schemas.rewritten(schema, lambda part, _: always(part))
+    serialization = schema.get("serialization", {})
+    when = {"json": "always", "json-unless-none": "unless-none"}.get(serialization.get("when_used"))
+    return schema | {"serialization": serialization | {"when_used": when}} if when else schema

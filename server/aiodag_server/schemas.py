@@ -7,7 +7,7 @@ import itertools
 import logging
 import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -15,6 +15,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import SchemaValidator, core_schema
 
+from aiodag.client import wire
 from aiodag_server import arrays
 from aiodag_server.offloading import is_offloaded, pause, slices
 
@@ -47,7 +48,8 @@ def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator |
         schema = adapter(annotation).core_schema
         # A model's own validator would be used for it otherwise, untaught.
         at_once = SchemaValidator(rewritten(schema, teach), _use_prebuilt=False)
-        pausing = rewritten(schema, lambda part, in_union: _pausing(teach(part, in_union), in_union))
+        is_strict = any(part.get("config", {}).get("strict") for part in parts_of(schema))
+        pausing = rewritten(schema, lambda part, in_union: _pausing(teach(part, in_union), in_union or is_strict))
         in_steps = SchemaValidator(pausing, _use_prebuilt=False)
     except pydantic.PydanticUserError as error:
         logger.warning("inputs of type %s are not checked: %s", annotation, error.message)
@@ -70,6 +72,16 @@ def rewritten(schema: Any, rewrite: Callable[[Any, bool], Any], in_union: bool =
     inside = in_union or "union" in kind or kind == "definitions"  # A definition may be referred to from anywhere.
     inner = {key: each if key in _NOT_SCHEMAS else rewritten(each, rewrite, inside) for key, each in schema.items()}
     return rewrite(inner, in_union)
+
+
+def parts_of(schema: Any) -> Iterator[Any]:
+    """A core schema, and every schema inside it."""
+    if isinstance(schema, dict):
+        if is_schema := isinstance(schema.get("type"), str):
+            yield schema
+        schema = [each for key, each in schema.items() if not (is_schema and key in _NOT_SCHEMAS)]
+    for each in schema if isinstance(schema, list | tuple) else ():
+        yield from parts_of(each)
 
 
 def _before(function: Callable[[Any], Any], schema: Any) -> Any:
@@ -101,9 +113,9 @@ def _few_fields(value: Any) -> Any:
     return value
 
 
-def _pausing(schema: Any, in_union: bool) -> Any:
+def _pausing(schema: Any, needs_exact_types: bool) -> Any:
     """Pydantic's core holds the GIL until it calls Python, so each container calls `pause`."""
-    if schema["type"] in _SEQUENCES and not (in_union or schema.get("strict")):
+    if schema["type"] in _SEQUENCES and not (needs_exact_types or schema.get("strict")):
         return _before(_with_pauses, schema)
     if schema["type"] == "dict":
         return schema | {"values_schema": _before(_paused, schema.get("values_schema") or core_schema.any_schema())}
@@ -118,8 +130,8 @@ def _paused(value: Any) -> Any:
 
 
 def _with_pauses(value: Any) -> Any:
-    """A long list becomes an iterator. Not in a union, which picks its choice by how exactly the types match."""
-    if type(value) is not list or len(value) <= _ITEMS_AT_ONCE:
+    """A long list becomes an iterator. A strict model would refuse that, and a union might pick another choice."""
+    if not (type(value) is list or wire.has_rows(value)) or len(value) <= _ITEMS_AT_ONCE:
         return _paused(value)
     return itertools.chain.from_iterable(slices(value, _ITEMS_AT_ONCE))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -65,24 +66,57 @@ async def test_the_items_before_a_bad_one_are_right():
     assert items == [4, 4, 4]
 
 
-async def test_arguments_that_cannot_be_copied_are_not_tried_again():
+async def test_a_lock_is_passed_again_but_a_call_whose_generator_may_be_used_up_fails():
+    def equip(box):
+        return box | {"tool": (each for each in "once") if box["values"].size == 1 else threading.Lock()}
+
     halver = Halver.bind()
     with aiodag.InputNode() as inp:
-        graph = halver.halve.bind(halver.apply.bind(lambda box: box | {"lock": threading.Lock()}, inp))
+        graph = halver.halve.bind(halver.apply.bind(equip, inp))
     async with aiodag.compile(graph, launcher="local") as dag:
-        assert await outcomes(dag, [box(False)] * 4) == [4] * 4
-        assert await outcomes(dag, [box(n == 2) for n in range(4)]) == [ValueError] * 4
+        assert await outcomes(dag, [box(False, 1)] * 4) == [4] * 4
+        assert await outcomes(dag, [box(False), box(True), box(False, 1), box(False)]) == [4, ValueError, ValueError, 4]
 
 
-async def test_a_later_call_that_overlaps_the_retries_cannot_write_to_their_arguments(journal):
+@pytest.mark.parametrize("checks_first", [True, False])
+async def test_writes_to_the_actors_own_objects_happen_once(checks_first):
+    @aiodag.actor
+    class Sessions:
+        def __init__(self):
+            self.sessions = {"list": [], "object": SimpleNamespace(words=[])}
+
+        def find(self, name):
+            return self.sessions[name]
+
+        @aiodag.batch(max_size=4, max_wait=60)
+        def add(self, sessions, words):
+            assert not (checks_first and "bad" in words)
+            for session, word in zip(sessions, words, strict=True):
+                assert word != "bad"
+                getattr(session, "words", session).append(word)
+            return words
+
+    sessions = Sessions.bind()
+    with aiodag.InputNode() as inp:
+        graph = sessions.add.bind(sessions.find.bind(inp[0]), inp[1])
+    async with aiodag.compile(graph, launcher="local") as dag:
+        sent = [("list", "a"), ("object", "b"), ("list", "c"), ("list", "bad")]
+        results = await asyncio.gather(*(dag.execute(*each) for each in sent), return_exceptions=True)
+        assert results[:3] == ["a", "b", "c"]
+        assert await dag.call(sessions.find, "list") == [["a", "c"]]
+        assert await dag.call(sessions.find, "object") == [SimpleNamespace(words=["b"])]
+
+
+async def test_a_retry_does_not_begin_with_what_a_later_call_has_written(journal):
     @aiodag.actor
     class Reader(Kit):
         @aiodag.batch(max_size=2, max_wait=60)
         async def read(self, lists):
             if len(lists) > 1:
                 raise MemoryError
+            at_the_start = [list(each) for each in lists]
             await until(lambda: len(journal.entries) == 2)
-            return lists
+            return at_the_start
 
     reader = Reader.bind()
     with aiodag.InputNode() as inp:

@@ -28,8 +28,13 @@ class Forker:
         self.go, self.means = FORK.Event(), FORK.Queue()
 
     def average_later(self, array):
-        FORK.Process(target=lambda: self.go.wait() and self.means.put(float(array.mean()))).start()
-        array[:] = -1
+        for _ in range(2):
+            FORK.Process(target=self._average, args=(array,)).start()
+            array += 10
+
+    def _average(self, array):
+        self.go.wait()
+        self.means.put(float(array.mean()))
 
     def collect(self, count):
         self.go.set()
@@ -51,7 +56,7 @@ async def test_a_forked_child_keeps_a_large_value_as_it_was_at_the_fork():
     async with aiodag.compile(graph, launcher="local") as dag:
         for value in range(4):
             await dag.execute(numpy.full(100_000, value))
-        assert await dag.call(forker.collect, 4) == [[0, 1, 2, 3]]
+        assert await dag.call(forker.collect, 8) == [[0, 1, 2, 3, 10, 11, 12, 13]]
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")

@@ -16,7 +16,11 @@ class UnknownVoice(aiodag.InvalidInputError):
         self.known = known
 
 
-class Rewording(KeyError):
+class Mixin:
+    pass
+
+
+class Rewording(Mixin, KeyError):
     def __init__(self, code):
         super().__init__(f"code {code:d}")
 

@@ -14,6 +14,7 @@ USES = {
     "width": lambda node: f"{node:>10}",
     "repr": lambda node: Kit.bind().echo.bind({"text": f"Context: {node!r}"}),
     "in a list": lambda node: Kit.bind().echo.bind(str([node])),
+    "outputs": lambda node: Kit.bind().echo.bind(f"{aiodag.MultiOutputNode([node])}"),
     "format": "Context: {}".format,
     "percent": lambda node: "Context: %s" % node,  # noqa: UP031
     "json": lambda node: json.dumps(node, default=str),
@@ -43,7 +44,7 @@ def test_a_node_cannot_be_used_as_its_value(use):
 def test_nodes_can_be_kept_in_collections_and_printed_afterwards():
     with aiodag.InputNode() as inp:
         nodes = [Kit.bind().echo.bind(inp), Kit.bind().count.bind(inp)]
-        assert nodes.index(nodes[1]) == 1
+        assert [None, *nodes].index(nodes[1]) == 2
         assert {nodes[0]: "first"}[nodes[0]] == "first"
         with pytest.raises(aiodag.GraphError, match="turned into text"):
             str(aiodag.whole(nodes[1]))

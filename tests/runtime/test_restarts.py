@@ -208,3 +208,16 @@ async def test_ray_options_that_are_ignored_are_named(launcher_name, caplog):
         graph = Kit.options(replicas=2, ray_options={"runtime_env": {}, "memory": 1}).bind().pid.bind()
     async with aiodag.compile(graph, launcher=launcher_name):
         assert caplog.text.count("ignores these ray_options of Kit: runtime_env, memory") == 1
+
+
+async def test_a_module_that_an_actor_puts_on_its_path_wins_over_one_beside_the_callers(tmp_path):
+    def load():
+        sys.path.insert(0, str(tmp_path))
+        return importlib.import_module("chaos").OWNER
+
+    (tmp_path / "chaos.py").write_text('OWNER = "the actor"')
+    importlib.import_module("chaos")
+    with aiodag.InputNode():
+        graph = Kit.bind().apply.bind(load)
+    async with aiodag.compile(graph, launcher="local") as dag:
+        assert await dag.execute() == "the actor"

@@ -87,6 +87,10 @@ class Record:
     values: list
 
 
+class Strict(pydantic.BaseModel, strict=True):
+    values: list[float]
+
+
 class Model(pydantic.BaseModel):
     values: list
 
@@ -132,6 +136,8 @@ async def test_a_run_of_wrong_items_makes_one_error(annotation, value):
         (pydantic.conlist(int, min_length=1999, max_length=2000), [1] * 2000),
         (list[Model], [{"values": [1] * 600}] * 600),
         (Sequence[int], [1] * 2000),
+        (Strict, {"values": [1.0] * 2000}),
+        (list[float], numpy.arange(2000.0)),
     ],
 )
 async def test_checking_in_steps_equals_checking_at_once(annotation, value):
@@ -140,7 +146,7 @@ async def test_checking_in_steps_equals_checking_at_once(annotation, value):
 
 
 async def test_work_that_is_cancelled_stops_and_gives_the_collector_back():
-    steps = []
+    steps, thresholds = [], gc.get_threshold()
 
     def endless():
         try:
@@ -153,7 +159,7 @@ async def test_work_that_is_cancelled_stops_and_gives_the_collector_back():
     task = asyncio.create_task(offloading.offload(endless))
     await until(lambda: steps)
     task.cancel()
-    await until(lambda: steps[-1] == "ended" and gc.isenabled())
+    await until(lambda: steps[-1] == "ended" and gc.get_threshold() == thresholds)
 
 
 @aiodag.actor

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import msgpack
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from prometheus_client import Counter
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+from typing_extensions import TypedDict
 from yarl import URL
 
 import aiodag
@@ -45,6 +46,11 @@ class SecretPoint(Point):
     password: str
 
 
+class Loose(TypedDict):
+    rows: list[list[float]]
+    user: Public
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
     top_k: int = Field(1, alias="topK")
@@ -69,6 +75,12 @@ class Typed:
 
     def named(self, kind: str) -> dict[str, Public]:
         return {"first": self.user(kind)}
+
+    def loose(self) -> Loose:
+        return {"rows": numpy.ones((1, 2)), "user": aiodag.SKIP, "password": "secret"}
+
+    def lazy(self, kind: str) -> tuple[Iterable[Public], int] | None:
+        return [self.user(kind)], 2.5
 
     def point(self) -> Point:
         return SecretPoint(1, "secret")
@@ -102,12 +114,17 @@ async def server():
         parts |= {"first": typed.named.bind(inp.kind)["first"], "all": aiodag.whole(typed.users.bind(inp.kind))}
         several = aiodag.MultiOutputNode(parts)
     with aiodag.InputNode() as inp:
+        lazy = typed.lazy.bind(inp.kind)
+        loose = aiodag.MultiOutputNode([typed.loose.bind(), lazy[0], lazy[1]])
+    with aiodag.InputNode() as inp:
         typed.limited.bind(inp.n)
         twice = typed.positive.bind(inp.n)
     names = {"user": "kind", "users": "kind", "limited": "n", "top_k": "options", "greet": "voice"}
     names |= {"floats": "values", "whole_numbers": "values"}
     graphs = {name: graph(getattr(typed, name), keyword) for name, keyword in names.items()}
-    async with serving(create_app(graphs | {"several": several, "twice": twice}, launcher="local")) as served:
+    async with serving(
+        create_app(graphs | {"several": several, "twice": twice, "loose": loose}, launcher="local")
+    ) as served:
         yield served
 
 
@@ -149,6 +166,10 @@ async def test_a_result_that_is_not_of_its_type_fails_and_a_skipped_one_is_null(
     assert await post(http, "user", kind="skip") == (200, None)
 
 
+async def test_only_what_leads_to_fields_is_checked(http):
+    assert await post(http, "loose", kind="subclass") == (200, [{"rows": [[1, 1]], "user": None}, [ANN], 2.5])
+
+
 async def test_a_model_with_aliases_arrives_whole_from_the_client(server):
     async with Client(server[1]) as client:
         assert await client.execute("top_k", options=Options(topK=7)) == 7
@@ -161,6 +182,7 @@ async def test_many_unknown_fields_make_one_error(http):
 
 async def test_a_number_that_does_not_fit_is_refused(http, client):
     assert await post(http, "floats", values=[0.5, 1e38]) == (200, [0.5, pytest.approx(1e38)])
+    assert await post(http, "floats", values=[2**70, 1]) == (200, [2.0**70, 1])
     assert "do not all fit float32" in (await post(http, "floats", values=[1e39]))[1]["detail"]
     with pytest.raises(aiodag.InvalidInputError, match="do not all fit float32"):
         await client.execute("floats", values=numpy.array([1e39]))
@@ -211,6 +233,7 @@ def test_pandas_values_keep_their_labels_or_are_refused():
     assert both_ways(pandas.DataFrame({"n": pandas.array([1, None], "Int64")})) == {"n": [1, None]}
     assert formats.encode_json(pandas.Series([1, 2, 3])[1:]) == b'{"1":2,"2":3}'
     assert both_ways(pandas.Series([1], pandas.to_datetime(["2026-01-02"]))) == {"2026-01-02T00:00:00": 1}
+    assert both_ways(pandas.Series([1, 2], [True, False])) == {"true": 1, "false": 2}
     repeated_columns = pandas.DataFrame([[1, 2]], columns=["a", "a"])
     for ambiguous in (pandas.Series([1, 2], ["a", "a"]), repeated_columns, pandas.Series({("a", "b"): 1})):
         with pytest.raises(TypeError, match="repeated or nested labels"):

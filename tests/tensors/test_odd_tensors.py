@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 
-from aiodag.channels.values import Packer, unpack
+from aiodag.channels.values import Packer
 from aiodag.client import wire
-from aiodag_server import formats, schemas
+from aiodag.worker.snapshots import Snapshot
+from aiodag_server import encoding, formats, schemas
 
 WAYS = {
     "link": lambda tensor: Packer().copy(tensor).tolist(),
@@ -59,6 +60,7 @@ def test_a_tensor_that_lacks_its_memory_is_an_error(way, make):
 @pytest.mark.parametrize("way", ["msgpack", "json"])
 def test_a_sparse_tensor_is_sent_dense_unless_it_is_damaged(way):
     assert WAYS[way](torch.eye(2).to_sparse()) == [[1, 0], [0, 1]]
+    assert encoding.size_of([torch.eye(2).to_sparse()]) < 1000
     with pytest.raises(RuntimeError, match="inconsistent with indices"):
         WAYS[way](torch.sparse_coo_tensor([[10**9]], [1.0], (2,), check_invariants=False))
 
@@ -70,7 +72,8 @@ def test_a_number_too_large_for_a_float32_tensor_is_refused():
 
 def test_a_snapshot_keeps_a_tensors_place_in_autograd():
     weights = torch.ones(2, requires_grad=True)
-    snapshot = Packer(lambda _: True).snapshot(doubled := weights * 2)
+    snapshot = Snapshot(doubled := weights * 2)
+    assert snapshot.restored(in_place=True) is doubled
     doubled.mul_(100)
-    unpack(snapshot).sum().backward()
+    snapshot.restored(in_place=True).sum().backward()
     assert weights.grad.tolist() == [2, 2]
