@@ -113,7 +113,7 @@ class Encoding:
             yield from _extension_pieces(*extension)
         elif _is_record(value):
             yield from self._entries(_fields(value))
-        elif hasattr(value, "model_dump"):
+        elif hasattr(value, "model_dump") or hasattr(value, "iloc"):  # Of pydantic, or of pandas.
             yield from self._pieces(wire.simplify(value))
         else:
             yield self.encode(value)
