@@ -20,8 +20,14 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 serve: setup
 	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
 
+# Each part is a run of its own, so that it imports only its own files. It prints its output as it ends.
+PARTS := ray service models programs library tensors
+
 test: setup
-	$(BIN)/python -m pytest -n 5 --dist loadgroup $(ARGS)
+	$(MAKE) --no-print-directory --keep-going --output-sync -j $(words $(PARTS)) $(PARTS:%=test-part-%)
+
+test-part-%: setup
+	$(BIN)/python -m pytest --part $* -o cache_dir=.pytest_cache/$* $(ARGS)
 
 test-quick: setup
 	$(BIN)/python -m pytest -n 3 --dist loadfile --quick $(ARGS)

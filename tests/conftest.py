@@ -21,6 +21,8 @@ pytest_plugins = ["tests.selection"]
 os.environ.pop("RAY_ADDRESS", None)
 # By default Ray's workers yield to every other process, and starve beside the other parts of the suite.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
+# Most workers that Ray starts ahead of need are never used, and each costs a second.
+os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
 # Idle OpenMP threads spin, which on busy cores makes a model five times slower.
 os.environ["GOMP_SPINCOUNT"] = "0"
 # Local actors get this process's path, and other programs its environment.

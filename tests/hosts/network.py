@@ -62,7 +62,7 @@ def start_node(stack, address):
     """Gives the process group that holds all of it."""
     command = [*add_host(stack, address), sys.executable, "-c", RAY_COMMAND, "start", "--block"]
     command += [f"--address={ray.get_runtime_context().gcs_address}", f"--node-ip-address={address}", "--num-cpus=2"]
-    command += ["--disable-usage-stats", "--object-store-memory=300000000"]
+    command += ["--disable-usage-stats", "--object-store-memory=300000000", "--include-log-monitor=false"]
     node = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True))
     stack.callback(os.killpg, node.pid, signal.SIGKILL)
     # One at a time, or they would pick the same names for their sockets in the folder that they share.

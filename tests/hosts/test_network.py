@@ -16,7 +16,9 @@ def test_cut_links_partitions_and_a_killed_node_between_real_addresses():
     trial += " && tc qdisc add dev v0 root tbf rate 1mbit burst 1600 latency 1s && nsenter --version"
     if subprocess.run([*PRIVATE, "sh", "-c", trial], capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here, or iproute2 is missing")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "loadtest")])}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT), str(ROOT / "loadtest")])
+    }
     command = [*PRIVATE, sys.executable, "-m", "tests.hosts.network", "500"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

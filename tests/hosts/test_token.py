@@ -27,7 +27,8 @@ with private_ray() as cluster:
 
 
 def test_graphs_run_on_a_cluster_that_refuses_a_wrong_token():
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "right", "PYTHONPATH": str(ROOT / "loadtest")}
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "loadtest")])
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "right", "PYTHONPATH": path}
     command = [sys.executable, "-c", PROGRAM]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | token, capture_output=True, text=True)
     assert "answered 2" in done.stdout, done.stderr

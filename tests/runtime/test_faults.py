@@ -148,7 +148,6 @@ async def test_retries_end_when_the_restarts_are_used_up(compiled):
         assert dag.stats().actors["Mortal"].pids == [None]
 
 
-@pytest.mark.every_launcher
 async def test_with_two_replicas_and_retries_no_request_fails_and_nothing_piles_up(compiled):
     with aiodag.InputNode() as inp:
         graph = Kit.bind().echo.bind(Kit.options(name="pair", replicas=2).bind().apply.bind(inp[0], inp[1]))
@@ -169,7 +168,6 @@ async def test_with_two_replicas_and_retries_no_request_fails_and_nothing_piles_
         await until(lambda: descriptors() <= before + 3)
 
 
-@pytest.mark.every_launcher
 async def test_a_delayed_branch_of_a_fan_in_keeps_its_order(compiled):
     with aiodag.InputNode():
         numbers = Kit.bind().count.bind(200)

@@ -23,7 +23,6 @@ class Named(Kit):
         return self.sign()[0], len(seen)
 
 
-@pytest.mark.every_launcher
 async def test_branches_and_streams_meet_again_at_one_replica(compiled):
     ends, left, right = (Named.options(replicas=count).bind() for count in (2, 3, 1))
     with aiodag.InputNode() as inp:

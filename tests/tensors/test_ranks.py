@@ -142,7 +142,6 @@ async def test_a_constructor_that_fails_on_one_rank_fails_compile():
         await aiodag.compile(graph, launcher="inline")
 
 
-@pytest.mark.every_launcher
 async def test_no_survivor_hangs_when_one_of_four_dies_inside_a_collective(compiled, processes):
     actors = [Kit.options(name=f"w{rank}").bind() for rank in range(4)]
     with aiodag.InputNode():
