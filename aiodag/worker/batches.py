@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from aiodag.channels.values import is_immutable
 from aiodag.errors import NodeError
 from aiodag.worker.runs import Run
-from aiodag.worker.snapshots import Snapshot
+from aiodag.worker.snapshots import Recorder, Snapshot
 from aiodag.worker.steps import Step
 from aiodag.worker.tags import named_after, report_span
 
@@ -49,11 +49,6 @@ class Entry:
     @property
     def is_wanted(self) -> bool:
         return not (self.run.aborted or (self.future is not None and self.future.done()))
-
-    def mutable_arguments(self) -> list[Any]:
-        assert self.arguments is not None
-        args, kwargs = self.arguments
-        return [each for each in (*args, *kwargs.values()) if not is_immutable(each)]
 
     def restore(self, in_place: bool) -> None:
         """After its batch has raised. If its arguments cannot be had as they were, it fails as the batch did."""
@@ -277,12 +272,18 @@ class Batcher:
     def _take_snapshots(self, attempt: list[Entry]) -> None:
         if len(attempt) == 1 or any(entry.step.call.states for entry in attempt):
             return
+        snapshot = Recorder().snapshot
         taken: dict[int, Snapshot] = {}
         for entry in attempt:
-            with contextlib.suppress(Exception):
-                own = {id(each): taken.get(id(each)) or Snapshot(each) for each in entry.mutable_arguments()}
-                taken |= own
-                entry.snapshots = own
+            assert entry.arguments is not None
+            own = {}
+            try:
+                for each in (*entry.arguments[0], *entry.arguments[1].values()):
+                    if not is_immutable(each):
+                        own[id(each)] = taken[id(each)] = taken.get(id(each)) or snapshot(each)
+            except Exception:
+                continue  # It is not tried again.
+            entry.snapshots = own
 
     def _blame(self, attempt: list[Entry], error: BaseException, attempts: deque[list[Entry]]) -> list[Any]:
         """The outcomes if the method raised; none if the entries are to be tried one by one."""

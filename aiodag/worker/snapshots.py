@@ -16,10 +16,28 @@ def _kept(index: int) -> Any:
     """Only its name is used: it stands for `Snapshot._kept[index]` in a pickle."""
 
 
-class _Pickler(pickle.Pickler):
-    """The pickle never leaves this process, so what cannot or need not be copied stays as it is."""
+class Recorder(pickle.Pickler):
+    """Takes snapshots. One serves a whole batch, because making a pickler costs more than using it.
 
-    kept: list[Any]
+    The pickle never leaves this process, so what cannot or need not be copied stays as it is.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: list[Any] = []
+        self.kept: list[Any] = []
+        super().__init__(types.SimpleNamespace(write=self._chunks.append), 5)
+
+    def snapshot(self, value: Any) -> Snapshot:
+        """Raises if the value holds an iterator that cannot be copied."""
+        try:
+            self.dump(value)
+            # A large array is written as a view, which may be in column order.
+            chunks = [each.raw() if type(each) is pickle.PickleBuffer else each for each in self._chunks]
+            return Snapshot(value, b"".join(chunks), self.kept)
+        finally:
+            self.kept = []
+            self._chunks.clear()
+            self.clear_memo()
 
     def reducer_override(self, value: Any) -> Any:
         if value is _kept:
@@ -48,17 +66,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Snapshot:
-    def __init__(self, value: Any) -> None:
-        """Raises if the value holds an iterator that cannot be copied."""
+    def __init__(self, value: Any, pickled: bytes, kept: list[Any]) -> None:
         self.value = value
-        pickler = _Pickler(file := io.BytesIO(), 5)
-        self._kept: list[Any] = []
-        pickler.kept = self._kept
-        pickler.dump(value)
-        self._pickle = file.getvalue()
+        self._pickle = pickled
+        self._kept = kept
 
     def _is_current(self) -> bool:
-        now = Snapshot(self.value)
+        now = Recorder().snapshot(self.value)
         return now._pickle == self._pickle and all(map(_is_same, now._kept, self._kept))
 
     def restored(self, in_place: bool) -> Any:

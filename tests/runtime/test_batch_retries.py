@@ -8,6 +8,7 @@ import numpy
 import pytest
 
 import aiodag
+from aiodag.worker.snapshots import Recorder
 from tests.kit import Kit
 from tests.support import until
 
@@ -124,3 +125,12 @@ async def test_a_retry_does_not_begin_with_what_a_later_call_has_written(journal
         reader.note.bind(journal, "written", reader.apply.bind(list.append, inp, "later"))
     async with aiodag.compile(graph, launcher="local") as dag:
         assert await outcomes(dag, [[], []]) == [[], []]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_array_is_restored_in_place(order):
+    array = numpy.arange(60_000.0).reshape(200, 300).copy(order)
+    snapshot, expected = Recorder().snapshot(array), array.tolist()
+    array += 1
+    assert snapshot.restored(in_place=True) is array
+    assert array.tolist() == expected

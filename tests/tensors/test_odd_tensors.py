@@ -7,7 +7,7 @@ import torch
 
 from aiodag.channels.values import Packer
 from aiodag.client import wire
-from aiodag.worker.snapshots import Snapshot
+from aiodag.worker.snapshots import Recorder
 from aiodag_server import encoding, formats, schemas
 
 WAYS = {
@@ -72,7 +72,7 @@ def test_a_number_too_large_for_a_float32_tensor_is_refused():
 
 def test_a_snapshot_keeps_a_tensors_place_in_autograd():
     weights = torch.ones(2, requires_grad=True)
-    snapshot = Snapshot(doubled := weights * 2)
+    snapshot = Recorder().snapshot(doubled := weights * 2)
     assert snapshot.restored(in_place=True) is doubled
     doubled.mul_(100)
     snapshot.restored(in_place=True).sum().backward()
