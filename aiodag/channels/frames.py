@@ -22,7 +22,7 @@ TAG: Final = 6  # before all else, for a request that has a name or a trace: tho
 TAKEN: Final = 10  # a large VALUE, of this many bytes, no longer waits for a busy actor
 CREDIT: Final = 11  # items of this total cost have been read
 LEFT: Final = 12  # every reader of the stream has left
-COPIED: Final = 13  # the receiver is done with this slab of GPU memory
+COPIED: Final = 13  # the receiver is done with a value in this segment of GPU memory
 
 # About a request.
 DONE: Final = 15  # to the caller: all of this actor's calls have ended
@@ -42,7 +42,7 @@ SOCKET: Final = 32  # the descriptor is the socket whose ticket is in `edge`
 DISCARD: Final = 33  # that ticket is no longer needed
 INSTALL: Final = 34  # a graph's program
 UNINSTALL: Final = 35
-DISBAND: Final = 36  # abort a graph's process groups
+GPU: Final = 36  # which GPU does it use? Its courier uses that one from now on
 STOP: Final = 37
 RECORD: Final = 38  # start keeping the times of calls
 RECORDED: Final = 39  # stop, and answer with them
@@ -54,23 +54,28 @@ WITHDRAW: Final = 42  # it no longer does
 BROKEN: Final = 43  # a process group failed, and why
 FIGURES: Final = 44  # for `stats()`: what a graph's calls have done since the last or, with no graph, busy seconds
 REPLY: Final = 45  # a value, or a packed exception
-DIVERGED: Final = 46  # this rank raised while others did not, or the reverse
+FATAL: Final = 46  # why this actor cannot go on: its ranks have diverged, or its CUDA context is dead
 PROGRESS: Final = 47  # from the reporter, which answers a PROBE
 SEVERED: Final = 48  # the link to the actor whose number is in `edge` is closed or cut
 SPAN: Final = 49  # a call of a traced request has ended
 
-# From the caller to a courier.
+# From the caller to a courier. One with a number as its `request` gets a REPLY.
 GO: Final = 50
 SIT_OUT: Final = 51
 RECEIVE: Final = 52  # tensors are being sent along this edge
-CLOSE: Final = 53  # the graph has no more orders
+CONNECT: Final = 53  # have the graph's NCCL groups connect
+DRAIN: Final = 54  # answer once all earlier orders have been carried out
+SHARE: Final = 55  # answer with the handle of some GPU memory
+MAP: Final = 56  # try to read the GPU memory with this handle
+UNSHARE: Final = 57  # no actor reads the GPU memory that the graph has shared any more
 
 # From the caller to a reporter.
-PROBE: Final = 55  # how far have these requests got?
-METRICS: Final = 56  # what is in the actor's Prometheus registry? It gets a REPLY
+PROBE: Final = 58  # how far have these requests got?
+METRICS: Final = 59  # what is in the actor's Prometheus registry? It gets a REPLY
+DISBAND: Final = 60  # abort a graph's process groups. It gets a REPLY from the courier
 
 # Between the two ends of a link.
-SEGMENT: Final = 60  # the descriptor is more shared memory
-FREE: Final = 61  # the receiver is done with these slabs
-BULK: Final = 62  # holds another frame's kind and the sizes of its large value, whose bytes follow the packet
-UNMAPPED: Final = 63  # the receiver had no room for the descriptor of the segment whose index is in `edge`
+SEGMENT: Final = 70  # the descriptor is more shared memory
+FREE: Final = 71  # the receiver is done with these slabs
+BULK: Final = 72  # holds another frame's kind and the sizes of its large value, whose bytes follow the packet
+UNMAPPED: Final = 73  # the receiver had no room for the descriptor of the segment whose index is in `edge`

@@ -54,15 +54,17 @@ def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | N
         carried = Carried()
         carried.tensor = tensor
         return rebuild_carried, (pickle.PickleBuffer(carried), dtype_name(tensor.dtype), tuple(tensor.shape))
-    dense = tensor
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    data = None
-    if size := dense.nbytes:
-        memory = _Memory.from_address(dense.data_ptr())
-        memory.owner = dense
-        data = pickle.PickleBuffer(memoryview(memory)[:size])
+    data = pickle.PickleBuffer(host_bytes(tensor)) if tensor.numel() else None
     return rebuild_tensor, (data, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.is_cuda)
+
+
+def host_bytes(tensor: Any) -> memoryview:
+    """Of a readable tensor that is not empty. They are its own memory, where that is on the host and in order."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory)[: tensor.nbytes]
 
 
 def reduce_subclassed(tensor: Any, torch: Any) -> Any:
@@ -78,7 +80,10 @@ def dtype_name(dtype: Any) -> str:
 
 
 def rebuild_carried(tensor_bytes: Any, name: str, shape: tuple[int, ...]) -> Any:
-    return tensor_bytes.view(getattr(sys.modules["torch"], name)).view(shape)
+    torch = sys.modules["torch"]
+    if not isinstance(tensor_bytes, torch.Tensor):  # The GPU had no room to share them, so they took the link.
+        return rebuild_tensor(tensor_bytes, name, shape, True)
+    return tensor_bytes.view(getattr(torch, name)).view(shape)
 
 
 def rebuild_tensor(data: Any, name: str, shape: tuple[int, ...], was_on_gpu: bool) -> Any:

@@ -6,35 +6,69 @@ of routes, is its route. So every frame carries the route, and branches meet aga
 
 from __future__ import annotations
 
+import enum
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from aiodag.compiler.plan import Edge, GraphPlan
+from aiodag.compiler.plan import Edge, FlowPlan, GraphPlan, Plan
 from aiodag.errors import GraphError
+from aiodag.graph.actors import Actor
+
+Key = TypeVar("Key")
+
+
+class Affinity(enum.IntEnum):
+    """From the one that matters most."""
+
+    TOGETHER = 0
+    APART = 1
+    BETTER_APART = 2
+
+
+@dataclass(frozen=True)
+class Tie(Generic[Key]):
+    """Whether two should share a GPU."""
+
+    affinity: Affinity
+    one: Key
+    other: Key
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """As an actor finds it after its constructor. NCCL refuses two ranks for which this is equal."""
+
+    uuid: str
+    nccl_host: str | None = None
+    """The actor's NCCL_HOSTID."""
 
 
 @dataclass(frozen=True)
 class GroupSetup:
     places: tuple[int, ...]
     """In the order of their ranks."""
-    backends: tuple[str, ...]
+    backends: frozenset[str]
     addresses: tuple[str, ...]
     """Where the others reach each rank."""
     port: int
     """Where rank 0 serves the store."""
     ticket: int
     """Of the store's listener."""
+    is_local: bool
+    """Whether its actors can never have a peer on another host."""
 
 
 @dataclass(frozen=True)
 class Placement:
     members: Sequence[Sequence[int]]
     """The number of each replica's process, by place."""
-    transports: Mapping[int, str]
+    transports: Mapping[int, str] = field(default_factory=dict)
     """For each edge whose tensors do not take the link."""
-    groups: Sequence[GroupSetup]
-    couriers: frozenset[int]
+    groups: Sequence[GroupSetup] = ()
+    couriers: frozenset[int] = frozenset()
     """The places that launch transfers or collectives."""
 
     @property
@@ -55,37 +89,72 @@ class Placement:
         return replicas
 
 
-def resolve_transports(plan: GraphPlan, gpus: Sequence[str | None], in_one_process: bool) -> dict[int, str]:
-    """`gpus` names each place's GPU."""
+def _round_places(plan: GraphPlan) -> list[tuple[int, ...]]:
+    """Of each collective that moves tensors."""
+    return [call.round_places for call in plan.calls if call.round and call.round.operation != "barrier"]
+
+
+def gpu_places(plan: GraphPlan) -> set[int]:
+    """The places whose transports depend on which GPU they have."""
+    edges = [edge.ends for edge in plan.edges if edge.transport not in ("shm", "gloo")]
+    actors = list(plan.actors)
+    return set().union(
+        *(each for each in edges + _round_places(plan) if all(actors[at]._options.num_gpus for at in each))
+    )
+
+
+def resolve_transports(plan: GraphPlan, gpus: Mapping[int, Gpu], in_one_process: bool) -> dict[int, str]:
+    """`gpus` is by place."""
     resolved = {edge.number: _resolve(plan, edge, gpus, in_one_process) for edge in plan.edges}
     return {number: transport for number, transport in resolved.items() if transport != "shm"}
 
 
-def _resolve(plan: GraphPlan, edge: Edge, gpus: Sequence[str | None], in_one_process: bool) -> str:
+def _resolve(plan: GraphPlan, edge: Edge, gpus: Mapping[int, Gpu], in_one_process: bool) -> str:
     if edge.transport in ("shm", "gloo"):
         return edge.transport
-    ours, theirs = gpus[edge.sender], gpus[edge.receiver]
+    ours, theirs = gpus.get(edge.sender), gpus.get(edge.receiver)
     asked = f'transport="{edge.transport}" from {plan.source_name(edge.source)}'
-    if edge.transport != "auto" and None in (ours, theirs):
+    if ours is None or theirs is None:
+        if edge.transport == "auto":
+            return "shm"
         raise GraphError(f'{asked} needs a GPU at both ends, and there is none. Use "gloo", "shm" or "auto"')
-    if in_one_process or None in (ours, theirs):
+    if in_one_process:
         return "shm"
-    if edge.transport == "cuda_ipc" and ours != theirs:
-        raise GraphError(f'{asked} needs both actors on one GPU, not on {ours} and {theirs}. Use "nccl" or "auto"')
-    return edge.transport if edge.transport != "auto" else "cuda_ipc" if ours == theirs else "nccl"
+    if edge.transport == "auto":
+        return "cuda_ipc" if ours.uuid == theirs.uuid else "nccl"
+    if edge.transport == "cuda_ipc" and ours.uuid != theirs.uuid:
+        raise GraphError(
+            f'{asked} needs both actors on one GPU, not on {ours.uuid} and {theirs.uuid}. Use "nccl" or "auto"'
+        )
+    if edge.transport == "nccl" and ours == theirs:
+        raise GraphError(
+            f"{asked} needs the actors on two GPUs, but both are on {ours.uuid}. "
+            'Give each num_gpus=1, or use "cuda_ipc" or "auto"'
+        )
+    return edge.transport
 
 
 def needed_groups(
-    plan: GraphPlan, transports: Mapping[int, str], gpus: Sequence[str | None]
+    plan: GraphPlan, transports: Mapping[int, str], gpus: Mapping[int, Gpu]
 ) -> dict[tuple[int, ...], set[str]]:
     """The backends for each list of places. A round's backend follows its tensors, so it may need either."""
     groups: dict[tuple[int, ...], set[str]] = {}
     for number, transport in transports.items():
         if transport != "cuda_ipc":
-            edge = plan.edges[number]
-            groups.setdefault(tuple(sorted((edge.sender, edge.receiver))), set()).add(transport)
-    for call in plan.calls:
-        if call.round is not None and call.round.operation != "barrier":
-            on_gpus = all(gpus[place] is not None for place in call.round_places)
-            groups.setdefault(call.round_places, set()).update(["gloo", "nccl"] if on_gpus else ["gloo"])
+            groups.setdefault(plan.edges[number].ends, set()).add(transport)
+    for places in _round_places(plan):
+        on_gpus_of_their_own = len({gpus[place] for place in places if place in gpus}) == len(places)
+        groups.setdefault(places, set()).update(["gloo", "nccl"] if on_gpus_of_their_own else ["gloo"])
     return groups
+
+
+def gpu_ties(plan: Plan) -> set[Tie[Actor]]:
+    """What the transports of a graph, or of a flow's graphs, ask of their actors' GPUs."""
+    if isinstance(plan, FlowPlan):
+        return set().union(*map(gpu_ties, plan.graphs.values()))
+    assert isinstance(plan, GraphPlan)
+    actors = list(plan.actors)
+    kinds = {"cuda_ipc": Affinity.TOGETHER, "nccl": Affinity.APART}
+    pairs = [(kinds[edge.transport], edge.ends) for edge in plan.edges if edge.transport in kinds]
+    pairs += [(Affinity.BETTER_APART, pair) for each in _round_places(plan) for pair in itertools.combinations(each, 2)]
+    return {Tie(affinity, actors[one], actors[other]) for affinity, (one, other) in pairs}

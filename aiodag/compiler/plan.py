@@ -60,6 +60,11 @@ class Edge:
     transport: str = "shm"
     """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
 
+    @property
+    def ends(self) -> tuple[int, int]:
+        """Its two places, whichever way it leads. They are the ranks of its process group, in order."""
+        return min(self.sender, self.receiver), max(self.sender, self.receiver)
+
     def store(self, parts: Any, values: dict[int, Any]) -> None:
         if len(parts) == 1:
             values[self.slots[0]] = parts[0]

@@ -131,7 +131,7 @@ class Dag:
         async with contextlib.AsyncExitStack() as stack:
             lease = Lease(options.launcher)
             stack.push_async_callback(lease.release)
-            await lease.take({actor: plan.actors[actor] for actor in plan.stages()})
+            await lease.take(plan)
             self._lease, self._graphs, self._calls = lease, {}, {}
             self._directory = {actor: (name, lease.crews[actor].replicas) for actor, name in plan.actors.items()}
             # Not a method, which would tie this object to itself, and keep it open until the next collection.

@@ -11,6 +11,8 @@ from aiodag import launchers
 from aiodag.channels import frames
 from aiodag.channels.hub import Hub
 from aiodag.channels.link import Link
+from aiodag.compiler.placement import gpu_ties
+from aiodag.compiler.plan import Plan
 from aiodag.driver import tracing
 from aiodag.driver.barriers import Barriers
 from aiodag.driver.members import Member
@@ -18,6 +20,7 @@ from aiodag.driver.replicas import Replica, seats_for
 from aiodag.driver.together import all_or_none
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
+from aiodag.launchers.base import Ties
 
 _fleets: dict[tuple[asyncio.AbstractEventLoop, str], Fleet] = {}
 
@@ -59,9 +62,9 @@ class Fleet:
             member.busy_seconds = max(member.busy_seconds, payload)  # It comes by two links.
         elif kind == frames.SEVERED:
             self.by_link[link].on_severed(edge)
-        elif kind == frames.DIVERGED:
+        elif kind == frames.FATAL:
             member = self.by_link[link]
-            member.kill(f"the actor {member.name.rpartition(' rank ')[0]} was stopped: {payload}")
+            member.kill(f"the actor {member.name.rsplit(' rank ', 1)[0]} was stopped: {payload}")
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
         self.by_link[link].on_lost(link, error)
@@ -73,7 +76,7 @@ class Fleet:
     def needs_loop(self) -> bool:
         return True
 
-    async def enlist(self, actors: Mapping[Actor, str], into: dict[Actor, Crew]) -> None:
+    async def enlist(self, actors: Mapping[Actor, str], ties: Ties, into: dict[Actor, Crew]) -> None:
         """Count one more user of each actor, and start those that are not running."""
         async with self._starting:
             for actor, name in actors.items():
@@ -86,7 +89,8 @@ class Fleet:
                     await asyncio.wait(crew.lives)
             new = {actor: seats_for(actor, name, self.launcher) for actor, name in actors.items() if actor not in into}
             if new:
-                await self.launcher.prepare([seat for replicas in new.values() for seats in replicas for seat in seats])
+                starting = [seat for replicas in new.values() for seats in replicas for seat in seats]
+                await self.launcher.prepare(starting, ties)
             for actor, replicas in new.items():
                 crew = into[actor] = self.crews[actor] = Crew([Replica(seats, self) for seats in replicas])
                 for replica in crew.replicas:
@@ -114,8 +118,8 @@ class Lease:
         self.fleet.leases += 1
         self.crews: dict[Actor, Crew] = {}
 
-    async def take(self, actors: Mapping[Actor, str]) -> None:
-        await self.fleet.enlist(actors, self.crews)
+    async def take(self, plan: Plan) -> None:
+        await self.fleet.enlist({actor: plan.actors[actor] for actor in plan.stages()}, gpu_ties(plan), self.crews)
         await all_or_none(_started(crew) for crew in self.crews.values())
 
     async def release(self) -> None:

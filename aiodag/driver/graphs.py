@@ -158,9 +158,9 @@ class OpenGraph:
 
     def _on_change(self) -> None:
         for installation in self.installations:
-            for place in installation.placement.couriers:
-                if death := installation.members[place][0].death:
-                    installation.disband(death)
+            for member in installation.tensors.couriers.values():
+                if member.death:
+                    installation.disband(member.death)
         # First, so that nothing starts in the room that the failures below leave.
         if not self.current.usable:
             self._admission.pause()

@@ -7,7 +7,6 @@ surviving replicas has ended. So nothing from before a death can be mistaken for
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -15,17 +14,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiodag.channels import frames
-from aiodag.channels.channel import BROKEN_OFF, Way
+from aiodag.channels.channel import BROKEN_OFF
 from aiodag.channels.failures import unpack_failure
 from aiodag.channels.link import Link
-from aiodag.compiler.placement import GroupSetup, Placement, needed_groups, resolve_transports
+from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, Edge, Program
-from aiodag.driver import wiring
 from aiodag.driver.meetings import Meetings
 from aiodag.driver.members import Member
 from aiodag.driver.remains import Remains
 from aiodag.driver.replicas import Replica
-from aiodag.driver.sequencer import Sequencer
+from aiodag.driver.tensor_setup import TensorSetup
 from aiodag.driver.together import all_or_none
 from aiodag.driver.watch import Watch
 from aiodag.errors import CollectiveError, GraphError
@@ -86,26 +84,16 @@ class Installation:
         self._replicas = replicas
         self._replica_of = {each.leader.link: each for choices in replicas for each in choices if each.leader}
         self._turn = 0
-        self.placement = self._place()
+        self.placement = Placement([[member.number for member in members] for members in self.members])
         self.routes = self.placement.routes
         if self.routes > _MOST_ROUTES:
             raise GraphError(f"the actors' replicas multiply to {self.routes} routes, and the limit is {_MOST_ROUTES}")
         self._route = functools.lru_cache(1024)(self._make_route)
         self.only_route = self._route(0) if self.routes == 1 else None
         self.meetings = Meetings(self.number, plan, graph.directory, graph.fleet.barriers, graph.is_call)
-        self._couriers: dict[int, Way] = {}
-        self.sequencer = Sequencer(self.number, plan, self._couriers, [bool(each[0].gpu) for each in self.members])
+        leaders = [members[0] for members in self.members]
+        self.tensors = TensorSetup(self.number, plan, leaders, graph.fleet.launcher.shares_memory)
         self.watch = Watch(self, plan, graph.call_timeout)
-
-    def _place(self) -> Placement:
-        gpus = [members[0].gpu for members in self.members]
-        transports = resolve_transports(self._plan, gpus, self._graph.fleet.launcher.shares_memory)
-        self._backends = needed_groups(self._plan, transports, gpus)
-        edges = [self._plan.edges[number] for number in transports]
-        couriers = {place for edge in edges for place in (edge.sender, edge.receiver)}
-        couriers |= {place for places in self._backends for place in places}
-        numbers = [[member.number for member in members] for members in self.members]
-        return Placement(numbers, transports, [], frozenset(couriers))
 
     def _make_route(self, number: int) -> Route:
         picks = list(enumerate(self.placement.replicas_on(number)))
@@ -143,26 +131,15 @@ class Installation:
         everyone = [(program, member) for program in self._plan.programs for member in self.members[program.place]]
         await all_or_none(self._wire(program, member) for program, member in everyone)
         with contextlib.ExitStack() as tickets:
-            groups = []
-            for places, backends in self._backends.items():
-                ranks = [self.members[place][0] for place in places]
-                ticket = tickets.enter_context(wiring.new_ticket(ranks[0]))
-                groups.append(
-                    GroupSetup(places, tuple(sorted(backends)), *await wiring.open_store(ranks, ticket), ticket)
-                )
-            self.placement = dataclasses.replace(self.placement, groups=groups)
+            self.placement = await self.tensors.prepare(self.placement, tickets)
             await all_or_none(self._install(program, member) for program, member in everyone)
+        await self.tensors.connect()
 
     async def _wire(self, program: Program, member: Member) -> None:
         places = {place for edge in program.edges for place in (edge.sender, edge.receiver)} - {CALLER, program.place}
         # One by one, because descriptors on their way to another process count against this one's limit.
         for peer in (each for place in places for each in self.members[place]):
             await member.join(peer)
-        fellows = {self.members[place][0] for places in self._backends if program.place in places for place in places}
-        await member.join_if_apart(fellows)
-        if program.place in self.placement.couriers:
-            await member.start_courier()
-            self._couriers[program.place] = member.courier
 
     async def _install(self, program: Program, member: Member) -> None:
         packed = member.hub.packer.pack((self._graph.programs[program.place], self.placement))
@@ -172,7 +149,7 @@ class Installation:
         self.retired = False
         self._graph.fleet.graphs.pop(self.number, None)
         self._graph.installations.discard(self)
-        self.sequencer.close()
+        self.tensors.close(drain=True)
         for link in self._replica_of:
             link.send(frames.UNINSTALL, self.number)
         self.watch.close()
@@ -193,8 +170,7 @@ class Installation:
         """Every survivor must abort its groups, or it could wait for one that has given up."""
         if self.breakage is None:
             self.breakage = cause
-            for place in self.placement.couriers:
-                self.members[place][0].link.send(frames.DISBAND, self.number)
+            self.tensors.close(drain=False)
 
     def _on_frame(self, link: Link, kind: int, number: int, edge: int, payload: Any) -> None:
         request = self.requests.get(number)
@@ -203,6 +179,8 @@ class Installation:
         elif request is None:
             if kind == frames.RELEASED and (remains := self.remains.get(number)):
                 remains.on_let_go(link)
+        elif self.breakage is not None:
+            return  # An aborted NCCL kernel may have handed its peers anything, so the request can only fail.
         elif kind == frames.VALUE:
             request.on_value(self._plan.edges[edge], payload)
         elif kind in (frames.ITEMS, frames.ITEM):
@@ -219,7 +197,7 @@ class Installation:
     ) -> None:
         if kind == frames.OFFER:
             try:
-                self.sequencer.on_offer(number, request is not None, ticket, payload)
+                self.tensors.sequencer.on_offer(number, request is not None, ticket, payload)
             except CollectiveError as error:
                 assert request is not None
                 request.fail(error.with_traceback(None))
@@ -228,7 +206,8 @@ class Installation:
         elif kind == frames.WITHDRAW:
             self.meetings.on_withdraw(link, number, ticket)
         elif kind == frames.BROKEN:
-            self._graph.on_broken(self, f"a transfer or collective failed on {self._replica_of[link].name}: {payload}")
+            name = self._graph.fleet.by_link[link].name
+            self._graph.on_broken(self, f"a transfer or collective failed on {name}: {payload}")
         elif kind == frames.PROGRESS:
             self.watch.on_progress(ticket, payload)
         else:

@@ -53,7 +53,8 @@ class Member:
         self.hub = grounds.hub
         self.number = next(_numbers)
         self.pid: int | None = None
-        self.gpu: str | None = None
+        self.aborts: set[asyncio.Task[None]] = set()
+        """Each waits until this actor and its peers have aborted a graph's NCCL groups."""
         self.death: str | None = None
         self.busy_seconds = 0.0
         self._seat = seat
@@ -82,8 +83,7 @@ class Member:
 
     async def build(self, ranks: RankSetup | None) -> None:
         setup = self.hub.packer.pack(Setup(self.name, self._seat.blueprint, ranks))
-        self.pid, gpu = await self.ask(frames.BUILD, 0, setup)
-        self.gpu = gpu and f"GPU {gpu} of {self.address}"
+        self.pid = await self.ask(frames.BUILD, 0, setup)
 
     async def join(self, other: Member) -> None:
         """Give the two actors a link, unless they have one."""
@@ -131,18 +131,23 @@ class Member:
 
     async def ask(self, kind: int, graph: int = 0, packed: Packed = b"", link: Link | None = None) -> Any:
         """Send a frame and return its REPLY, or raise the exception that it carries."""
-        if self.death is not None:
-            raise ActorDiedError(self.death)
-        number = next(_numbers)
-        (link or self.link).send_value(kind, graph, number, 0, packed)
-        answer = self._questions[number] = self.hub.loop.create_future()
-        try:
-            reply = await answer
-        finally:
-            del self._questions[number]
-        if isinstance(reply, Exception):
+        if isinstance(reply := await self.question(kind, graph, packed, link), Exception):
             raise reply
         return reply
+
+    def question(
+        self, kind: int, graph: int = 0, packed: Packed = b"", link: Link | None = None
+    ) -> asyncio.Future[Any]:
+        """Send a frame now. The future's result is its REPLY, or an exception, as when the actor dies."""
+        answer = self.hub.loop.create_future()
+        if self.death is not None:
+            answer.set_result(ActorDiedError(self.death))
+            return answer
+        number = next(_numbers)
+        (link or self.link).send_value(kind, graph, number, 0, packed)
+        self._questions[number] = answer
+        answer.add_done_callback(lambda _: self._questions.pop(number))
+        return answer
 
     def on_reply(self, number: int, has_failed: int, payload: bytes) -> None:
         if (answer := self._questions.get(number)) and not answer.done():
@@ -161,7 +166,7 @@ class Member:
             self._ending.set()
         else:
             # Its own link should close next, and may carry a last word before it does.
-            self.hub.loop.call_later(DEATH_SECONDS, self._kill_unless_ending, "a link to one of its threads closed")
+            self.hub.loop.call_later(DEATH_SECONDS, self.kill_unless_ending, "a link to one of its threads closed")
 
     def on_severed(self, number: int) -> None:
         if peer := next((each for each in self._wirings if isinstance(each, Member) and each.number == number), None):
@@ -174,9 +179,9 @@ class Member:
         if not (victim._ending.is_set() or other._ending.is_set()):
             victim._seat.partings += 1
             self._grounds.launcher.shun(victim.host, but_not=other.host)
-            victim._kill_unless_ending(f"its link to {other.name} was cut")
+            victim.kill_unless_ending(f"its link to {other.name} was cut")
 
-    def _kill_unless_ending(self, cause: str) -> None:
+    def kill_unless_ending(self, cause: str) -> None:
         if not self._ending.is_set():
             self.kill(f"the actor {self.name} was stopped: {cause}")
 

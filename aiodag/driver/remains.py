@@ -32,7 +32,7 @@ class Remains:
         for link in self._holders:
             link.send(frames.CANCEL, installation.number, self._number)
             link.flush()
-        installation.sequencer.forget(self._number)
+        installation.tensors.sequencer.forget(self._number)
         installation.meetings.forget(self._number)
         self.on_deaths()
 

@@ -33,7 +33,7 @@ def seats_for(actor: Actor, name: str, launcher: Launcher) -> list[list[Seat]]:
     replicas = [f"{name}[{index}]" for index in range(options.replicas)] if options.replicas > 1 else [name]
     return [
         [
-            Seat(actor, f"{label} rank {n}" if options.ranks > 1 else label, index, blueprint=blueprint)
+            Seat(actor, f"{label} rank {n}" if options.ranks > 1 else label, index, n, blueprint=blueprint)
             for n in range(options.ranks)
         ]
         for index, label in enumerate(replicas)
@@ -210,7 +210,8 @@ async def _join_ranks(members: list[Member], stack: contextlib.ExitStack) -> lis
     addresses, port = await wiring.open_store(members, tickets[0])
     for follower, ticket in zip(members[1:], tickets[1:], strict=True):
         await wiring.connect(members[0], follower, ticket)
+    is_local = wiring.are_local(members)
     return [
-        RankSetup(rank, len(members), (addresses[0], port), address, [tickets[rank]] if rank else tickets)
+        RankSetup(rank, len(members), (addresses[0], port), address, is_local, [tickets[rank]] if rank else tickets)
         for rank, address in enumerate(addresses)
     ]

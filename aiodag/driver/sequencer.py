@@ -7,7 +7,7 @@ in common in one order, across groups and graphs, and overlapping groups cannot 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from aiodag.channels import frames
@@ -30,12 +30,12 @@ class Offer(NamedTuple):
 
 
 class Sequencer:
-    def __init__(self, graph: int, plan: GraphPlan, couriers: dict[int, Way], has_gpu: Sequence[bool]) -> None:
-        """`couriers` and `has_gpu` are by place."""
+    def __init__(self, graph: int, plan: GraphPlan, couriers: Mapping[int, Way], on_gpus: Collection[int]) -> None:
+        """`couriers` is by place, and `on_gpus` holds the places that have a GPU."""
         self._graph = graph
         self._plan = plan
         self._couriers = couriers
-        self._has_gpu = has_gpu
+        self._on_gpus = on_gpus
         self._waiting: dict[int, dict[int, tuple[int, Any]]] = {}
         """The ticket and offer of each rank that is ready, by request and call. An offer may be None or "skip"."""
 
@@ -62,7 +62,7 @@ class Sequencer:
         offers = {self._plan.source_name(number): ready[number][1] for number in round.calls}
         agreed = b""  # Every rank's result is SKIP.
         if "skip" not in offers.values():
-            on_gpus = all(self._has_gpu[place] for place in call.round_places)
+            on_gpus = all(place in self._on_gpus for place in call.round_places)
             agreed = pickle.dumps(
                 tuple(agree(round, {name: Offer(*each) for name, each in offers.items() if each}, on_gpus))
             )
@@ -75,10 +75,6 @@ class Sequencer:
         """The request has failed or been cancelled, so its ranks sit their rounds out."""
         for number, (ticket, _) in self._waiting.pop(request, {}).items():
             self._answer(number, frames.SIT_OUT, ticket)
-
-    def close(self) -> None:
-        for courier in self._couriers.values():
-            courier.send(frames.CLOSE, self._graph)
 
     def _answer(self, call: int, kind: int, ticket: int, payload: Any = None) -> None:
         self._couriers[self._plan.calls[call - 1].place].send(kind, self._graph, 0, ticket, payload)

@@ -85,3 +85,8 @@ async def open_store(members: Sequence[Member], ticket: int) -> tuple[tuple[str,
     is_spread = len({member.host for member in members}) > 1
     addresses = tuple(member.address if is_spread else LOOPBACK for member in members)
     return addresses, await _step(members[0], "listen", ticket, addresses[0])
+
+
+def are_local(members: Sequence[Member]) -> bool:
+    """Whether no other host can ever reach them: they are local actors, or their Ray cluster is on loopback."""
+    return all(member.address.startswith("127.") for member in members)

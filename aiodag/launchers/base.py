@@ -7,17 +7,20 @@ import asyncio
 import logging
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from aiodag.channels.polling import configured_window
+from aiodag.compiler.placement import Tie
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 from aiodag.launchers.environment import Environment
 from aiodag.logs import configured_format, configured_level
 
 LOOPBACK = "127.0.0.1"
+
+Ties = Collection[Tie[Actor]]
 
 
 @dataclass(eq=False)
@@ -27,6 +30,7 @@ class Seat:
     actor: Actor
     name: str
     replica: int
+    rank: int = 0
     partings: int = 0
     """How often it has been restarted because it could not reach another."""
     blueprint: bytes | None = field(default=None, repr=False)
@@ -108,8 +112,11 @@ class Launcher(abc.ABC):
         """Free what `prepare` has set aside for these, which will not start again."""
 
     @abc.abstractmethod
-    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
-        """Get ready to start these, which are in the order of their stages, or raise a GraphError that says why not."""
+    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+        """Get ready to start these, which are in the order of their stages, or raise a GraphError that says why not.
+
+        A launcher that chooses GPUs follows `ties` where it can. The driver refuses a graph that cannot work as placed.
+        """
 
     @abc.abstractmethod
     async def start(self, seat: Seat) -> Process:

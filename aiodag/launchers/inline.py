@@ -10,7 +10,7 @@ from typing import Any
 
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Blueprint
-from aiodag.launchers.base import Launcher, Process, Seat, warn_of_ray_options
+from aiodag.launchers.base import Launcher, Process, Seat, Ties, warn_of_ray_options
 from aiodag.worker.actor_loop import run_actor_loop
 from aiodag.worker.worker import Worker
 
@@ -44,7 +44,7 @@ class InlineLauncher(Launcher):
         """Copies of the constructors' arguments, from before their first start."""
         self._restarted: weakref.WeakSet[Seat] = weakref.WeakSet()
 
-    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
+    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
         """Resources are ignored."""
         for seat in seats:
             if seat.actor._options.ranks > 1:

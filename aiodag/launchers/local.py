@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import os
 import pickle
 import signal
@@ -10,19 +11,22 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiodag.channels.sockets import keep_private
+from aiodag.compiler.placement import Affinity, Tie
 from aiodag.launchers import gpus
-from aiodag.launchers.base import Launcher, Process, Seat, warn_of_ray_options
+from aiodag.launchers.base import Launcher, Process, Seat, Ties, warn_of_ray_options
 from aiodag.launchers.environment import Environment, import_path
 from aiodag.launchers.nursery import DESCRIPTORS
 from aiodag.launchers.reaper import signal_group
 
 _EXIT_SECONDS = 30
 
-_gpus_in_use: dict[Process, gpus.Shares] = {}
+_gpus_in_use: weakref.WeakKeyDictionary[Seat, gpus.Shares] = weakref.WeakKeyDictionary()
+"""A seat keeps its GPUs through its restarts, so that its transports still fit afterwards."""
 
 
 class Nursery:
@@ -59,12 +63,7 @@ class Nursery:
 
 
 class LocalProcess(Process):
-    def __init__(
-        self, nursery: Nursery, shares: gpus.Shares, environment: Environment, settings: dict[str, Any]
-    ) -> None:
-        if shares:
-            variables = environment.variables | {"CUDA_VISIBLE_DEVICES": ",".join(shares)}
-            environment = dataclasses.replace(environment, variables=variables)
+    def __init__(self, nursery: Nursery, environment: Environment, settings: dict[str, Any]) -> None:
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
             on_failure.callback(nursery.close_if_unused)
             file = childs_ends.enter_context(tempfile.TemporaryFile())
@@ -81,7 +80,6 @@ class LocalProcess(Process):
         self._report.setblocking(False)
         self._reported = b""
         self._nursery = nursery
-        _gpus_in_use[self] = shares
 
     def _read_report(self) -> tuple[list[int], bool]:
         """As much of the pid and the exit status as is known, and whether that is all there will be."""
@@ -119,7 +117,6 @@ class LocalProcess(Process):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(numbers[0], signal.SIGKILL)
         self._lifeline.close()  # One that is not born yet finds it cut.
-        _gpus_in_use.pop(self, None)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EXIT_SECONDS):
@@ -137,22 +134,39 @@ class LocalLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__()
         self._nursery: Nursery | None = None
-        self._shares: dict[Seat, gpus.Shares] = {}
 
-    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
-        if not is_restart:
-            warn_of_ray_options(seats, "local")
-            await self._read_environment(seats)
+    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+        if is_restart:
+            return
+        warn_of_ray_options(seats, "local")
+        await self._read_environment(seats)
         if wanted := {seat: seat.actor._options.num_gpus for seat in seats if seat.actor._options.num_gpus}:
-            taken = [*_gpus_in_use.values(), *self._shares.values()]
-            self._shares |= gpus.share_out(gpus.visible_gpus(), taken, wanted, {seat: seat.name for seat in seats})
+            visible, order = gpus.visible_gpus()
+            taken = dict(_gpus_in_use)
+            names = {seat: seat.name for seat in wanted}
+            given = gpus.share_out(visible, taken, wanted, names, _between_seats(ties, [*taken, *wanted]))
+            _gpus_in_use.update(given)
+            for seat in seats:  # One that asked for no GPU sees none, or it could take another's memory.
+                environment = self._environments[seat]
+                variables = environment.variables | order | {"CUDA_VISIBLE_DEVICES": ",".join(given.get(seat, ()))}
+                self._environments[seat] = dataclasses.replace(environment, variables=variables)
 
     def release(self, seats: Sequence[Seat]) -> None:
         for seat in seats:
-            self._shares.pop(seat, None)
+            _gpus_in_use.pop(seat, None)
 
     async def start(self, seat: Seat) -> Process:
         if self._nursery is None or not self._nursery.is_open:
             self._nursery = Nursery()
-        shares = self._shares.pop(seat, {})
-        return LocalProcess(self._nursery, shares, self._environments[seat], self._settings(seat, bool(shares)))
+        return LocalProcess(self._nursery, self._environments[seat], self._settings(seat, seat in _gpus_in_use))
+
+
+def _between_seats(ties: Ties, seats: Sequence[Seat]) -> list[Tie[Seat]]:
+    """Rank 0 has an actor's edges and collectives. The ranks of a replica are NCCL peers of each other too."""
+    leaders = {seat.actor: seat for seat in seats if not seat.rank}
+    between_actors = [tie for tie in ties if tie.one in leaders and tie.other in leaders]
+    return [Tie(tie.affinity, leaders[tie.one], leaders[tie.other]) for tie in between_actors] + [
+        Tie(Affinity.APART, one, other)
+        for one, other in itertools.combinations([seat for seat in seats if seat.actor._options.ranks > 1], 2)
+        if one.actor is other.actor and one.replica == other.replica
+    ]

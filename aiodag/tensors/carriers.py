@@ -1,4 +1,7 @@
-"""A carrier moves tensors' bytes along one edge. The rest of a value takes the link, as on any edge."""
+"""A carrier moves tensors' bytes along one edge. The rest of a value takes the link, as on any edge.
+
+The tensors of a value are captured side by side in one buffer, so that any number of them is one transfer.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +13,40 @@ from typing import Any
 import torch
 
 from aiodag.tensors.groups import Group
-from aiodag.tensors.lanes import Lane, as_bytes
+from aiodag.tensors.lanes import Lane
 
 Launch = Callable[[], None]
 """What the sender's courier does in its turn."""
-Announce = Callable[[Any, Launch], None]
-"""Has the receiver's courier call `receive` with this header, in the same turn."""
+Announce = Callable[[Any, Launch, Any], None]
+"""Has the receiver's courier call `receive` with this header, in the same turn. It waits for the event, if any."""
+Spans = list[tuple[int, int]]
+"""Where each tensor starts and stops in a buffer."""
+
+_ALIGNMENT = 256
+
+
+def lay_out(tensors: list[torch.Tensor], start: int = 0) -> Spans:
+    spans = []
+    for tensor in tensors:
+        start = -(-start // _ALIGNMENT) * _ALIGNMENT
+        spans.append((start, start := start + tensor.nbytes))
+    return spans
+
+
+def capture(tensors: list[torch.Tensor], buffer: torch.Tensor, spans: Spans) -> None:
+    for tensor, (start, stop) in zip(tensors, spans, strict=True):
+        buffer[start:stop].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
 
 class Carrier(abc.ABC):
     lane: Lane
 
     def takes(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self.lane.device
+        return tensor.device.type == self.lane.device.type
+
+    def make_room(self, tensors: list[torch.Tensor]) -> bool:
+        """On the sender's own thread, just before `send`. If it is false, the tensors must take the link."""
+        return True
 
     @abc.abstractmethod
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
@@ -32,12 +56,11 @@ class Carrier(abc.ABC):
     def receive(self, header: Any) -> list[torch.Tensor]:
         """On the receiver's courier. Gives each tensor's bytes, once all have arrived."""
 
-    @abc.abstractmethod
-    def receipt(self, header: Any) -> int | None:
+    def receipt(self, header: Any) -> int | None:  # noqa: B027
         """What the sender's `on_receipt` must be given once `receive` has returned, if anything."""
 
-    @abc.abstractmethod
-    def on_receipt(self, receipt: int) -> None: ...
+    def on_receipt(self, receipt: int) -> None:
+        raise AssertionError("this carrier gives no receipts")
 
 
 class GroupCarrier(Carrier):
@@ -49,32 +72,27 @@ class GroupCarrier(Carrier):
         self.lane = group.lane
 
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
-        copies = [self.lane.room_for(tensor) for tensor in tensors]
-        filled: Future[Any] = Future()
-
-        def launch() -> None:
-            with self.lane.after(filled.result()):
-                for copy in copies:
-                    self._group.finish(self._group.backend.send([as_bytes(copy)], self._peer, 0))
-
+        spans = lay_out(tensors)
+        buffer = self.lane.empty([spans[-1][1]])
+        if buffer.is_cuda:
+            capture(tensors, buffer, spans)
+            announce(spans, lambda: self._launch(buffer), self.lane.record_event())
+            return
         # After what can fail, but before the copying, so that the turn is agreed on meanwhile.
-        announce([copy.nbytes for copy in copies], launch)
+        filled: Future[torch.Tensor] = Future()
+        announce(spans, lambda: self._launch(filled.result()), None)
         try:
-            for copy, tensor in zip(copies, tensors, strict=True):
-                copy.copy_(tensor.detach())
-            filled.set_result(self.lane.mark())
+            capture(tensors, buffer, spans)
+            filled.set_result(buffer)
         except Exception as error:
             filled.set_exception(error)
 
-    def receive(self, header: list[int]) -> list[torch.Tensor]:
-        with self.lane.after(None):
-            buffers = [self.lane.empty([size], torch.uint8) for size in header]
-            for buffer in buffers:
-                self._group.finish(self._group.backend.recv([buffer], self._peer, 0))
-        return buffers
+    def _launch(self, buffer: torch.Tensor) -> None:
+        with self.lane.running():
+            self._group.send(buffer, self._peer)
 
-    def receipt(self, header: Any) -> None:
-        """The sender's copies are its own to free."""
-
-    def on_receipt(self, receipt: int) -> None:
-        raise AssertionError("a process group gives no receipts")
+    def receive(self, header: Spans) -> list[torch.Tensor]:
+        with self.lane.running():
+            self._group.receive(buffer := self.lane.empty([header[-1][1]]), self._peer)
+            # Several are copied out, or a small one that is kept would hold the memory of all.
+            return [buffer] if len(header) == 1 else [self.lane.copy_of(buffer[start:stop]) for start, stop in header]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from aiodag.graph.rounds import ReduceOp, Round
-from aiodag.tensors.groups import Group
+from aiodag.tensors.groups import Group, Operation
 from aiodag.tensors.lanes import as_bytes
 
 
@@ -36,46 +36,44 @@ def _options(options: Any, round: Round) -> Any:
     return options
 
 
-def _launch(group: Group, tensor: torch.Tensor, launch: Callable[[], Any]) -> None:
+def _launch(group: Group, tensor: torch.Tensor, operation: Operation) -> None:
     if tensor.numel():
-        group.finish(launch())
+        group.run(operation)
 
 
 def _allreduce(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
-    _launch(group, tensor, lambda: group.backend.allreduce([tensor], _options(dist.AllreduceOptions(), round)))
+    _launch(group, tensor, lambda backend: backend.allreduce([tensor], _options(dist.AllreduceOptions(), round)))
     return tensor
 
 
 def _reduce(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor | None:
-    _launch(group, tensor, lambda: group.backend.reduce([tensor], _options(dist.ReduceOptions(), round)))
+    _launch(group, tensor, lambda backend: backend.reduce([tensor], _options(dist.ReduceOptions(), round)))
     return tensor if group.rank == round.root else None
 
 
 def _reducescatter(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
     shard = group.lane.empty([len(tensor) // group.size, *tensor.shape[1:]], tensor.dtype)
     options = _options(dist.ReduceScatterOptions(), round)
-    _launch(group, tensor, lambda: group.backend.reduce_scatter([shard], [list(tensor.chunk(group.size))], options))
+    _launch(group, tensor, lambda backend: backend._reduce_scatter_base(shard, tensor, options))
     return shard
 
 
 def _allgather(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
     tensor = torch.atleast_1d(tensor)
     joined = group.lane.empty([len(tensor) * group.size, *tensor.shape[1:]], tensor.dtype)
-    _launch(
-        group, tensor, lambda: group.backend.allgather([list(as_bytes(joined).chunk(group.size))], [as_bytes(tensor)])
-    )
+    _launch(group, tensor, lambda backend: backend._allgather_base(as_bytes(joined), as_bytes(tensor)))
     return joined
 
 
 def _alltoall(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
     swapped, options = group.lane.empty(tensor.shape, tensor.dtype), dist.AllToAllOptions()
-    _launch(group, tensor, lambda: group.backend.alltoall_base(as_bytes(swapped), as_bytes(tensor), [], [], options))
+    _launch(group, tensor, lambda backend: backend.alltoall_base(as_bytes(swapped), as_bytes(tensor), [], [], options))
     return swapped
 
 
 def _broadcast(round: Round, group: Group, tensor: torch.Tensor) -> torch.Tensor:
     options = _options(dist.BroadcastOptions(), round)
-    _launch(group, tensor, lambda: group.backend.broadcast([as_bytes(tensor)], options))
+    _launch(group, tensor, lambda backend: backend.broadcast([as_bytes(tensor)], options))
     return tensor
 
 

@@ -1,84 +1,128 @@
 """Carries tensors between two actors that share a GPU.
 
-The sender copies them into a *slab* of GPU memory, and records the slab's event. The receiver waits for that event,
-copies them out, and hands the slab back. So no value depends on the sender staying alive. Sharing is slow, so
-each slab is shared once and then reused.
+The sender copies them into a *segment* of shared GPU memory, and announces them once that copy has ended. The
+receiver copies them out, and sends a receipt. So no value depends on the sender staying alive. Sharing is slow, so
+each segment is shared once and then reused.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
 
-from aiodag.tensors.carriers import Announce, Carrier
-from aiodag.tensors.lanes import lane_for
+from aiodag.tensors.carriers import Announce, Carrier, Spans, capture, lay_out
+from aiodag.tensors.cuda_memory import CudaDriverError, SharedMemory
+from aiodag.tensors.lanes import Lane
 
-_SMALLEST_SLAB = 1 << 20
-_ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class Slab:
-    memory: torch.Tensor
-    filled: Any
-    """An event that both processes see."""
+_SMALLEST_SEGMENT = 8 << 20
+_MOST_OF_THE_GPU = 1 / 16
+"""What the segments of one edge may take together."""
+_SAMPLE_BYTES = 2 << 20
+_SAMPLE_VALUE = 0xA5
 
 
-def new_slab(size: int) -> tuple[Slab, Any]:
-    """A slab, and the handle with which another process opens it."""
-    # An inference tensor could not be written to later, outside inference mode.
-    with torch.inference_mode(False):
-        slab = Slab(torch.empty(size, dtype=torch.uint8, device="cuda"), torch.cuda.Event(interprocess=True))
-    slab.filled.record()
-    return slab, (reduce_tensor(slab.memory), slab.filled.ipc_handle())
+@dataclass
+class Segment:
+    """Values fill it from the front, and it is empty again once all have been received."""
 
-
-def open_slab(handle: Any) -> Slab:
-    (rebuild, arguments), event = handle
-    memory = rebuild(*arguments)
-    return Slab(memory, torch.cuda.Event.from_ipc_handle(memory.device, event))
+    memory: SharedMemory
+    used: int = 0
+    unreceived: int = 0
 
 
 class IpcCarrier(Carrier):
-    def __init__(self) -> None:
-        self.lane = lane_for("cuda")
-        self._slabs: dict[int, Slab] = {}
-        self._free: dict[int, list[int]] = defaultdict(list)
-        """The sender's unused slabs, by size."""
-        self._unshared: dict[int, Any] = {}
-        """The handles of slabs that the receiver has not been told of."""
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self._limit = torch.cuda.get_device_properties(lane.device).total_memory * _MOST_OF_THE_GPU
+        self._own: list[Segment] = []
+        self._mapped: dict[int, SharedMemory] = {}
+        self._lock = threading.Lock()
+        """Keeps memory from being closed under a copy."""
+        self._closed = False
+
+    def _find_room(self, tensors: list[torch.Tensor]) -> tuple[int, Spans] | None:
+        for number, segment in enumerate(self._own):
+            if (spans := lay_out(tensors, segment.used))[-1][1] <= segment.memory.size:
+                return number, spans
+        return None
+
+    def make_room(self, tensors: list[torch.Tensor]) -> bool:
+        with self._lock:
+            if self._closed:
+                return False
+            if self._find_room(tensors):
+                return True
+            size = max(_SMALLEST_SEGMENT, 1 << (lay_out(tensors)[-1][1] - 1).bit_length())
+            if size + sum(each.memory.size for each in self._own) > self._limit:
+                return False
+            try:
+                self._own.append(Segment(SharedMemory(self.lane.device, size)))
+            except CudaDriverError:  # The GPU is full.
+                return False
+            return True
 
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
-        spans, end = [], 0
-        for tensor in tensors:
-            spans.append((end, end + tensor.nbytes))
-            end += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        free = self._free[size := max(_SMALLEST_SLAB, 1 << (end - 1).bit_length())]
-        if not free:
-            number = len(self._slabs)
-            self._slabs[number], self._unshared[number] = new_slab(size)
-            free.append(number)
-        slab = self._slabs[free[-1]]
-        for tensor, (start, stop) in zip(tensors, spans, strict=True):
-            slab.memory[start:stop].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-        slab.filled.record()
-        number = free.pop()
-        announce((number, self._unshared.pop(number, None), spans), lambda: None)
+        with self._lock:
+            self._check()
+            room = self._find_room(tensors)
+            assert room is not None
+            number, spans = room
+            segment = self._own[number]
+            capture(tensors, segment.memory.bytes, spans)
+            segment.used, segment.unreceived = spans[-1][1], segment.unreceived + 1
+        announce((number, segment.memory.size, segment.memory.handle, spans), lambda: None, self.lane.record_event())
 
     def receive(self, header: Any) -> list[torch.Tensor]:
-        number, handle, spans = header
-        if handle is not None:
-            self._slabs[number] = open_slab(handle)
-        slab = self._slabs[number]
-        with self.lane.after(slab.filled):
-            return [slab.memory[start:stop].clone() for start, stop in spans]
+        number, size, handle, spans = header
+        with self._lock, self.lane.running():
+            self._check()
+            if number not in self._mapped:
+                self._mapped[number] = SharedMemory(self.lane.device, size, handle)
+            return [self.lane.copy_of(self._mapped[number].bytes[start:stop]) for start, stop in spans]
+
+    def _check(self) -> None:
+        if self._closed:
+            raise ConnectionAbortedError("the edge's shared GPU memory was closed")
 
     def receipt(self, header: Any) -> int:
         return int(header[0])
 
     def on_receipt(self, receipt: int) -> None:
-        self._free[len(self._slabs[receipt].memory)].append(receipt)
+        segment = self._own[receipt]
+        segment.unreceived -= 1
+        if not segment.unreceived:
+            segment.used = 0
+
+    def close(self) -> None:
+        """Stop, and unmap the sender's memory."""
+        with self._lock:
+            self._closed = True
+        for memory in self._mapped.values():
+            memory.close()
+
+    def free(self) -> None:
+        """Free the sender's memory, once both ends have closed or died."""
+        if self._own:
+            torch.cuda.synchronize(self.lane.device)  # A copy into a segment may still be queued.
+        while self._own:
+            self._own.pop().memory.close()
+
+
+def share_sample(lane: Lane) -> SharedMemory:
+    """Memory with known content, by which another process can try whether CUDA IPC works."""
+    with lane.running():
+        (sample := SharedMemory(lane.device, _SAMPLE_BYTES)).bytes.fill_(_SAMPLE_VALUE)
+    return sample
+
+
+def check_sample(lane: Lane, handle: bytes) -> None:
+    with lane.running():
+        sample = SharedMemory(lane.device, _SAMPLE_BYTES, handle)
+        try:
+            if sample.bytes[-1].item() != _SAMPLE_VALUE:
+                raise CudaDriverError("the memory does not hold what the other process wrote")
+        finally:
+            sample.close()

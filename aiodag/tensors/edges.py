@@ -14,6 +14,7 @@ import torch
 
 from aiodag.channels import frames
 from aiodag.channels.link import Link
+from aiodag.channels.tensors import host_bytes
 from aiodag.channels.values import Large, Packed, Packer
 from aiodag.tensors.carriers import Announce, Carrier
 
@@ -31,10 +32,12 @@ class TensorLink:
     def send_value(self, kind: int, graph: int, request: int, edge: int, packed: Packed) -> int:
         tensors: dict[int, torch.Tensor] = {}
         if isinstance(packed, Large):
-            tensors = {at: each for at, each in enumerate(packed.buffers) if isinstance(each, torch.Tensor)}
-            packed = Large(
-                packed.chunks, [each for at, each in enumerate(packed.buffers) if at not in tensors]
-            ).shrunk()
+            buffers = dict(enumerate(packed.buffers))
+            tensors = {at: each for at, each in buffers.items() if isinstance(each, torch.Tensor)}
+            if tensors and not self._carrier.make_room(list(tensors.values())):
+                buffers |= {at: host_bytes(tensor) for at, tensor in tensors.items()}
+                tensors = {}
+            packed = Large(packed.chunks, [each for at, each in buffers.items() if at not in tensors]).shrunk()
         size = self._link.send_value(kind, graph, request, edge, packed)
         places = None
         try:

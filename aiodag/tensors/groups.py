@@ -1,28 +1,32 @@
-"""Process groups. NCCL and Gloo differ only in how one is made and aborted."""
+"""The process groups behind transfers and collectives. One thread runs a group's operations, and any may abort it."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import fcntl
 import os
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from aiodag.tensors.lanes import lane_for
+from aiodag.tensors.lanes import CPU, Lane
+
+Operation = Callable[[Any], Any]
+"""Starts an operation on one of torch's backends, and gives its Work."""
 
 _LIMIT = timedelta(minutes=30)
 """For one operation that all ranks have agreed on. It frees a thread that an abort has not woken."""
 _FORMING = timedelta(minutes=10)
-_GET_INTERFACE_ADDRESS = 0x8915
 _UNUSED_TAG = 1
-# NCCL's watchdog would otherwise end the process when a peer fails.
-_NCCL_SETTINGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_LONGEST_PAUSE = 1e-3
+_NCCL_SETTINGS = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+"""With this, torch starts no watchdog. One would end the process when a peer fails, or else sleep for a minute."""
 _environment_lock = threading.Lock()
 
 
@@ -34,82 +38,116 @@ def open_store(address: tuple[str, int], listener: socket.socket | None) -> Any:
     )
 
 
-def form_default_group(store: Any, rank: int, size: int, address: str, has_gpu: bool) -> None:
-    """For an actor with ranks. Each sees only its own GPUs, so its local rank is 0."""
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
-    if interface := _interface_of(address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    backend = "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+def keep_nccl_on_loopback() -> None:
+    """NCCL reads this once for the whole process, so it is only for actors that can never have a peer elsewhere."""
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
 
 
-def _interface_of(address: str) -> str | None:
-    """The default group can be told only an interface. Left alone, it takes whatever the host's name resolves to."""
-    if address.startswith("127."):
-        return socket.if_indextoname(1)
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, name.encode().ljust(40, b"\0"))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    return name
-    return None
+class Group(abc.ABC):
+    """The default group is not touched."""
 
-
-class Group:
-    def __init__(self, backend: str, store: Any, rank: int, size: int, address: str) -> None:
-        """Blocks until every rank has come. The default group is not touched."""
+    def __init__(self, rank: int, size: int, lane: Lane) -> None:
         self.rank = rank
         self.size = size
-        self._is_nccl = backend == "nccl"
-        self.lane = lane_for("cuda" if self._is_nccl else "cpu")
-        store = dist.PrefixStore(backend, store)  # type: ignore[attr-defined]
-        self.backend: Any = _nccl(store, rank, size) if self._is_nccl else _gloo(store, rank, size, address)
+        self.lane = lane
+        self.is_busy = False
+        """Whether an operation has been launched and has not succeeded."""
+        self._backend: Any = None
         self._aborted = False
 
-    def finish(self, work: Any) -> None:
-        """Return only if `work` has succeeded."""
-        self.lane.follow(work)
-        work.wait(_LIMIT)
+    @abc.abstractmethod
+    def run(self, operation: Operation) -> None:
+        """Return only once the operation has succeeded. Its tensors must be complete."""
+
+    @abc.abstractmethod
+    def abort(self) -> None:
+        """End what runs on this rank, and free the group. It may block. Every other rank must do the same."""
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self.run(lambda backend: backend.send([tensor], peer, 0))
+
+    def receive(self, tensor: torch.Tensor, peer: int) -> None:
+        self.run(lambda backend: backend.recv([tensor], peer, 0))
+
+    def _check(self) -> None:
         if self._aborted:
             raise ConnectionAbortedError("the process group was aborted")
 
-    def drain(self) -> None:
-        """Wait until every rank has finished all before, so that closing cuts no message in two."""
-        if not self._is_nccl:
-            with contextlib.suppress(RuntimeError):
-                self.backend.barrier().wait(_LIMIT)
+
+class GlooGroup(Group):
+    def __init__(self, store: Any, rank: int, size: int, address: str) -> None:
+        """Blocks until every rank has come."""
+        super().__init__(rank, size, CPU)
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = _LIMIT
+        options._threads = 1
+        self._backend = gloo(dist.PrefixStore("gloo", store), rank, size, options)  # type: ignore[attr-defined]
+
+    def run(self, operation: Operation) -> None:
+        backend = self._backend  # Freeing it waits for this operation, so this thread must be the last to let go.
+        self._check()
+        operation(backend).wait(_LIMIT)
+        self._check()
 
     def abort(self) -> None:
-        """From any thread: make what waits on this rank fail. Every other rank must do the same."""
-        if self._aborted:
-            return
         self._aborted = True
-        if self._is_nccl:
-            self.backend.abort()
-            return
+        backend, self._backend = self._backend, None
         # Gloo's own abort does nothing, but a receive that times out closes its connections.
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
-                self.backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                backend.recv([CPU.empty([1])], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
-def _gloo(store: Any, rank: int, size: int, address: str) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
-    options._timeout = _LIMIT
-    options._threads = 1
-    return gloo(store, rank, size, options)
+class NcclGroup(Group):
+    """It connects in its first operations, which block their thread until every rank has come.
 
+    Its communicators are of the blocking kind. On the other kind torch takes "in progress" for an error in `alltoall`,
+    and cannot abort one that is connecting either.
+    """
 
-def _nccl(store: Any, rank: int, size: int) -> Any:
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = _LIMIT
-    options.config.blocking = 0  # A blocking communicator cannot be aborted while it connects.
-    with _environment_lock, _environment(_NCCL_SETTINGS):
-        return nccl(store, rank, size, options)
+    def __init__(self, store: Any, rank: int, size: int, lane: Lane) -> None:
+        super().__init__(rank, size, lane)
+        self._store: Any = dist.PrefixStore("nccl", store)  # type: ignore[attr-defined]
+        self._lock = threading.Lock()
+        """NCCL must not be aborted while another thread is inside it."""
+        self._unfinished: Any = None
+        """Holds a failed operation's tensors, which its kernel may go on using until the abort."""
+
+    def run(self, operation: Operation) -> None:
+        with self._lock:
+            self._check()
+            if self._backend is None:
+                self._backend = self._new_backend()
+            self.is_busy = True
+            work = operation(self._backend)
+            self._unfinished = (operation, work)
+            # Over NVLink a dead peer raises nothing, and the kernel spins. A wait in CUDA could never be ended.
+            started = time.monotonic()
+            while not work.is_completed():
+                self._check()
+                if (waited := time.monotonic() - started) > _LIMIT.total_seconds():
+                    raise TimeoutError(f"an NCCL operation did not end within {_LIMIT}")
+                time.sleep(min(waited / 16, _LONGEST_PAUSE))
+            work.wait()  # It raises if the operation ended in an error.
+            self._check()
+            self.is_busy, self._unfinished = False, None
+
+    def _new_backend(self) -> Any:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options(is_high_priority_stream=True)
+        options._timeout = _LIMIT
+        options.config.blocking = 1
+        with _environment_lock, _environment(_NCCL_SETTINGS):
+            return nccl(self._store, self.rank, self.size, options)
+
+    def abort(self) -> None:
+        self._aborted = True
+        with self._lock:
+            if self._backend is not None:
+                self._backend.abort()
+            self._backend = self._unfinished = self._store = None
 
 
 @contextlib.contextmanager

@@ -1,16 +1,21 @@
-"""A lane is where a transfer runs beside an actor's own work: for the CPU just a thread, for a GPU also a stream."""
+"""A lane is where a transfer runs beside an actor's own work: for the CPU just a thread, for a GPU also a stream.
+
+A tensor enters a lane only once it is complete, and leaves it only once it is complete again. So no stream ever
+waits for another stream or another process, and nothing that dies can leave one waiting.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from aiodag.channels.pool import pool
+from aiodag.compiler.placement import Gpu
 
 _POOLED_FROM = 256 << 10
 
@@ -21,64 +26,56 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Lane:
-    device = "cpu"
+    device = torch.device("cpu")
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        if (size := math.prod(shape) * dtype.itemsize) < _POOLED_FROM:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.frombuffer(pool.take(size), dtype=dtype).view(shape)
-
-    def room_for(self, tensor: torch.Tensor) -> torch.Tensor:
-        """For a contiguous copy."""
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         with torch.inference_mode(False):  # The courier, which is not in that mode, writes to it.
-            return self.empty(tensor.shape, tensor.dtype)
+            size = math.prod(shape) * dtype.itemsize
+            if self.device.type == "cpu" and size >= _POOLED_FROM:
+                return torch.frombuffer(pool.take(size), dtype=dtype).view(shape)
+            return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def mark(self) -> Any:
-        """On the actor's thread: stands for all that it has asked of the device so far."""
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy on this lane's device."""
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+    def record_event(self) -> Any:
+        """On the actor's thread: an event that ends with the work queued so far, or None if work is never queued."""
 
     @contextlib.contextmanager
-    def after(self, mark: Any) -> Iterator[None]:
-        """On the courier's thread: what runs inside comes after `mark`, and has ended on return."""
+    def running(self) -> Iterator[None]:
+        """On one of aiodag's threads. The work that is queued inside has ended on return."""
         yield
-
-    def follow(self, work: Any) -> None:
-        """Wait for a process group's work in whatever way is quicker than asking the work itself."""
 
     def adopt(self, tensor: torch.Tensor) -> None:
         """On the actor's thread, before it uses a tensor that the courier made."""
 
 
+CPU = Lane()
+
+
 class CudaLane(Lane):
-    """Every wait is for one event, never for the whole device."""
-
-    device = "cuda"
-
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        """Make it on the actor's thread: the current device is per thread, and the constructor may have chosen one."""
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._stream = torch.cuda.Stream(self.device, priority=-1)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cuda")
-
-    def mark(self) -> Any:
-        return torch.cuda.current_stream().record_event()
+    def record_event(self) -> Any:
+        return torch.cuda.current_stream(self.device).record_event()
 
     @contextlib.contextmanager
-    def after(self, mark: Any) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
-            if mark is not None:
-                self._stream.wait_event(mark)
-            yield
-            self._stream.record_event().synchronize()
-
-    def follow(self, work: Any) -> None:
-        work.wait()  # This only makes the stream wait.
-        self._stream.record_event().synchronize()
+    def running(self) -> Iterator[None]:
+        torch.cuda.set_device(self.device)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.synchronize()
 
     def adopt(self, tensor: torch.Tensor) -> None:
         # Once freed, its memory would otherwise go to the next transfer while the actor's kernels still read it.
-        tensor.record_stream(torch.cuda.current_stream())
+        tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
-@functools.cache
-def lane_for(device: str) -> Lane:
-    return CudaLane() if device == "cuda" else Lane()
+def identify_gpu(device: torch.device) -> Gpu:
+    return Gpu(str(torch.cuda.get_device_properties(device).uuid), os.environ.get("NCCL_HOSTID"))

@@ -12,7 +12,6 @@ import contextlib
 import functools
 import itertools
 import pickle
-import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,31 +29,30 @@ from aiodag.tensors.carriers import Carrier, GroupCarrier, Launch
 from aiodag.tensors.collectives import run_round
 from aiodag.tensors.cuda_ipc import IpcCarrier
 from aiodag.tensors.edges import Inlet, TensorLink
-from aiodag.tensors.groups import Group, open_store
-from aiodag.tensors.lanes import lane_for
-
-Groups = dict[tuple[str, tuple[int, ...]], Group]
-"""By backend, and the places of their ranks."""
-
-
-def form_groups(place: int, placement: Placement, listeners: list[socket.socket]) -> Groups:
-    """Blocks. Every actor takes the groups in one order, so none waits for a rank that waits for it."""
-    groups = {}
-    for setup in placement.groups:
-        if place in setup.places:
-            rank = setup.places.index(place)
-            store = open_store((setup.addresses[0], setup.port), None if rank else listeners.pop(0))
-            for backend in setup.backends:
-                groups[backend, setup.places] = Group(backend, store, rank, len(setup.places), setup.addresses[rank])
-    return groups
+from aiodag.tensors.forming import Groups, warm_up
+from aiodag.tensors.lanes import CPU, Lane
+from aiodag.tensors.outbox import Outbox
 
 
 class Port:
-    def __init__(self, graph: int, program: Program, placement: Placement, groups: Groups, caller: Link) -> None:
+    def __init__(
+        self,
+        graph: int,
+        program: Program,
+        placement: Placement,
+        groups: Groups,
+        lanes: Mapping[str, Lane],
+        outbox: Outbox,
+        on_failure: Callable[[], None],
+    ) -> None:
+        """`lanes` is by the type of device."""
         self._graph = graph
         self._program = program
+        self._placement = placement
         self._groups = groups
-        self._caller = caller
+        self._lanes = lanes
+        self._outbox = outbox
+        self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._tickets = itertools.count()
         self._staged: dict[int, Callable[[Any], None]] = {}
@@ -64,11 +62,12 @@ class Port:
         self.inlets: dict[int, Inlet] = {}
         for edge in program.edges:
             if transport := placement.transports.get(edge.number):
-                pair = tuple(sorted((edge.sender, edge.receiver)))
-                carrier = IpcCarrier() if transport == "cuda_ipc" else GroupCarrier(groups[transport, pair])
+                is_ipc = transport == "cuda_ipc"
+                carrier = IpcCarrier(lanes["cuda"]) if is_ipc else GroupCarrier(groups[transport, edge.ends])
                 self._carriers[edge.number] = carrier
                 if edge.receiver == program.place:
                     self.inlets[edge.number] = Inlet()
+        self._ipc_carriers = [each for each in self._carriers.values() if isinstance(each, IpcCarrier)]
 
     def connect(self, links: Mapping[int, Link]) -> dict[int, TensorLink]:
         """`links` is by place. Gives the sending end of each edge that has a carrier."""
@@ -81,56 +80,63 @@ class Port:
                 ends[edge.number] = TensorLink(links[edge.receiver], carrier, announce)
         return ends
 
-    def _announce(self, edge: int, header: Any, launch: Launch) -> None:
-        # Pickled apart, because the caller passes it on unread and need not have torch.
-        self._stage(0, ("send", edge, pickle.dumps(header)), lambda _: launch())
+    def connect_groups(self) -> None:
+        """On the courier's thread, in its turn: all of a GPU's NCCL operations need one order."""
+        warm_up(self._groups, self._program, self._placement)
 
-    def _stage(self, request: int, offer: Any, launch: Callable[[Any], None]) -> None:
+    def _announce(self, edge: int, header: Any, launch: Launch, event: Any) -> None:
+        # Pickled apart, because the caller passes it on unread and need not have torch.
+        self._stage(0, ("send", edge, pickle.dumps(header)), lambda _: launch(), event)
+
+    def _stage(self, request: int, offer: Any, launch: Callable[[Any], None], event: Any) -> None:
+        if self._broken:
+            return
         ticket = next(self._tickets)
         self._staged[ticket] = launch
-        self._caller.send(frames.OFFER, self._graph, request, ticket, pickle.dumps(offer))
-        self._caller.flush()
+        frame = (frames.OFFER, self._graph, request, ticket, pickle.dumps(offer))
+        if event is None:
+            self._outbox.tell(frame)
+        else:
+            self._outbox.tell_after(event, frame, self._break)
 
     def on_receipt(self, edge: int, receipt: int) -> None:
-        if carrier := self._carriers.get(edge):
-            carrier.on_receipt(receipt)
+        if not self._broken:
+            self._carriers[edge].on_receipt(receipt)
 
     async def take_part(self, call: Call, request: int, value: Any) -> Any:
         round = call.round
         assert round is not None
         offer: Any = None
-        tensor = mark = None
+        tensor = event = None
         if value is SKIP:
             offer = "skip"
         elif not (value is None and round.operation == "broadcast" and call.number != round.calls[round.root or 0]):
-            if not (isinstance(value, torch.Tensor) and is_dense(value, torch)):
-                found = (
-                    "a sparse, nested, quantized or meta tensor"
-                    if isinstance(value, torch.Tensor)
-                    else type(value).__name__
-                )
-                raise CollectiveError(f"{call.name} takes a dense tensor, but got {found}")
-            value = readable(value)
+            value = _dense(value, call)
             offer = (tuple(value.shape), dtype_name(value.dtype), value.device.type)
-            lane = lane_for(value.device.type)
-            tensor, mark = lane.room_for(value).copy_(value.detach()), lane.mark()
+            if lane := self._lanes.get(value.device.type):  # The sequencer refuses any other device.
+                tensor, event = lane.copy_of(value), lane.record_event()
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
 
         def launch(agreed: bytes) -> None:
-            if not agreed:
-                self._on_loop(_resolve, outcome, SKIP)
-                return
-            shape, dtype, device = pickle.loads(agreed)
-            group = self._groups["nccl" if device == "cuda" else "gloo", call.round_places]
-            with group.lane.after(mark):
-                own = group.lane.empty(shape, getattr(torch, dtype)) if tensor is None else tensor
-                result = run_round(round, group, own)
-            self._on_loop(_resolve, outcome, result)
+            self._on_loop(_resolve, outcome, self._run_round(call, tensor, *pickle.loads(agreed)) if agreed else SKIP)
 
-        self._stage(request, ("round", call.number, offer), launch)
+        self._stage(request, ("round", call.number, offer), launch, event)
         if isinstance(result := await outcome, torch.Tensor):
-            lane_for(result.device.type).adopt(result)
+            self._lanes[result.device.type].adopt(result)
         return result
+
+    def _run_round(
+        self, call: Call, tensor: torch.Tensor | None, shape: tuple[int, ...], dtype: str, device: str
+    ) -> torch.Tensor | None:
+        assert call.round is not None
+        lane = self._lanes[device]
+        with lane.running():
+            own = lane.empty(shape, getattr(torch, dtype)) if tensor is None else tensor
+            if group := self._groups.get(("gloo" if lane is CPU else "nccl", call.round_places)):
+                return run_round(call.round, group, own)
+            # Some ranks share a GPU, which NCCL refuses.
+            result = run_round(call.round, self._groups["gloo", call.round_places], CPU.copy_of(own))
+            return None if result is None else lane.copy_of(result)
 
     def on_order(self, kind: int, number: int, payload: Any) -> None:
         """On the courier's thread. After a failure nothing is delivered: the caller fails the requests."""
@@ -142,34 +148,58 @@ class Port:
             elif (launch := self._staged.pop(number, None)) and kind == frames.GO and not self._broken:
                 launch(payload)
         except Exception as error:
-            if not self._broken:
-                self._broken = True
-                self._on_loop(self._caller.send, frames.BROKEN, self._graph, 0, 0, summarize(error))
+            self._break(error)
+
+    def _break(self, error: Exception) -> None:
+        """It does not abort the groups. Their other ranks would take what an aborted kernel leaves for a result."""
+        if not self._broken:
+            self._broken = True
+            self._outbox.tell((frames.BROKEN, self._graph, 0, 0, summarize(error)))
+            self._on_loop(self._on_failure)
 
     def _on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *arguments)
 
     def _on_received(self, edge: int, header: Any, tensors: list[torch.Tensor]) -> None:
-        if carrier := self._carriers.get(edge):
-            if (receipt := carrier.receipt(header)) is not None:
-                self._links[edge].send(frames.COPIED, self._graph, 0, edge, receipt)
-            for tensor in tensors:
-                carrier.lane.adopt(tensor)
-            self.inlets[edge].on_tensors(tensors)
+        if self._broken:
+            return
+        carrier = self._carriers[edge]
+        if (receipt := carrier.receipt(header)) is not None:
+            self._links[edge].send(frames.COPIED, self._graph, 0, edge, receipt)
+        for tensor in tensors:
+            carrier.lane.adopt(tensor)
+        self.inlets[edge].on_tensors(tensors)
 
-    def drain(self) -> None:
-        """On the courier's thread, in its turn."""
-        for group in [] if self._broken else list(self._groups.values()):
-            group.drain()
-
-    def disband(self) -> None:
+    def stop(self) -> None:
+        """Launch and deliver nothing more."""
         self._broken = True
-        for group in self._groups.values():
+
+    def close(self) -> None:
+        """After `stop`. It may block."""
+        # An abort waits for the whole device, so the group whose kernel may be spinning goes first.
+        for group in sorted(self._groups.values(), key=lambda group: not group.is_busy):
             group.abort()
         self._staged.clear()
-        self._carriers.clear()
-        self._groups.clear()
+        for carrier in self._ipc_carriers:
+            carrier.close()
+
+    @property
+    def shares_memory(self) -> bool:
+        return bool(self._ipc_carriers)
+
+    def free(self) -> None:
+        """Once every actor of the graph has closed its port or died. It may block."""
+        for carrier in self._ipc_carriers:
+            carrier.free()
+
+
+def _dense(value: Any, call: Call) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise CollectiveError(f"{call.name} takes a dense tensor, but got {type(value).__name__}")
+    if not is_dense(value, torch):
+        raise CollectiveError(f"{call.name} takes a dense tensor, but got a sparse, nested, quantized or meta tensor")
+    return readable(value)  # type: ignore[no-any-return]
 
 
 def _resolve(future: asyncio.Future[Any], result: Any) -> None:

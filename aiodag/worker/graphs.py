@@ -300,6 +300,7 @@ class InstalledGraph:
         if not run.aborted:
             self._abort(run)
             self.caller.send(frames.FAILED, self.number, run.request, 0, pack_failure(error, where))
+        self._scheduler.after_error()
 
     def _abort(self, run: Run) -> None:
         if not run.aborted:

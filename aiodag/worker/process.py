@@ -22,6 +22,6 @@ def run_worker(
         torch.set_num_threads(threads)
 
     async def serve() -> None:
-        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu).serve()
+        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, owns_process=True).serve()
 
     run_actor_loop(serve())

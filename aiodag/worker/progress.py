@@ -10,7 +10,7 @@ import contextlib
 import pickle
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -43,7 +43,15 @@ class Progress:
 
 
 class Reporter:
-    def __init__(self, sock: socket.socket, graphs: Mapping[int, InstalledGraph], scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        graphs: Mapping[int, InstalledGraph],
+        scheduler: Scheduler,
+        disband: Callable[[int, int], None],
+    ) -> None:
+        """`disband` takes a graph and a question. That order comes this way for the same reason."""
+        self._disband = disband
         sock.setblocking(True)
         self._socket = keep_private(sock)
         self._graphs = graphs
@@ -55,6 +63,9 @@ class Reporter:
 
     def _serve(self) -> None:
         for kind, number, question, member, payload in read_frames(self._socket):
+            if kind == frames.DISBAND:
+                self._disband(number, question)
+                continue
             if kind == frames.METRICS:
                 # A collector is the user's code, which must not hold up the answers that `call_timeout` relies on.
                 threading.Thread(target=self._tell_metrics, args=(question,), daemon=True).start()

@@ -98,7 +98,7 @@ class _Rank(Host):
 
     def _diverge(self, rank: int, name: str | None, summary: str) -> NoReturn:
         cause = f"rank {rank} raised {summary} in {name or 'a State factory'}, while other ranks did not do the same"
-        self._caller.send(frames.DIVERGED, payload=cause)
+        self._caller.send(frames.FATAL, payload=cause)
         self._await_the_end()
 
     def _await_the_end(self) -> NoReturn:
@@ -181,7 +181,7 @@ class Leader(_Rank):
         while len(self._outcomes) < len(self._followers):
             if any(follower.closed or follower.is_cut for follower in self._followers):
                 time.sleep(_DEATH_SECONDS)
-                self._caller.send(frames.DIVERGED, payload="rank 0 lost its link to another rank")
+                self._caller.send(frames.FATAL, payload="rank 0 lost its link to another rank")
                 self._await_the_end()
             if deadline is not None and time.monotonic() > deadline:
                 break
@@ -194,9 +194,17 @@ class Leader(_Rank):
 
 class Follower(_Rank):
     def __init__(
-        self, instance: object, caller: Link, states: States, sock: socket.socket, rank: int, poll_window: float
+        self,
+        instance: object,
+        caller: Link,
+        states: States,
+        sock: socket.socket,
+        rank: int,
+        poll_window: float,
+        after_error: Callable[[], None],
     ) -> None:
         super().__init__(instance, caller, states, poll_window)
+        self._after_error = after_error
         self._rank = rank
         self._leader = self._hub.connect(sock)
         self._orders: deque[tuple[int, int, Payload]] = deque()
@@ -227,6 +235,7 @@ class Follower(_Rank):
                 logger.exception("rank %d raised alone", self._rank)
                 self._diverge(self._rank, name, summarize(error))
             self._orders.popleft()  # FAILED: every rank has raised.
+            self._after_error()
         else:
             self._leader.send(frames.DONE)
             self._hub.flush()

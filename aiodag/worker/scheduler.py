@@ -28,8 +28,10 @@ _QUICK_CHECK_SECONDS = 400e-6
 
 
 class Scheduler:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, after_error: Callable[[], None]) -> None:
+        """`after_error` is called once a request's failure has been sent. It may end the process."""
         self.hub = hub
+        self.after_error = after_error
         self.timesheet = Timesheet()
         self.ready: deque[Run] = deque()
         self.due: deque[Batcher] = deque()

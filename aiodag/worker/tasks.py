@@ -150,6 +150,8 @@ class CallTask:
         """A failure on the way to the output stream follows the items before it, as it would in one process."""
         run, step, graph = self.run, self._step, self.run.graph
         if run.aborted:
+            if isinstance(error, Exception):
+                self._scheduler.after_error()
             return
         is_own = not isinstance(error, BrokenOff)
         if is_own:
@@ -161,6 +163,7 @@ class CallTask:
             graph.caller.send(frames.FAILED, graph.number, run.request, 1, pack_failure(error, step.call.name))
         for writer in self._writers:
             writer.end(BROKEN_OFF)
+        self._scheduler.after_error()
 
     async def _call(self) -> Any:
         run, step, call = self.run, self._step, self._step.call

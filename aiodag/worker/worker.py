@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from aiodag.compiler.placement import Placement
 from aiodag.compiler.plan import CALLER, Program
 from aiodag.graph.actors import Blueprint
 from aiodag.worker.figures import Slice, take_figures
+from aiodag.worker.gpu_health import exit_if_context_is_dead
 from aiodag.worker.graphs import InstalledGraph
 from aiodag.worker.progress import Reporter
 from aiodag.worker.ranks import Follower, Host, Leader
@@ -47,6 +49,8 @@ class RankSetup:
     """Where rank 0 serves it."""
     address: str
     """Where the other ranks reach this one."""
+    is_local: bool
+    """Whether the ranks can never have a peer on another host."""
     tickets: list[int]
     """For rank 0, the store's listener and a link to each of the others. For those, the link to rank 0."""
 
@@ -61,6 +65,22 @@ class Setup:
     ranks: RankSetup | None
 
 
+@contextlib.contextmanager
+def _default_group(ranks: RankSetup | None, sockets: list[socket.socket]) -> Iterator[None]:
+    """Around the constructor. Rank 0's first socket is taken for the store."""
+    if ranks is None:
+        yield
+        return
+    from aiodag.tensors.default_group import connect_default_group, form_default_group
+    from aiodag.tensors.groups import open_store
+
+    store, has_gpu = open_store(ranks.store, None if ranks.rank else sockets.pop(0)), tensors.has_gpu.get()
+    form_default_group(store, ranks.rank, ranks.size, ranks.address, has_gpu=has_gpu, is_local=ranks.is_local)
+    yield
+    if has_gpu:
+        connect_default_group(store, ranks.rank, ranks.size)
+
+
 class Worker:
     def __init__(
         self,
@@ -68,6 +88,7 @@ class Worker:
         *,
         poll_window: float,
         has_gpu: bool,
+        owns_process: bool = False,
         blueprint: Blueprint | None = None,
         host: Host | None = None,
     ) -> None:
@@ -75,10 +96,11 @@ class Worker:
         tensors.has_gpu.set(has_gpu)
         self._hub = Hub(self, poll_window)
         self._caller = self._hub.connect(sock)
+        self._owns_process = owns_process
         self._blueprint = blueprint
         self._peers: dict[int, Link] = {}
         self._graphs: dict[int, InstalledGraph] = {}
-        self._scheduler = Scheduler(self._hub)
+        self._scheduler = Scheduler(self._hub, self._check_gpu)
         self._host = host or Host(None)
         self._poll_window = poll_window
         self._switchboard = Switchboard()
@@ -126,26 +148,17 @@ class Worker:
         finally:
             self._entering = None
         self._scheduler.adopt_context()
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if tensors.has_gpu.get() else None
-        self._reply(question, (os.getpid(), gpu))
+        self._reply(question, os.getpid())
         return True
 
     async def _construct(self, setup: Setup, stack: contextlib.AsyncExitStack) -> None:
-        sockets = []
-        if setup.ranks is not None:
-            sockets = [await self._switchboard.take(ticket) for ticket in setup.ranks.tickets]
-            self._form_default_group(setup.ranks, sockets)
-        blueprint = self._blueprint or pickle.loads(setup.blueprint or b"")
-        instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
+        sockets = [await self._switchboard.take(ticket) for ticket in setup.ranks.tickets] if setup.ranks else []
+        with _default_group(setup.ranks, sockets):
+            blueprint = self._blueprint or pickle.loads(setup.blueprint or b"")
+            instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
         if isinstance(instance, contextlib.AbstractAsyncContextManager):
             await stack.enter_async_context(instance)
         self._host = self._make_host(instance, setup.ranks, sockets)
-
-    def _form_default_group(self, ranks: RankSetup, sockets: list[socket.socket]) -> None:
-        from aiodag.tensors.groups import form_default_group, open_store
-
-        store = open_store(ranks.store, None if ranks.rank else sockets.pop(0))
-        form_default_group(store, ranks.rank, ranks.size, ranks.address, tensors.has_gpu.get())
 
     def _make_host(self, instance: object, ranks: RankSetup | None, sockets: list[socket.socket]) -> Host:
         if ranks is None:
@@ -153,7 +166,7 @@ class Worker:
         states = States(self._scheduler.spawn)
         if ranks.rank == 0:
             return Leader(instance, self._caller, states, sockets)
-        return Follower(instance, self._caller, states, sockets[0], ranks.rank, self._poll_window)
+        return Follower(instance, self._caller, states, sockets[0], ranks.rank, self._poll_window, self._check_gpu)
 
     async def _end_calls(self) -> None:
         for number in [*self._graphs, *self._forming]:
@@ -189,8 +202,8 @@ class Worker:
             self._scheduler.spawn(self._answer_install(request, graph, payload))
         elif kind == frames.UNINSTALL:
             self._uninstall(graph)
-        elif kind == frames.DISBAND and self._courier is not None:
-            self._courier.close_port(graph)
+        elif kind == frames.GPU:
+            self._tell_gpu(request)
         elif kind == frames.RECORD:
             self._scheduler.timesheet.begin_recording()
         elif kind == frames.RECORDED:
@@ -205,6 +218,23 @@ class Worker:
 
     def _refuse(self, question: int, error: BaseException, where: str) -> None:
         self._caller.send(frames.REPLY, 0, question, 1, pack_failure(error, where))
+        self._check_gpu()
+
+    def _check_gpu(self) -> None:
+        if self._owns_process:
+            exit_if_context_is_dead(self._caller)
+
+    def _tell_gpu(self, question: int) -> None:
+        assert self._courier is not None
+        try:
+            self._reply(question, self._courier.use_gpu() if tensors.has_gpu.get() else None)
+        except Exception as error:
+            self._refuse(question, error, f"{type(self._host.instance).__name__}, while it looked for its GPU")
+
+    def _disband(self, graph: int, question: int) -> None:
+        """On the reporter's thread."""
+        assert self._courier is not None
+        self._courier.close_port(graph, question)
 
     def _end_recording(self, question: int) -> None:
         still_open = [
@@ -229,11 +259,11 @@ class Worker:
         if isinstance(purpose, int):
             self._peers[purpose] = self._hub.connect(sock)
         elif purpose == "reporter":
-            self._reporter = Reporter(sock, self._graphs, self._scheduler)
+            self._reporter = Reporter(sock, self._graphs, self._scheduler, self._disband)
         else:
             from aiodag.tensors.courier import Courier
 
-            self._courier = Courier(sock)
+            self._courier = Courier(sock, self._check_gpu)
         if self._sentry is None and self._reporter is not None and sock.family != socket.AF_UNIX:
             self._sentry = Sentry(self._caller, self._peers, self._reporter.tell)
 
@@ -262,7 +292,7 @@ class Worker:
         port = None
         if program.place in placement.couriers:
             assert self._courier is not None
-            port = await self._courier.open_port(number, program, placement, sockets, self._caller)
+            port = await self._courier.open_port(number, program, placement, sockets)
         links[CALLER] = [self._caller]
         self._graphs[number] = InstalledGraph(number, program, placement, self._host, links, self._scheduler, port)
 
@@ -271,8 +301,6 @@ class Worker:
             task.cancel()
         if installed := self._graphs.pop(number, None):
             installed.uninstall()
-        if self._courier is not None:
-            self._courier.close_port_soon(number)
 
     def on_lost(self, link: Link, error: Exception | None) -> None:
         if error is not None:

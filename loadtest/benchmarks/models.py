@@ -110,7 +110,7 @@ async def embeddings() -> dict[str, float]:
     lengths = [min(250, 3 + int(chance.lognormvariate(2.8, 1))) for _ in range(256)]
     texts = [" ".join(chance.choices(TOPICS, k=length)) for length in lengths]
     folder = checkpoints.fetch(EMBEDDING, "embedding")
-    hardware = choose_hardware(AutoConfig.from_pretrained(folder), "float32", 2)
+    (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), "float32", 2)
     declared = Unbatched.options(num_gpus=hardware.num_gpus, threads=hardware.threads)  # type: ignore[attr-defined]
     with aiodag.InputNode() as inp:
         one = declared.bind(folder, hardware, embedding_recipe(EMBEDDING, folder)).one.bind(inp)

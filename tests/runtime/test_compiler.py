@@ -3,7 +3,6 @@
 import pytest
 
 import aiodag
-from aiodag.launchers.gpus import share_out
 from tests.kit import Kit
 
 
@@ -98,12 +97,3 @@ def test_a_plan_is_drawn():
         "  return %2",
     ]
     assert {'n1["a#34;#60;b#62;.count"]', "n0 --> n1", "n1 ==> n2"} <= set(map(str.strip, plan.mermaid().split("\n")))
-
-
-def test_gpus_are_shared_out_whole_and_in_fractions():
-    wanted = {"x": 1 / 3, "y": 1 / 3, "big": 2, "z": 1 / 3}
-    names = {name: name for name in [*wanted, "more"]}
-    given = share_out(["0", "1", "2"], [], wanted, names)
-    assert {name: list(gpus) for name, gpus in given.items()} == {"big": ["0", "1"], "x": ["2"], "y": ["2"], "z": ["2"]}
-    with pytest.raises(aiodag.GraphError, match=r"more asks for num_gpus=0\.1"):
-        share_out(["0", "1", "2"], list(given.values()), {"more": 0.1}, names)

@@ -72,10 +72,10 @@ def test_the_actors_of_all_models_share_the_quota_unless_omp_num_threads_is_set(
         )
 
     assert plans().count("threads=3") == 4
-    assert choose_hardware(None, "auto", actors=4, stages=2).threads_alone == 6
+    assert choose_hardware(None, "auto", actors=4, stages=2)[0].threads_alone == 6
     monkeypatch.setenv("OMP_NUM_THREADS", "5,1")
     assert plans().count("threads=5") == 4
-    assert choose_hardware(None, "auto", actors=4, stages=2).threads_alone == 5
+    assert choose_hardware(None, "auto", actors=4, stages=2)[0].threads_alone == 5
     monkeypatch.setenv("OMP_NUM_THREADS", "many")
     with pytest.raises(aiodag.GraphError, match="OMP_NUM_THREADS must be a whole number"):
         plans()

@@ -5,7 +5,7 @@ import torch
 
 import aiodag
 from aiodag import ReduceOp, TorchTensorType, collective
-from aiodag.compiler.placement import needed_groups, resolve_transports
+from aiodag.compiler.placement import Gpu, needed_groups, resolve_transports
 from tests.kit import Kit
 
 
@@ -34,10 +34,12 @@ def test_a_plan_shows_each_edges_transport(transport, options, shown):
 
 def test_auto_follows_the_gpus_that_the_actors_got():
     plan = aiodag.plan(hinted("auto", num_gpus=0.5))
-    assert list(resolve_transports(plan, ["0", "0"], False).values()) == ["cuda_ipc"]
-    assert needed_groups(plan, resolve_transports(plan, ["0", "1"], False), ["0", "1"]) == {(0, 1): {"nccl"}}
-    with pytest.raises(aiodag.GraphError, match='one GPU, not on 0 and 1. Use "nccl"'):  # noqa: RUF043
-        resolve_transports(aiodag.plan(hinted("cuda_ipc", num_gpus=1)), ["0", "1"], False)
+    one, two = {0: Gpu("x"), 1: Gpu("x")}, {0: Gpu("x"), 1: Gpu("y")}
+    assert list(resolve_transports(plan, one, False).values()) == ["cuda_ipc"]
+    assert needed_groups(plan, resolve_transports(plan, two, False), two) == {(0, 1): {"nccl"}}
+    assert resolve_transports(plan, {0: Gpu("x")}, False) == {}
+    with pytest.raises(aiodag.GraphError, match='one GPU, not on x and y. Use "nccl"'):  # noqa: RUF043
+        resolve_transports(aiodag.plan(hinted("cuda_ipc", num_gpus=1)), two, False)
 
 
 @pytest.mark.every_launcher

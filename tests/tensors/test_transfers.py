@@ -11,7 +11,6 @@ import torch
 
 import aiodag
 from aiodag import TorchTensorType
-from aiodag.tensors import cuda_ipc, lanes
 from tests.support import idle
 
 GLOO = TorchTensorType(transport="gloo")
@@ -159,32 +158,3 @@ async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, c
             assert isinstance(failure, aiodag.CollectiveError)
             assert "on w1: MemoryError: no room for it" in str(failure)
         assert await dag.execute(torch.ones(5)) == 5
-
-
-def test_cuda_ipc_reuses_a_slab_only_once_it_has_been_copied_out(monkeypatch):
-    """The bookkeeping alone, with the CPU's memory in place of a GPU's."""
-
-    class Event:
-        def record(self):
-            pass
-
-    def new_slab(size):
-        return (cuda_ipc.Slab(torch.empty(size, dtype=torch.uint8), Event()),) * 2
-
-    monkeypatch.setattr(cuda_ipc, "new_slab", new_slab)
-    monkeypatch.setattr(cuda_ipc, "open_slab", lambda handle: handle)
-    monkeypatch.setattr(cuda_ipc, "lane_for", lambda device: lanes.Lane())
-    sender, receiver, headers = cuda_ipc.IpcCarrier(), cuda_ipc.IpcCarrier(), []
-
-    def send(number):
-        tensors = [torch.full((3,), number, dtype=torch.uint8), torch.full((2, 2), number).T]
-        sender.send(tensors, lambda header, launch: headers.append(header))
-
-    send(1)
-    send(2)
-    first = receiver.receive(headers[0])
-    sender.on_receipt(receiver.receipt(headers[0]))
-    send(3)
-    arrived = [first, *map(receiver.receive, headers[1:])]
-    assert [(a.tolist(), b.view(torch.int64).tolist()) for a, b in arrived] == [([n] * 3, [n] * 4) for n in (1, 2, 3)]
-    assert [(number, handle is not None) for number, handle, _ in headers] == [(0, True), (1, True), (0, False)]

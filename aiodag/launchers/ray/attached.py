@@ -9,6 +9,7 @@ import asyncio
 import concurrent.futures
 import inspect
 import logging
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -125,8 +126,12 @@ def start_worker(actor: AttachedActor, callers_node: str | None, poll_window: fl
 
 def _start_thread(instance: Any, callers_node: str | None, poll_window: float, has_gpu: bool) -> Whereabouts:
     door, whereabouts = open_door(callers_node)
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    device = cuda.current_device() if cuda and cuda.is_initialized() else None
 
     async def serve(sock: Any) -> None:
+        if cuda and device:  # A new thread starts on device 0, whichever the actor's constructor chose.
+            cuda.set_device(device)
         with watching_exit(sock):
             await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, _loop_of)).serve()
 

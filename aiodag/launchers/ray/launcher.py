@@ -17,7 +17,7 @@ from typing import Any
 from aiodag.channels.doors import knock
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Seat
+from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Seat, Ties
 from aiodag.launchers.ray import attached, cluster, placement
 from aiodag.launchers.ray.host import HANDSHAKE_SECONDS, RayHost, Whereabouts
 from aiodag.launchers.ray.placement import Node, Resources
@@ -84,7 +84,7 @@ class RayLauncher(Launcher):
             now.append(dataclasses.replace(node, free={key: min(room[key], node.free.get(key, 0)) for key in room}))
         return at_best, now
 
-    async def prepare(self, seats: Sequence[Seat], *, is_restart: bool = False) -> None:
+    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
         self._here = await cluster.connect()
         if not is_restart:
             await self._read_environment(seats)

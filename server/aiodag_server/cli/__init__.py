@@ -52,7 +52,12 @@ def _errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def _graphs(
-    target: str | None, models: list[str] | None, stages: int, dtype: str, kv_cache_tokens: int | None = None
+    target: str | None,
+    models: list[str] | None,
+    stages: int,
+    dtype: str,
+    kv_cache_tokens: int | None = None,
+    launcher: str = "auto",
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The graphs by name, and the graph that each model's name stands for."""
     if target is None and not models:
@@ -65,7 +70,7 @@ def _graphs(
     except ModuleNotFoundError as error:
         raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
     say(f"Fetching {', '.join(models)}")
-    flows, aliases = load_models(models, stages, dtype, kv_cache_tokens)
+    flows, aliases = load_models(models, stages, dtype, kv_cache_tokens, launcher)
     for name in flows.keys() & graphs.keys():
         raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
     return graphs | flows, aliases
@@ -165,7 +170,7 @@ def serve(
         )
         tls = listening.tls_context(tls_cert, tls_key)
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
-        graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens)
+        graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens, launcher)
         serving.run(Service(graphs, settings, aliases), listener, tls, keep_alive_timeout)
 
 

@@ -45,16 +45,14 @@ def packed_attention(
         cache = span.cache[module.layer_idx]
         cache.narrow(2, span.position, span.count).copy_(new)
         keys, values = cache.narrow(2, start, end - start).split(1)
-        if span.count == 1:
-            # The heads that share keys stand in for positions, so the keys need not be repeated.
-            grouped = queries.reshape(1, keys.shape[1], -1, width)
-            outputs.append(
-                scaled_dot_product_attention(grouped, keys, values, scale=scaling).reshape(1, 1, heads, width)
-            )
-        else:
-            mask = _visible(span.position, start, end, sliding_window, query.device)
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling, enable_gqa=True)
-            outputs.append(output.transpose(1, 2))
+        # The heads that share keys stand in for more positions, so the keys need not be repeated. `enable_gqa` would
+        # do that too, but on a GPU only the math kernel takes it together with a mask.
+        grouped = queries.reshape(1, keys.shape[1], -1, width)
+        mask = None
+        if span.count > 1:
+            mask = _visible(span.position, start, end, sliding_window, query.device).repeat(heads // keys.shape[1], 1)
+        output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scaling)
+        outputs.append(output.reshape(1, heads, span.count, width).transpose(1, 2))
     return torch.cat(outputs, 1), None
 
 

@@ -1,32 +1,46 @@
 """From the `--model` flags to flows by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiodag_server.models import checkpoints
 from aiodag_server.models.encoding import embedding_flow, reranking_flow
 from aiodag_server.models.generation import LanguageModel
+from aiodag_server.models.hardware import Allotment, Resources, find_resources
+from aiodag_server.models.spreading import gpu_shares
 
 
 def load_models(
-    models: Sequence[str], stages: int, dtype: str, kv_cache_tokens: int | None
+    models: Sequence[str], stages: int, dtype: str, kv_cache_tokens: int | None, launcher: str = "auto"
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The flows, numbered on repeats of a kind, and the name of the flow that each model's own name stands for."""
     kinds = {model: checkpoints.kind_of(model) for model in models}
     actors = sum(stages if kind == "language" else 1 for kind in kinds.values())
+    allotments = _allot(kinds, stages, find_resources(launcher))
     graphs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
     for index, (model, kind) in enumerate(kinds.items(), 1):
+        beside: dict[str, Any] = {"actors_in_all": actors, "_allotment": allotments[model]}
         if kind == "language":
-            language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, actors_in_all=actors)
+            language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, **beside)
             flows = {"generate": language.generate, "chat": language.chat}
         elif kind == "embedding":
-            flows = {"embed": embedding_flow(model, dtype, actors_in_all=actors)}
+            flows = {"embed": embedding_flow(model, dtype, **beside)}
         else:
-            flows = {"rerank": reranking_flow(model, dtype, actors_in_all=actors)}
+            flows = {"rerank": reranking_flow(model, dtype, **beside)}
         count = list(kinds.values())[:index].count(kind)
         flows = {name if count == 1 else f"{name}_{count}": flow for name, flow in flows.items()}
         graphs |= flows
         # Also `generate`, which by itself reports no usage.
         aliases |= dict.fromkeys([model, *flows], list(flows)[-1])
     return graphs, aliases
+
+
+def _allot(kinds: Mapping[str, checkpoints.Kind], stages: int, resources: Resources) -> dict[str, Allotment]:
+    counts = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
+    sizes = []
+    for model, kind in kinds.items():
+        size = sum(path.stat().st_size for path in checkpoints.weight_files(checkpoints.fetch(model, kind)))
+        sizes += [size / counts[model] for _ in range(counts[model])]
+    shares = iter(gpu_shares(sizes, resources.gpus) if resources.gpus else [0] * len(sizes))
+    return {model: Allotment(resources, [next(shares) for _ in range(count)]) for model, count in counts.items()}

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 import aiodag
 from aiodag_server.models import checkpoints
-from aiodag_server.models.hardware import Hardware
+from aiodag_server.models.hardware import Hardware, avoid_cudnn_attention
 from aiodag_server.models.prompts import load_tokenizer
 from aiodag_server.models.recipes import Reading, Recipe
 from aiodag_server.models.rotary import depends_on_length
@@ -59,6 +59,7 @@ def by_length(lengths: list[int], most_padding: int = _MOST_PADDING) -> Iterator
 
 class _Encoder:
     def __init__(self, auto_class: Any, folder: Path, hardware: Hardware, reading: Reading) -> None:
+        avoid_cudnn_attention(hardware)
         self._tokenizer = tokenizer = load_tokenizer(folder)
         if reading.lowercases:
             # Not on the text itself, where it would also change special tokens.

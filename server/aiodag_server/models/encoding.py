@@ -13,7 +13,7 @@ from transformers import AutoConfig
 import aiodag
 from aiodag_server.models import checkpoints, recipes
 from aiodag_server.models.encoders import BATCH_TEXTS, Embedder, Reranker
-from aiodag_server.models.hardware import choose_hardware
+from aiodag_server.models.hardware import Allotment, choose_hardware
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Cats purr.", "Paris is in France."]])]
 Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
@@ -22,10 +22,12 @@ _WINDOW = 2 * BATCH_TEXTS
 """Of one call's requests at a time, which is enough to have the next batch ready."""
 
 
-def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
+def embedding_flow(
+    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
+) -> Any:
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
     folder = checkpoints.fetch(model, "embedding")
-    embedder = _declare(Embedder, folder, dtype, actors_in_all, recipes.embedding_recipe(model, folder))
+    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allotment, recipes.embedding_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_text = embedder.embed.bind(inp)
 
@@ -37,10 +39,12 @@ def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -
     return embed
 
 
-def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
+def reranking_flow(
+    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
+) -> Any:
     """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
     folder = checkpoints.fetch(model, "reranking")
-    reranker = _declare(Reranker, folder, dtype, actors_in_all, *recipes.reranking_recipe(model, folder))
+    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allotment, *recipes.reranking_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_pair = reranker.score.bind(inp[0], inp[1])
 
@@ -71,6 +75,8 @@ async def _for_each(texts: list[str], execute: Callable[[str], asyncio.Future[An
     return results
 
 
-def _declare(actor_class: Any, folder: Path, dtype: str, actors_in_all: int, *arguments: Any) -> Any:
-    hardware = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all)
+def _declare(
+    actor_class: Any, folder: Path, dtype: str, actors_in_all: int, allotment: Allotment | None, *arguments: Any
+) -> Any:
+    (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all, allotment=allotment)
     return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(folder, hardware, *arguments)

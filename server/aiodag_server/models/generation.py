@@ -14,7 +14,7 @@ from transformers import AutoConfig
 import aiodag
 from aiodag_server.models import checkpoints
 from aiodag_server.models.budget import Budget
-from aiodag_server.models.hardware import choose_hardware
+from aiodag_server.models.hardware import Allotment, choose_hardware
 from aiodag_server.models.prompts import Prompts
 from aiodag_server.models.rules import end_tokens, read_rules
 from aiodag_server.models.sampling import Sampling
@@ -50,6 +50,7 @@ class LanguageModel:
         *,
         kv_cache_tokens: int | None = None,
         actors_in_all: int | None = None,
+        _allotment: Allotment | None = None,
     ) -> None:
         folder = checkpoints.fetch(model, "language")
         config = AutoConfig.from_pretrained(folder)
@@ -57,12 +58,13 @@ class LanguageModel:
         self._prompts = Prompts(folder, _context(model, config), config.vocab_size)
         self.budget = Budget()
         self.budget.total = kv_cache_tokens
-        hardware = choose_hardware(config, dtype, actors_in_all or stages, stages)
+        cuts = itertools.pairwise(_cuts(config, stages))
+        each_stage = choose_hardware(config, dtype, actors_in_all or stages, stages, _allotment)
         self._stages = [
             Stage.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(  # type: ignore[attr-defined]
                 folder, range(*cut), hardware, actors_in_all or stages
             )
-            for cut in itertools.pairwise(_cuts(config, stages))
+            for cut, hardware in zip(cuts, each_stage, strict=True)
         ]
         with aiodag.InputNode() as inp:
             hidden = inp.tokens

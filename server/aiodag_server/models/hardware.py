@@ -1,7 +1,8 @@
-"""What a model's actors get of this machine."""
+"""What a model's actors get of the machines that they will run on."""
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 import aiodag
 from aiodag_server.models import cgroups
+from aiodag_server.models.cluster import ray_cluster
 
 _MOST_THREADS = 16
 
@@ -25,18 +27,52 @@ class Hardware:
     """While the other stages of its model have no work."""
 
 
-def choose_hardware(config: Any, dtype: str, actors: int, stages: int = 1) -> Hardware:
-    """`actors` counts those of every model on the machine, and `stages` those of this one."""
-    gpus = torch.cuda.device_count()
+@dataclass(frozen=True)
+class Resources:
+    gpus: int
+    cores: int
+
+
+def find_resources(launcher: str = "auto") -> Resources:
+    if cluster := ray_cluster(launcher):
+        return Resources(cluster.gpus, cluster.cores or usable_cores())
+    return Resources(torch.cuda.device_count(), usable_cores())
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What one model gets of the resources, where the models beside it are known."""
+
+    resources: Resources
+    num_gpus: Sequence[float]
+    """For each of its actors."""
+
+
+def choose_hardware(
+    config: Any, dtype: str, actors: int, stages: int = 1, allotment: Allotment | None = None
+) -> list[Hardware]:
+    """For each of this model's `stages` actors. `actors` counts those of every model."""
+    resources = allotment.resources if allotment else find_resources()
+    gpus = resources.gpus
+    even_shares = [1 / math.ceil(actors / gpus) if gpus else 0] * stages
     own_dtype = config.dtype if gpus and config.dtype else torch.float32
-    cores, asked = 1 if gpus else usable_cores(), _threads_asked_for()
-    return Hardware(
-        device="cuda" if gpus else "cpu",
-        dtype=own_dtype if dtype == "auto" else getattr(torch, dtype),
-        num_gpus=1 / math.ceil(actors / gpus) if gpus else 0,
-        threads=asked or _share(cores, 1, actors),
-        threads_alone=asked or _share(cores, stages, actors),
-    )
+    cores, asked = 1 if gpus else resources.cores, _threads_asked_for()
+    return [
+        Hardware(
+            device="cuda" if gpus else "cpu",
+            dtype=own_dtype if dtype == "auto" else getattr(torch, dtype),
+            num_gpus=share,
+            threads=asked or _share(cores, 1, actors),
+            threads_alone=asked or _share(cores, stages, actors),
+        )
+        for share in (allotment.num_gpus if allotment else even_shares)
+    ]
+
+
+def avoid_cudnn_attention(hardware: Hardware) -> None:
+    """It builds a plan for each new shape, which takes far longer than a pass, and nearly every pass has a new one."""
+    if hardware.device == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _share(cores: int, parts: int, actors: int) -> int:

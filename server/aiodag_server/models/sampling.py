@@ -11,6 +11,7 @@ from aiodag_server.models.rules import logits_processors
 
 _GREEDY_BELOW = 1e-5
 """A lower temperature would overflow the logits."""
+_OVERFLOWED = "the model's logits are NaN or infinite; its numbers may overflow in this dtype"
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,12 @@ class Sampler:
         if sampling.temperature < _GREEDY_BELOW:
             best, token = logits.max(-1)
             if best.isnan():  # It counts as the largest, so the answer would be one token over and over.
-                raise RuntimeError("the model's logits are NaN; its numbers may overflow in this dtype")
+                raise RuntimeError(_OVERFLOWED)
             return int(token)
         chances = (logits / sampling.temperature).softmax(-1)
+        # On a GPU `multinomial` would assert, which no request survives. An infinite logit gives NaN here too.
+        if chances.isnan().any():
+            raise RuntimeError(_OVERFLOWED)
         if sampling.top_p < 1:
             ranked, order = chances.sort(descending=True)
             # A token is out once those above it make up top_p, so the best one never is.

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import aiodag
 from aiodag_server.models import attention, checkpoints
-from aiodag_server.models.hardware import Hardware, host_memory
+from aiodag_server.models.hardware import Hardware, avoid_cudnn_attention, host_memory
 from aiodag_server.models.linear import pack_linear_layers
 from aiodag_server.models.rotary import Rotary
 from aiodag_server.models.rules import read_rules
@@ -56,6 +56,7 @@ class Stage:
     """Built as a whole model with fewer layers, numbered from 0."""
 
     def __init__(self, folder: Path, layers: range, hardware: Hardware, actors_in_all: int) -> None:
+        avoid_cudnn_attention(hardware)
         config = AutoConfig.from_pretrained(folder)
         is_first, is_last = layers.start == 0, layers.stop == config.num_hidden_layers
         config.num_hidden_layers = len(layers)
