@@ -9,7 +9,7 @@ SLOW_IMPORT = re.compile(
     r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
 )
 """A file that needs a browser, Ray or a model is slow even to import, so it is told by its text."""
-PARTS = {"service": "service", "project": "programs", "loadtest": "tensors", "tensors": "tensors"}
+PARTS = {"service": "service", "project": "programs", "loadtest": "tensors", "tensors": "tensors", "gpu": "tensors"}
 """By folder. The others are `library`. What needs Ray is `ray`, and what needs a model or a browser is `models`."""
 
 
