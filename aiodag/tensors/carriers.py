@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from aiodag.tensors.groups import Group
-from aiodag.tensors.lanes import Lane
+from aiodag.tensors.lanes import Completion, Lane
 
 Launch = Callable[[], None]
 """What the sender's courier does in its turn."""
-Announce = Callable[[Any, Launch, Any], None]
-"""Has the receiver's courier call `receive` with this header, in the same turn. It waits for the event, if any."""
+Announce = Callable[[Any, Launch, Completion | None], None]
+"""Has the receiver's courier call `receive` with this header, in the same turn, after the completion if any."""
 Spans = list[tuple[int, int]]
 """Where each tensor starts and stops in a buffer."""
 
@@ -76,7 +76,7 @@ class GroupCarrier(Carrier):
         buffer = self.lane.empty([spans[-1][1]])
         if buffer.is_cuda:
             capture(tensors, buffer, spans)
-            announce(spans, lambda: self._launch(buffer), self.lane.record_event())
+            announce(spans, lambda: self._launch(buffer), self.lane.completion())
             return
         # After what can fail, but before the copying, so that the turn is agreed on meanwhile.
         filled: Future[torch.Tensor] = Future()

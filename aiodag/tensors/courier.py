@@ -36,7 +36,7 @@ from aiodag.tensors.port import Port
 
 logger = logging.getLogger("aiodag")
 
-_STOP_SECONDS = 5.0
+_STOP_SECONDS = 2.0
 
 
 class Courier:

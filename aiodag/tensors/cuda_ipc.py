@@ -73,7 +73,7 @@ class IpcCarrier(Carrier):
             segment = self._own[number]
             capture(tensors, segment.memory.bytes, spans)
             segment.used, segment.unreceived = spans[-1][1], segment.unreceived + 1
-        announce((number, segment.memory.size, segment.memory.handle, spans), lambda: None, self.lane.record_event())
+        announce((number, segment.memory.size, segment.memory.handle, spans), lambda: None, self.lane.completion())
 
     def receive(self, header: Any) -> list[torch.Tensor]:
         number, size, handle, spans = header

@@ -146,6 +146,7 @@ class NcclGroup(Group):
         self._aborted = True
         with self._lock:
             if self._backend is not None:
+                self.lane.enter_thread()
                 self._backend.abort()
             self._backend = self._unfinished = self._store = None
 

@@ -9,13 +9,15 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from aiodag.channels.pool import pool
 from aiodag.compiler.placement import Gpu
+
+Completion = Callable[[], None]
+"""On any thread, waits for the work that the actor had queued when this was made, and for nothing later."""
 
 _POOLED_FROM = 256 << 10
 
@@ -39,8 +41,11 @@ class Lane:
         """A contiguous copy on this lane's device."""
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
-    def record_event(self) -> Any:
-        """On the actor's thread: an event that ends with the work queued so far, or None if work is never queued."""
+    def completion(self) -> Completion | None:
+        """On the actor's thread. None if this device never queues work."""
+
+    def enter_thread(self) -> None:
+        """On one of aiodag's threads, before it touches the device."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -60,12 +65,21 @@ class CudaLane(Lane):
         self.device = torch.device("cuda", torch.cuda.current_device())
         self._stream = torch.cuda.Stream(self.device, priority=-1)
 
-    def record_event(self) -> Any:
-        return torch.cuda.current_stream(self.device).record_event()
+    def completion(self) -> Completion:
+        event = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> None:
+            self.enter_thread()
+            event.synchronize()
+
+        return wait
+
+    def enter_thread(self) -> None:
+        torch.cuda.set_device(self.device)  # Even a wait would otherwise make a context on device 0.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        torch.cuda.set_device(self.device)
+        self.enter_thread()
         try:
             with torch.cuda.stream(self._stream):
                 yield

@@ -11,34 +11,36 @@ import queue
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from aiodag.channels.frames import Frame
 from aiodag.channels.link import packet
+from aiodag.tensors.lanes import Completion
+
+_OnError = Callable[[Exception], None]
 
 
 class Outbox:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._lock = threading.Lock()
-        self._waiting: queue.SimpleQueue[tuple[Any, Frame, Callable[[Exception], None]] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Completion, Frame, _OnError] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def tell(self, frame: Frame) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._socket.sendall(packet([frame]))
 
-    def tell_after(self, event: Any, frame: Frame, on_error: Callable[[Exception], None]) -> None:
-        """On the actor's thread. Frames that wait for CUDA events keep their order."""
+    def tell_after(self, completion: Completion, frame: Frame, on_error: _OnError) -> None:
+        """On the actor's thread. Frames that wait for the GPU keep their order."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._follow_events, name="aiodag events", daemon=True)
             self._thread.start()
-        self._waiting.put((event, frame, on_error))
+        self._waiting.put((completion, frame, on_error))
 
     def _follow_events(self) -> None:
-        for event, frame, on_error in iter(self._waiting.get, None):
+        for completion, frame, on_error in iter(self._waiting.get, None):
             try:
-                event.synchronize()  # It waits only for this actor's own kernels.
+                completion()
             except Exception as error:
                 on_error(error)
             else:

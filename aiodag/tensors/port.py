@@ -30,7 +30,7 @@ from aiodag.tensors.collectives import run_round
 from aiodag.tensors.cuda_ipc import IpcCarrier
 from aiodag.tensors.edges import Inlet, TensorLink
 from aiodag.tensors.forming import Groups, warm_up
-from aiodag.tensors.lanes import CPU, Lane
+from aiodag.tensors.lanes import CPU, Completion, Lane
 from aiodag.tensors.outbox import Outbox
 
 
@@ -84,20 +84,20 @@ class Port:
         """On the courier's thread, in its turn: all of a GPU's NCCL operations need one order."""
         warm_up(self._groups, self._program, self._placement)
 
-    def _announce(self, edge: int, header: Any, launch: Launch, event: Any) -> None:
+    def _announce(self, edge: int, header: Any, launch: Launch, completion: Completion | None) -> None:
         # Pickled apart, because the caller passes it on unread and need not have torch.
-        self._stage(0, ("send", edge, pickle.dumps(header)), lambda _: launch(), event)
+        self._stage(0, ("send", edge, pickle.dumps(header)), lambda _: launch(), completion)
 
-    def _stage(self, request: int, offer: Any, launch: Callable[[Any], None], event: Any) -> None:
+    def _stage(self, request: int, offer: Any, launch: Callable[[Any], None], completion: Completion | None) -> None:
         if self._broken:
             return
         ticket = next(self._tickets)
         self._staged[ticket] = launch
         frame = (frames.OFFER, self._graph, request, ticket, pickle.dumps(offer))
-        if event is None:
+        if completion is None:
             self._outbox.tell(frame)
         else:
-            self._outbox.tell_after(event, frame, self._break)
+            self._outbox.tell_after(completion, frame, self._break)
 
     def on_receipt(self, edge: int, receipt: int) -> None:
         if not self._broken:
@@ -107,20 +107,20 @@ class Port:
         round = call.round
         assert round is not None
         offer: Any = None
-        tensor = event = None
+        tensor = completion = None
         if value is SKIP:
             offer = "skip"
         elif not (value is None and round.operation == "broadcast" and call.number != round.calls[round.root or 0]):
             value = _dense(value, call)
             offer = (tuple(value.shape), dtype_name(value.dtype), value.device.type)
             if lane := self._lanes.get(value.device.type):  # The sequencer refuses any other device.
-                tensor, event = lane.copy_of(value), lane.record_event()
+                tensor, completion = lane.copy_of(value), lane.completion()
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
 
         def launch(agreed: bytes) -> None:
             self._on_loop(_resolve, outcome, self._run_round(call, tensor, *pickle.loads(agreed)) if agreed else SKIP)
 
-        self._stage(request, ("round", call.number, offer), launch, event)
+        self._stage(request, ("round", call.number, offer), launch, completion)
         if isinstance(result := await outcome, torch.Tensor):
             self._lanes[result.device.type].adopt(result)
         return result

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import over_http, report
+from benchmarks import report
 from benchmarks.rows import ROWS
 from benchmarks.work import Figures
 
@@ -25,6 +25,8 @@ def _turns(part: str, peers: str) -> dict[str, list[str]]:
     """The command for each turn of one round."""
     ours = sys.executable
     if part == "http":
+        from benchmarks import over_http  # The other parts run where there is no HTTP client.
+
         pythons = {name: ours if name == "aiodag" else peers for name in over_http.CONTENDERS}
         return {name: [ours, "-m", "benchmarks.over_http", name, python] for name, python in pythons.items()}
     if part in ("process", "hosts"):
@@ -73,7 +75,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of the peers' environment")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=[part for part in ROWS if part != "gpu"])
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for tables.md and chart.svg")
     options = parser.parse_args()
     if "http" in options.only and shutil.which("wrk") is None:
@@ -82,7 +84,7 @@ def main() -> int:
     sections, charted, all_met = [], [], True
     for part in options.only:
         rounds = _rounds(part, options.rounds, options.peers)
-        results = [report.result_of(row, rounds) for row in ROWS[part] if row.ours in rounds[0]]
+        results = [report.result_of(row, rounds) for row in ROWS[part]]
         sections.append(f"## {part}\n\n{report.table(results)}\n\n{report.every_baseline(ROWS[part], rounds)}".strip())
         print(sections[-1], end="\n\n", flush=True)
         all_met &= all(each.is_met for each in results)

@@ -100,11 +100,18 @@ ROWS = {
         Row("4 MB transfer, 4 in flight", "µs", "own.overlapped", {"the same": "own.transfer_baseline"}, most=1.25),
         _own("4 MB allreduce, 2 ranks", "µs", "allreduce", "torch.distributed", most=1.25),
         _own("a request through a barrier of 3 actors", "µs", "barrier", "the 3-stage echo", most=3),
-        _own("64 MB by CUDA IPC", "µs", "cuda_ipc", "through the host", least=10),
     ],
     "models": [
         _own("tokens, 16 clients, 2 stages", "/s", "loaded", "`transformers serve`", least=1.2),
         _own("tokens, 1 client, 2 stages", "/s", "alone", "`generate()`", least=0.9),
         _own("embeddings, 32 clients", "/s", "embeddings", "unbatched", least=1.5),
+    ],
+    "gpu": [
+        _own("64 MB by CUDA IPC", "µs", "cuda_ipc", "through the host", least=10),
+        _own("64 MB by NCCL, one at a time", "µs", "transfer", "torch.distributed", most=1.25),
+        Row("64 MB by NCCL, 4 in flight", "µs", "own.overlapped", {"the same": "own.transfer_baseline"}),
+        _own("64 MB allreduce, 2 ranks", "µs", "allreduce", "torch.distributed", most=1.25),
+        _own("tokens, 1 client, bfloat16", "/s", "alone", "`generate()`"),
+        _own("tokens, 16 clients, bfloat16", "/s", "loaded", "`generate()` on one batch"),
     ],
 }

@@ -5,6 +5,7 @@ Two processes pass a tensor back and forth, or reduce it again and again. A figu
 
 import asyncio
 import json
+import os
 from time import perf_counter
 from typing import Any
 
@@ -18,13 +19,13 @@ from benchmarks.turns import medians_in_turns
 from benchmarks.work import SMALL
 
 STEPS = 16
-ON_GPUS = torch.cuda.device_count() >= 4
-DEVICE = "cuda" if ON_GPUS else "cpu"
 
 
 @aiodag.actor
 class Holder:
-    def __init__(self, megabytes: int, device: str) -> None:
+    def __init__(self, megabytes: int, device: str, poses_as_a_host: bool) -> None:
+        if poses_as_a_host:  # NCCL refuses two ranks on one GPU of one host. aiodag does the same for Bare's ranks.
+            os.environ["NCCL_HOSTID"] = str(os.getpid())
         self.tensor = torch.ones(megabytes << 18, device=device)
 
     def give(self) -> torch.Tensor:
@@ -37,18 +38,20 @@ class Holder:
         return float(tensor[-1])
 
 
-@aiodag.actor(ranks=2, num_gpus=int(ON_GPUS))
+@aiodag.actor(ranks=2)
 class Bare:
     """torch.distributed at its best: in place, in a buffer that is reused. It times itself."""
 
-    def __init__(self) -> None:
-        self.tensor = torch.zeros(1 << 20, device=DEVICE)
+    def __init__(self, megabytes: int, device: str) -> None:
+        self.tensor = torch.zeros(megabytes << 18, device=device)
+        self.meeting = torch.zeros(1, device=device)
 
-    def seconds(self, reducing: bool) -> float:
+    def seconds(self, reducing: bool, steps: int) -> float:
         rank = dist.get_rank()
-        dist.barrier()
+        dist.all_reduce(self.meeting)
+        float(self.meeting)
         started = perf_counter()
-        for step in range(STEPS):
+        for step in range(steps):
             if reducing:
                 dist.all_reduce(self.tensor)
             else:
@@ -57,8 +60,9 @@ class Bare:
         return perf_counter() - started
 
 
-def _holders(megabytes: int, device: str, gpus: float) -> list[Any]:
-    return [Holder.options(num_gpus=gpus).bind(megabytes, device) for _ in range(2)]  # type: ignore[attr-defined]
+def _holders(megabytes: int, device: str, gpus: float, poses_as_a_host: bool = False) -> list[Any]:
+    declared = Holder.options(num_gpus=gpus)  # type: ignore[attr-defined]
+    return [declared.bind(megabytes, device, poses_as_a_host) for _ in range(2)]
 
 
 def _transfers(holders: list[Any], transport: str) -> Any:
@@ -89,13 +93,15 @@ async def _seconds_each(dag: aiodag.Dag, expected: Any, requests: int) -> float:
     return max(await asyncio.gather(*(_seconds(dag, expected) for _ in range(requests)))) / requests
 
 
-async def beside_bare() -> dict[str, float]:
-    holders = _holders(4, DEVICE, int(ON_GPUS))
+async def beside_bare(device: str, megabytes: int, turns: int) -> dict[str, float]:
+    """On GPUs, both contenders get the same two. With only one, both are joined by NCCL's sockets."""
+    gpus = 0.25 if device == "cuda" else 0
+    holders = _holders(megabytes, device, gpus, poses_as_a_host=bool(gpus) and torch.cuda.device_count() < 2)
     with aiodag.InputNode() as inp:
-        timed = Bare.bind().seconds.bind(inp)  # type: ignore[attr-defined]
+        timed = Bare.options(num_gpus=gpus).bind(megabytes, device).seconds.bind(inp, STEPS)  # type: ignore[attr-defined]
     async with (
         aiodag.compile(timed) as bare,
-        aiodag.compile(_transfers(holders, "nccl" if ON_GPUS else "gloo")) as transfers,
+        aiodag.compile(_transfers(holders, "nccl" if gpus else "gloo")) as transfers,
         aiodag.compile(_allreduces(holders)) as allreduces,
     ):
         work = {
@@ -105,7 +111,7 @@ async def beside_bare() -> dict[str, float]:
             "allreduce": lambda: _seconds(allreduces, 2**STEPS),
             "allreduce_baseline": lambda: bare.execute(True),
         }
-        return {name: each / STEPS * 1e6 for name, each in (await medians_in_turns(work, 12, 1)).items()}
+        return {name: each / STEPS * 1e6 for name, each in (await medians_in_turns(work, turns, 1)).items()}
 
 
 async def barrier() -> dict[str, float]:
@@ -120,18 +126,18 @@ async def barrier() -> dict[str, float]:
         return {name: each * 1e6 for name, each in (await medians_in_turns(work, 10, 500)).items()}
 
 
-async def cuda_ipc() -> dict[str, float]:
-    holders = _holders(64, "cuda", 0.5)
+async def cuda_ipc(megabytes: int, turns: int) -> dict[str, float]:
+    holders = _holders(megabytes, "cuda", 0.5)
     async with (
         aiodag.compile(_transfers(holders, "cuda_ipc")) as ipc,
         aiodag.compile(_transfers(holders, "shm")) as shm,
     ):
         work = {"cuda_ipc": lambda: _seconds(ipc, 1), "cuda_ipc_baseline": lambda: _seconds(shm, 1)}
-        return {name: each / STEPS * 1e6 for name, each in (await medians_in_turns(work, 5, 1)).items()}
+        return {name: each / STEPS * 1e6 for name, each in (await medians_in_turns(work, turns, 1)).items()}
 
 
 async def main() -> dict[str, float]:
-    return await beside_bare() | await barrier() | (await cuda_ipc() if torch.cuda.is_available() else {})
+    return await beside_bare("cpu", 4, turns=12) | await barrier()
 
 
 if __name__ == "__main__":

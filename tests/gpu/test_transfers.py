@@ -119,13 +119,6 @@ async def test_nccl_stays_on_loopback_and_leaves_the_settings_of_other_groups_al
         assert await dag.call(a.apply, settings) == [("lo", None)]
 
 
-@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
-async def test_cuda_ipc_works_whichever_allocator_torch_uses(one_gpu, monkeypatch, allocator):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
-    async with compiled(one_hop(on_gpu("a"), on_gpu("b"), "cuda_ipc")) as dag:
-        assert await dag.execute(3, 10**6) == [3, 3]
-
-
 async def test_where_cuda_ipc_is_forbidden_auto_takes_the_host(one_gpu, caplog):
     a, b = on_gpu("a"), on_gpu("b", functools.partial(watch_driver, "cuIpcOpenMemHandle_v2"))
     async with compiled(one_hop(a, b, "auto")) as dag:

@@ -49,8 +49,8 @@ async def generate(llama):
         yield dag
 
 
-async def served(folder, prompts, max_tokens, stages=2, launcher="inline"):
-    async with aiodag.compile(LanguageModel(str(folder), stages, "float32").generate, launcher=launcher) as dag:
+async def served(folder, prompts, max_tokens, stages=2):
+    async with aiodag.compile(LanguageModel(str(folder), stages, "float32").generate, launcher="inline") as dag:
         return list(map("".join, await asyncio.gather(*(dag.execute(each, max_tokens) for each in prompts))))
 
 
@@ -85,11 +85,6 @@ async def test_every_layout_equals_generate_alone_and_in_a_batch(tmp_path, layou
     async with aiodag.compile(LanguageModel(str(tmp_path), stages, "float32").generate, launcher="inline") as dag:
         assert "".join(await dag.execute(PROMPTS[2], 8)) == expected[2]
         assert list(map("".join, await asyncio.gather(*(dag.execute(each, 8) for each in PROMPTS)))) == expected
-
-
-@pytest.mark.gpu
-async def test_stages_on_gpus_equal_generate(llama):
-    assert await served(llama, PROMPTS, 12, launcher="local") == reference(llama, PROMPTS, 12, "cuda")
 
 
 def shards(folder):

@@ -45,6 +45,7 @@ class Event:
         return self.ended.is_set()
 
     def synchronize(self):
+        _contexts.add(index_of())
         self.ended.wait()
         check()
 

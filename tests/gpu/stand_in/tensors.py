@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import torch.distributed.tensor  # Or each actor would spend a second on importing it at its first tensor.
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aiodag.channels import tensors, values

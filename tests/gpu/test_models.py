@@ -1,0 +1,100 @@
+"""Language models where they will run. `make test` runs the same checks on the CPU, and not on the stand-in."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+import aiodag
+from aiodag_server.models import LanguageModel, attention
+from aiodag_server.models.sampling import Sampler, Sampling
+from benchmarks import gpu
+from benchmarks.random_model import save_random_model, text_of, tokens_of
+from tests.service.tiny import one_thread, reference, tiny_model  # noqa: F401
+
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.05,
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    return request.param
+
+
+@pytest.mark.gpu
+async def test_float32_stages_give_the_text_of_generate(tmp_path):
+    tiny_model(tmp_path)
+    prompts = ["one two three", "a", "the quick brown fox " * 16]
+    async with aiodag.compile(LanguageModel(str(tmp_path), 2, "float32").generate, launcher="local") as dag:
+        texts = await asyncio.gather(*(dag.execute(each, 12) for each in prompts))
+    assert list(map("".join, texts)) == reference(tmp_path, prompts, 12, "cuda")
+
+
+async def test_bfloat16_picks_the_best_tokens_with_neither_cudnn_nor_the_math_kernel(tmp_path, where):
+    """bfloat16 results change with the batch, so each token need only be nearly the best by float32."""
+    exact = save_random_model(tmp_path, where, **SIZES).float()
+    chance = random.Random(0)
+    prompts = [chance.choices(range(512), k=length) for length in (1, 7, 301)]
+    torch.backends.cuda.enable_math_sdp(False)
+    try:
+        async with aiodag.compile(LanguageModel(str(tmp_path), 2, "bfloat16").generate, launcher="inline") as dag:
+            texts = await asyncio.gather(*(dag.execute(text_of(each), 16) for each in prompts))
+        assert torch.backends.cuda.cudnn_sdp_enabled() == (where == "cpu")
+    finally:
+        torch.backends.cuda.enable_math_sdp(True)
+        torch.backends.cuda.enable_cudnn_sdp(True)
+    for prompt, pieces in zip(prompts, texts, strict=True):
+        made = tokens_of("".join(pieces))
+        with torch.no_grad():
+            logits = exact(torch.tensor([prompt + made[:-1]], device=where)).logits[0, len(prompt) - 1 :]
+        assert len(made) == 16
+        # A token at random falls about 2.5 short.
+        assert (logits.amax(1) - logits[range(16), made]).max() < 0.2
+
+
+async def test_attention_asks_for_nothing_that_only_a_gpus_math_kernel_has(tmp_path, monkeypatch):
+    """That is a mask together with fewer heads of keys than of queries."""
+    calls, attend = set(), attention.scaled_dot_product_attention
+
+    def note(queries, keys, values, mask, **options):
+        calls.add((mask is not None, queries.shape[1] == keys.shape[1]))
+        return attend(queries, keys, values, mask, **options)
+
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", note)
+    tiny_model(tmp_path)
+    async with aiodag.compile(LanguageModel(str(tmp_path)).generate, launcher="inline") as dag:
+        await dag.execute("one two", 2)
+    assert calls == {(True, True), (False, True)}
+
+
+@pytest.mark.parametrize(
+    ("logits", "temperature"), [([0, torch.nan], 0), ([0, torch.nan], 1), ([0, torch.inf], 1), ([-torch.inf] * 2, 1)]
+)
+def test_logits_that_overflowed_fail_one_sequence_and_leave_the_device_working(where, logits, temperature):
+    def pick(row):
+        sampler = Sampler(Sampling(temperature, 0.9, 0), GenerationConfig(), [0], 4, where)
+        return sampler.pick(torch.tensor(row, dtype=torch.float32, device=where))
+
+    with pytest.raises(RuntimeError, match="logits are NaN or infinite"):
+        pick(logits)
+    assert pick([0, 100]) == 1
+
+
+async def test_the_benchmark_of_generation_counts_whole_answers(monkeypatch, where):
+    monkeypatch.setattr(gpu, "CLIENTS", 2)
+    try:
+        figures = await gpu.generation(where, SIZES, new_tokens=3, turns=1)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+    assert min(figures.values()) > 0 and len(figures) == 4
