@@ -8,7 +8,7 @@ STAGES ?= 2
 # Tests and benchmarks start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test test-quick test-oldest test-gpu lint bench bench-gpu chaos
+.PHONY: setup serve test test-quick test-oldest test-gpu lint bench bench-gpu has-gpu chaos
 
 setup: $(VENV)/.installed
 
@@ -39,11 +39,13 @@ test-oldest:
 # These two take the Python that has this machine's CUDA build of torch, and install nothing. See docs/tensors.md.
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/server:$(CURDIR)/loadtest$(PYTHONPATH:%=:%)
 
-test-gpu:
+has-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no GPU")'
+
+test-gpu: has-gpu
 	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
 
-bench-gpu:
+bench-gpu: has-gpu
 	$(PYTHON) -m benchmarks --peers $(PYTHON) --only gpu --rounds 1 --out loadtest/results/gpu $(ARGS)
 
 lint: setup

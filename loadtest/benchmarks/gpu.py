@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -68,8 +67,6 @@ def _rate(answers: list[list[int]], new_tokens: int, started: float) -> float:
 
 
 async def main() -> Figures:
-    if not torch.cuda.is_available():
-        sys.exit(f"this benchmark needs a GPU, and torch {torch.__version__} finds none")
     figures = await tensors.cuda_ipc(MEGABYTES, turns=3) | await tensors.beside_bare("cuda", MEGABYTES, turns=5)
     return figures | await generation("cuda", ONE_BILLION, NEW_TOKENS, turns=2)
 

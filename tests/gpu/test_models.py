@@ -8,6 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 import aiodag
+from aiodag.driver import fleet
 from aiodag_server.models import LanguageModel, attention
 from aiodag_server.models.sampling import Sampler, Sampling
 from benchmarks import gpu
@@ -23,6 +24,12 @@ SIZES = {
     "num_key_value_heads": 2,
     "initializer_range": 0.05,
 }
+
+
+@pytest.fixture(autouse=True)
+def without_the_stand_in(monkeypatch):
+    """Actors are forked from a new process, and not from the one that the other tests keep."""
+    monkeypatch.setattr(fleet, "_fleets", {})
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -51,6 +51,13 @@ async def test_nccl_without_a_gpu_says_what_to_use(compiled):
             await compiled(hinted("nccl", **options))
 
 
+async def test_actors_that_were_given_a_gpu_which_torch_cannot_use_take_the_host(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    async with aiodag.compile(hinted("auto", num_gpus=0.5), launcher="local") as dag:
+        assert await dag.execute(torch.ones(1)) == 1
+        assert {edge.transport for edge in dag.stats().edges} == {"shm", "in process"}
+
+
 def waits_for_its_own_stream(a, b, inp):
     items = a.count.bind(inp)
     sums = collective.allreduce.bind([a.total.bind(aiodag.whole(items)), b.echo.bind(inp)])
