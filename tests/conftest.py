@@ -26,7 +26,7 @@ os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
 # Idle OpenMP threads spin, which on busy cores makes a model five times slower.
 os.environ["GOMP_SPINCOUNT"] = "0"
 # Local actors get this process's path, and other programs its environment.
-sys.path.append(STARTUP := str(ROOT / "tests/startup"))
+sys.path.insert(0, STARTUP := str(ROOT / "tests/startup"))  # Debian has a sitecustomize of its own.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 gc.set_threshold(100_000)
 # A shell's background job ignores Ctrl-C, and so would the programs that tests start.

@@ -72,7 +72,8 @@ UNSHARE: Final = 57  # no actor reads the GPU memory that the graph has shared a
 # From the caller to a reporter.
 PROBE: Final = 58  # how far have these requests got?
 METRICS: Final = 59  # what is in the actor's Prometheus registry? It gets a REPLY
-DISBAND: Final = 60  # abort a graph's process groups. It gets a REPLY from the courier
+HALT: Final = 60  # launch and deliver no more of a graph's tensors. It gets a REPLY from the courier
+DISBAND: Final = 61  # abort a graph's process groups. It gets one too
 
 # Between the two ends of a link.
 SEGMENT: Final = 70  # the descriptor is more shared memory

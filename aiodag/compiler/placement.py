@@ -19,6 +19,9 @@ from aiodag.graph.actors import Actor
 
 Key = TypeVar("Key")
 
+CONNECT_SECONDS = 300.0
+"""How long NCCL may take to connect. With a wrong network it would try for ever."""
+
 
 class Affinity(enum.IntEnum):
     """From the one that matters most."""

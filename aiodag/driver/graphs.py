@@ -147,20 +147,21 @@ class OpenGraph:
         return installation
 
     def on_broken(self, installation: Installation, cause: str) -> None:
-        def give_up() -> None:
+        def give_up(_: object) -> None:
             for request in list(installation.requests.values()):
                 request.fail(CollectiveError(cause))
 
         if installation.breakage is None:
             installation.disband(cause)
-            self.hub.loop.call_later(DEATH_SECONDS, give_up)
+            # The cause may be a death, which allows a retry. A GPU process can close its sockets long before it ends.
+            assert installation.tensors.closing is not None
+            installation.tensors.closing.add_done_callback(give_up)
             self._on_change()
 
     def _on_change(self) -> None:
         for installation in self.installations:
-            for member in installation.tensors.couriers.values():
-                if member.death:
-                    installation.disband(member.death)
+            if death := installation.tensors.death:
+                installation.disband(death)
         # First, so that nothing starts in the room that the failures below leave.
         if not self.current.usable:
             self._admission.pause()

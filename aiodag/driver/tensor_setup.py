@@ -15,7 +15,15 @@ from typing import Any
 
 from aiodag.channels import frames
 from aiodag.channels.failures import summarize
-from aiodag.compiler.placement import Gpu, GroupSetup, Placement, gpu_places, needed_groups, resolve_transports
+from aiodag.compiler.placement import (
+    CONNECT_SECONDS,
+    Gpu,
+    GroupSetup,
+    Placement,
+    gpu_places,
+    needed_groups,
+    resolve_transports,
+)
 from aiodag.compiler.plan import Edge, GraphPlan
 from aiodag.driver import wiring
 from aiodag.driver.members import Member
@@ -25,7 +33,7 @@ from aiodag.errors import ActorDiedError, CollectiveError, GraphError
 
 logger = logging.getLogger("aiodag")
 
-CONNECT_SECONDS = 300.0
+HALT_SECONDS = 2.0
 ABORT_SECONDS = 30.0
 """An abort waits for the kernels that the actor has queued, so this is far more than it takes by itself."""
 _DRAIN_SECONDS = 5.0
@@ -45,8 +53,9 @@ class TensorSetup:
         self._gpus: dict[int, Gpu] = {}
         self._backends: dict[tuple[int, ...], set[str]] = {}
         self._is_connecting = False
-        self._is_closed = False
-        self.couriers: dict[int, Member] = {}
+        self.closing: asyncio.Task[None] | None = None
+        """Once it has ended, the actors that had died without the caller's noticing are known to be dead."""
+        self._couriers: dict[int, Member] = {}
         """By place: those that have been told to open a port for this graph."""
         self.sequencer = Sequencer(graph, plan, {}, ())
 
@@ -60,7 +69,7 @@ class TensorSetup:
         couriers = {place: self._members[place] for place in places.union(*self._backends)}
         await all_or_none(map(self._wire, couriers))
         groups = [await self._open_store(ranks, tickets) for ranks in self._backends]
-        self.couriers = couriers
+        self._couriers = couriers
         links = {place: member.courier for place, member in couriers.items()}
         self.sequencer = Sequencer(self._graph, self._plan, links, self._gpus.keys())
         return dataclasses.replace(placement, transports=transports, groups=groups, couriers=frozenset(couriers))
@@ -113,44 +122,61 @@ class TensorSetup:
     async def connect(self) -> None:
         """Once every actor has loaded the graph. The couriers are told at one moment, as for any operation."""
         self._is_connecting = True
-        answers = {
-            each: each.question(frames.CONNECT, self._graph, link=each.courier) for each in self.couriers.values()
-        }
+        answers = self._ask_all(frames.CONNECT)
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 await all_or_none(_connected(member, answer) for member, answer in answers.items())
         except TimeoutError:
             late = ", ".join(member.name for member, answer in answers.items() if answer.cancelled())
             raise CollectiveError(f"NCCL did not connect on {late} within {CONNECT_SECONDS:g} s") from None
+        except CollectiveError:
+            # NCCL may have noticed a death first. Whoever answers is alive.
+            await asyncio.wait(self._ask_all(frames.HALT).values(), timeout=ABORT_SECONDS)
+            if death := self.death:
+                raise ActorDiedError(death) from None
+            raise
         self._is_connecting = False
+
+    @property
+    def death(self) -> str | None:
+        return next((each.death for each in self._couriers.values() if each.death), None)
+
+    def _ask_all(self, kind: int) -> dict[Member, asyncio.Future[Any]]:
+        # These two take the reporter's link, because the actor's loop and its courier may both wait for a dead peer.
+        interrupts = kind in (frames.HALT, frames.DISBAND)
+        return {
+            each: each.question(kind, self._graph, link=each.reporter if interrupts else each.courier)
+            for each in self._couriers.values()
+        }
 
     def close(self, *, drain: bool) -> None:
         """With `drain`, the operations that have been agreed on end first."""
-        if self._is_closed or not self.couriers:
+        if self.closing is not None or not self._couriers:
             return
-        self._is_closed = True
-        members = list(self.couriers.values())
-        drain = drain and not any(each.death for each in members)
-        drained = [each.question(frames.DRAIN, link=each.courier) for each in members] if drain else []
-        task = asyncio.create_task(self._abort(members, drained), name="aiodag closing process groups")
+        drained = list(self._ask_all(frames.DRAIN).values()) if drain and not self.death else []
+        self.closing = asyncio.create_task(self._abort(drained), name="aiodag closing process groups")
         for tasks in (_closing, *(member.aborts for member in self._on_nccl())):
-            tasks.add(task)
-            task.add_done_callback(tasks.discard)
+            tasks.add(self.closing)
+            self.closing.add_done_callback(tasks.discard)
 
     def _on_nccl(self) -> set[Member]:
         return {self._members[place] for ranks, names in self._backends.items() if "nccl" in names for place in ranks}
 
-    async def _abort(self, members: list[Member], drained: list[asyncio.Future[Any]]) -> None:
+    async def _abort(self, drained: list[asyncio.Future[Any]]) -> None:
         if drained:
             # An actor that is left alone in the middle of connecting can only be restarted.
             await asyncio.wait(drained, timeout=ABORT_SECONDS if self._is_connecting else _DRAIN_SECONDS)
-        # By the reporter's link, because the actor's loop and its courier may both be waiting for the dead peer.
-        answers = {each: each.question(frames.DISBAND, self._graph, link=each.reporter) for each in members}
+        is_idle = bool(drained) and all(each.done() for each in drained)
+        if not is_idle:
+            # An aborted kernel may end its peers' kernels with garbage, so all stop delivering before any aborts.
+            await asyncio.wait(self._ask_all(frames.HALT).values(), timeout=HALT_SECONDS)
+        answers = self._ask_all(frames.DISBAND)
         await asyncio.wait(answers.values(), timeout=ABORT_SECONDS)
-        for member in self._on_nccl():
+        # With no operation in progress, a late abort only waits for the actor's own work.
+        for member in () if is_idle else self._on_nccl():
             if not answers[member].done():
                 member.kill_unless_ending(f"it did not abort its NCCL operations within {ABORT_SECONDS:g} s")
-        for member in members:
+        for member in answers:
             member.courier.send(frames.UNSHARE, self._graph)
 
 

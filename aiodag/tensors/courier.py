@@ -88,7 +88,11 @@ class Courier:
                 formed.set_exception(CollectiveError(f"a process group could not be formed: {summarize(error)}"))
 
         threading.Thread(target=form, name="aiodag-forming", daemon=True).start()
-        groups = await asyncio.wrap_future(formed)
+        try:
+            groups = await asyncio.wrap_future(formed)
+        except asyncio.CancelledError:
+            formed.add_done_callback(_abort_unused)
+            raise
         port = Port(graph, program, placement, groups, self._lanes, self._outbox, self._on_failure)
         with self._lock:
             self._ports[graph] = port
@@ -101,7 +105,7 @@ class Courier:
         for kind, graph, question, number, payload in self._orders:
             with self._lock:
                 port = self._ports.get(graph)
-                self._busy_with = None if port is None else graph
+                self._busy_with = None if port is None or kind == frames.DRAIN else graph
             if kind == frames.UNSHARE:
                 self._free(graph)
             elif question:
@@ -132,6 +136,12 @@ class Courier:
 
     def _reply(self, question: int, answer: Any = None) -> None:
         self._outbox.tell((frames.REPLY, 0, question, 0, pickle.dumps(answer)))
+
+    def stop_port(self, graph: int, question: int) -> None:
+        """From any thread."""
+        if port := self._ports.get(graph):
+            port.stop()
+        self._reply(question)
 
     def close_port(self, graph: int, question: int = 0) -> None:
         """From any thread, and it never waits. The question is answered once the graph's groups have been aborted."""
@@ -195,6 +205,13 @@ class Courier:
 
         self._in_a_thread(finish).join(_STOP_SECONDS)
         self._socket.close()
+
+
+def _abort_unused(formed: Future[Groups]) -> None:
+    """Nothing has run on them, so it is quick."""
+    groups = {} if formed.exception() else formed.result()
+    while groups:
+        groups.popitem()[1].abort()
 
 
 def _make_new_threads_patient() -> None:

@@ -105,6 +105,8 @@ class IpcCarrier(Carrier):
 
     def free(self) -> None:
         """Free the sender's memory, once both ends have closed or died."""
+        with self._lock:
+            self._closed = True
         if self._own:
             torch.cuda.synchronize(self.lane.device)  # A copy into a segment may still be queued.
         while self._own:

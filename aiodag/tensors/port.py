@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import itertools
 import pickle
@@ -54,6 +55,8 @@ class Port:
         self._outbox = outbox
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        """Delivering a value may unpack CUDA tensors, and only the actor's own context says that it has a GPU."""
         self._tickets = itertools.count()
         self._staged: dict[int, Callable[[Any], None]] = {}
         self._broken = False
@@ -118,7 +121,9 @@ class Port:
         outcome: asyncio.Future[torch.Tensor | None] = self._loop.create_future()
 
         def launch(agreed: bytes) -> None:
-            self._on_loop(_resolve, outcome, self._run_round(call, tensor, *pickle.loads(agreed)) if agreed else SKIP)
+            result = self._run_round(call, tensor, *pickle.loads(agreed)) if agreed else SKIP
+            if not self._broken:
+                self._on_loop(_resolve, outcome, result)
 
         self._stage(request, ("round", call.number, offer), launch, completion)
         if isinstance(result := await outcome, torch.Tensor):
@@ -159,7 +164,7 @@ class Port:
 
     def _on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(callback, *arguments)
+            self._loop.call_soon_threadsafe(callback, *arguments, context=self._context)
 
     def _on_received(self, edge: int, header: Any, tensors: list[torch.Tensor]) -> None:
         if self._broken:
@@ -172,7 +177,7 @@ class Port:
         self.inlets[edge].on_tensors(tensors)
 
     def stop(self) -> None:
-        """Launch and deliver nothing more."""
+        """From any thread: launch and deliver nothing more."""
         self._broken = True
 
     def close(self) -> None:

@@ -48,10 +48,10 @@ class Reporter:
         sock: socket.socket,
         graphs: Mapping[int, InstalledGraph],
         scheduler: Scheduler,
-        disband: Callable[[int, int], None],
+        tell_courier: Callable[[int, int, int], None],
     ) -> None:
-        """`disband` takes a graph and a question. That order comes this way for the same reason."""
-        self._disband = disband
+        """The orders that interrupt the courier come this way too. `tell_courier` takes a kind, graph and question."""
+        self._tell_courier = tell_courier
         sock.setblocking(True)
         self._socket = keep_private(sock)
         self._graphs = graphs
@@ -63,8 +63,8 @@ class Reporter:
 
     def _serve(self) -> None:
         for kind, number, question, member, payload in read_frames(self._socket):
-            if kind == frames.DISBAND:
-                self._disband(number, question)
+            if kind in (frames.HALT, frames.DISBAND):
+                self._tell_courier(kind, number, question)
                 continue
             if kind == frames.METRICS:
                 # A collector is the user's code, which must not hold up the answers that `call_timeout` relies on.

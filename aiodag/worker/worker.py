@@ -231,10 +231,10 @@ class Worker:
         except Exception as error:
             self._refuse(question, error, f"{type(self._host.instance).__name__}, while it looked for its GPU")
 
-    def _disband(self, graph: int, question: int) -> None:
+    def _tell_courier(self, kind: int, graph: int, question: int) -> None:
         """On the reporter's thread."""
         assert self._courier is not None
-        self._courier.close_port(graph, question)
+        (self._courier.stop_port if kind == frames.HALT else self._courier.close_port)(graph, question)
 
     def _end_recording(self, question: int) -> None:
         still_open = [
@@ -259,7 +259,7 @@ class Worker:
         if isinstance(purpose, int):
             self._peers[purpose] = self._hub.connect(sock)
         elif purpose == "reporter":
-            self._reporter = Reporter(sock, self._graphs, self._scheduler, self._disband)
+            self._reporter = Reporter(sock, self._graphs, self._scheduler, self._tell_courier)
         else:
             from aiodag.tensors.courier import Courier
 

@@ -150,7 +150,8 @@ class Service:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Open the graphs that are not open yet, and afterwards drain the service and close those."""
-        own = {served.dag for served in self.graphs.values() if not served.dag.is_open}
+        # In their order, on which it depends which GPUs their actors get.
+        own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
         grace = 0.0
         self.traffic.draining = False

@@ -1,6 +1,7 @@
 """A test that takes `gpus` runs on the stand-in in `make test`, and on this machine's GPUs in `make test-gpu`."""
 
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -22,11 +23,12 @@ async def device(request):
     """Keeps a process that has loaded torch, and perhaps the stand-in, from which these tests' actors are forked."""
     modules = "torch torch.distributed pytest" + " tests.gpu.stand_in" * (request.param == "stand-in")
     with aiodag.InputNode():
-        graph = Kit.bind().pid.bind()
+        graph = Kit.bind().apply.bind(lambda: set(sys.modules))
     with mock.patch.object(fleet, "_fleets", {}):
         with mock.patch.dict(os.environ, TESTS_PRELOAD=modules):
             dag = await aiodag.compile(graph, launcher="local")
         async with dag:
+            assert await dag.execute() >= set(modules.split())
             yield request.param
 
 

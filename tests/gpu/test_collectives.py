@@ -4,12 +4,14 @@ import asyncio
 import functools
 import os
 import random
+import threading
 
 import pytest
 import torch
 
 import aiodag
 from aiodag import ReduceOp, collective
+from aiodag.tensors import default_group
 from tests.gpu.actors import A_MOMENT, by, compiled, kill, on_gpu, watch_nccl
 from tests.tensors.test_collectives import every_collective, every_result
 
@@ -66,6 +68,19 @@ async def test_the_ranks_of_an_actor_reduce_over_nccl_and_share_a_gpu_only_if_th
         graph = Ranked.bind().total.bind(inp)
     async with compiled(graph) as dag:
         assert await dag.execute(torch.ones(2)) == ([2, 2], machine == "one_gpu")
+
+
+async def test_ranks_that_cannot_connect_in_time_fail_the_start():
+    @aiodag.actor(ranks=2, num_gpus=0.5)
+    class Unreachable(Ranked):
+        def __init__(self):
+            default_group.CONNECT_SECONDS = 0.1
+            torch.distributed.all_reduce = lambda tensor: threading.Event().wait()
+
+    with aiodag.InputNode() as inp:
+        graph = Unreachable.bind().total.bind(inp)
+    with pytest.raises(aiodag.CollectiveError, match=r"could not connect on rank \d: it was still trying after 0\.1 s"):
+        await compiled(graph)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -4,12 +4,15 @@ import asyncio
 import functools
 import signal
 import threading
+import time
 
 import pytest
 import torch
 
 import aiodag
 from aiodag.driver import tensor_setup
+from aiodag.driver.members import DEATH_SECONDS
+from aiodag.tensors.port import Port
 from tests.gpu.actors import (
     FOR_EVER,
     OnGpu,
@@ -118,11 +121,11 @@ async def test_a_method_that_waits_for_the_device_returns_when_a_peer_dies_in_an
         "b", functools.partial(watch_nccl, after=lambda _: "armed" in journal.entries and journal.write("spins"))
     )
     with aiodag.InputNode():
+        # Each has a group of its own, and an abort of the idle one would wait for the kernel of the other.
         tensor = a.filled.bind(1, 1000)
-        pair = [tensor, b.filled.bind(0, 1000)]
-        graph = b.extremes.bind(
-            by("nccl", tensor) if operation == "transfer" else aiodag.collective.allreduce.bind(pair)[1]
-        )
+        first = by("nccl", tensor) if operation == "transfer" else b.filled.bind(0, 1000)
+        totals = aiodag.collective.allreduce.bind([b.echo.bind(first), a.echo.bind(tensor)])
+        graph = b.extremes.bind(by("nccl", totals[1]))
     async with compiled(graph) as dag:
         pid = pid_of(dag, "b")
         await dag.execute()
@@ -132,7 +135,75 @@ async def test_a_method_that_waits_for_the_device_returns_when_a_peer_dies_in_an
         assert await dag.call(b.apply, synchronize) == ["returned"]
         with pytest.raises(aiodag.ActorDiedError):
             await lost
-        assert (await dag.execute(), pid_of(dag, "b")) == ([1, 1], pid)
+        assert (await dag.execute(), pid_of(dag, "b")) == ([2 if operation == "transfer" else 1] * 2, pid)
+
+
+def fails_once_at_its_next_operation(journal, then=lambda: None):
+    def before(operation):
+        if "armed" in journal.entries and "failed" not in journal.entries:
+            then()
+            journal.write("failed")
+            raise RuntimeError("the connection was reset")
+
+    return functools.partial(watch_nccl, before)
+
+
+async def test_a_request_is_retried_when_nccl_notices_a_death_long_before_the_caller(journal):
+    """A dying GPU process closes NCCL's sockets first, and then takes its time to free the device."""
+
+    def freeze():
+        journal.write("frozen")
+        signal.raise_signal(signal.SIGSTOP)
+
+    a = on_gpu("a", functools.partial(watch_nccl, lambda _: journal.entries == ["armed"] and freeze()))
+    b = on_gpu("b", fails_once_at_its_next_operation(journal, lambda: journal.block_until("frozen")))
+    async with compiled(one_hop(a, b, "nccl"), retries=1) as dag:
+        journal.write("armed")
+        future = dag.execute(3, 1)
+        await journal.sees("failed")
+        await asyncio.wait([future], timeout=3 * DEATH_SECONDS)
+        kill(dag, "a")
+        assert await future == [3, 3]
+
+
+@pytest.mark.parametrize("halts_in_time", [True, False])
+async def test_what_an_abort_leaves_in_a_peers_tensor_is_never_an_answer(journal, monkeypatch, halts_in_time):
+    def slow_to_halt():
+        watch_nccl(after=lambda _: "armed" in journal.entries and journal.write("spins"))
+        stop = Port.stop
+        Port.stop = lambda port: (time.sleep(0.3), stop(port))
+
+    def read(tensor):
+        journal.write("read")
+        return tensor.tolist()
+
+    monkeypatch.setattr(tensor_setup, "HALT_SECONDS", 30 if halts_in_time else 0)
+    a, b = (
+        on_gpu("a", fails_once_at_its_next_operation(journal, lambda: journal.block_until("spins"))),
+        on_gpu("b", slow_to_halt),
+    )
+    with aiodag.InputNode():
+        graph = b.apply.bind(read, by("nccl", a.filled.bind(1, 2)))
+    async with compiled(graph) as dag:
+        journal.write("armed")
+        with pytest.raises(aiodag.CollectiveError, match="failed on a: RuntimeError: the connection was reset"):
+            await dag.execute()
+        assert not (halts_in_time and "read" in journal.entries)
+        assert await dag.execute() == [1, 1]
+
+
+async def test_closing_a_graph_does_not_restart_a_shared_actor_whose_abort_is_slow(journal, monkeypatch):
+    monkeypatch.setattr(tensor_setup, "ABORT_SECONDS", 0.1)
+    a, b = (
+        on_gpu("a"),
+        on_gpu("b", functools.partial(watch_nccl, lambda name: name == "abort" and journal.block_until("go"))),
+    )
+    async with compiled(one_hop(a, b, "nccl")) as closed, compiled(one_hop(a, b, None)) as other:
+        pid = pid_of(other, "b")
+        await closed.close()
+        await until(lambda: not tensor_setup._closing)
+        journal.write("go")
+        assert (await other.execute(1, 1), pid_of(other, "b")) == ([1, 1], pid)
 
 
 async def test_a_survivor_whose_abort_never_ends_is_restarted(journal, short_patience, caplog):

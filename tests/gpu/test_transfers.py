@@ -38,6 +38,14 @@ async def test_tensors_arrive_whole_by_each_way_between_actors_that_share_a_gpu(
                 assert (results, transports(dag)) == ([[n, n] for n in range(1, 20)], [way])
 
 
+async def test_a_cuda_tensor_that_waits_behind_a_gloo_transfer_still_arrives_on_the_gpu():
+    with aiodag.InputNode():
+        pair = by("gloo", on_gpu("a").apply.bind(lambda: (torch.ones(1 << 20), torch.ones(1, device="cuda"))))
+        graph = on_gpu("b").apply.bind(lambda pair: [each.device.type for each in pair], pair)
+    async with compiled(graph) as dag:
+        assert [await dag.execute() for _ in range(5)] == [["cpu", "cuda"]] * 5
+
+
 async def test_a_tensor_arrives_on_the_cpu_where_there_is_no_gpu():
     def describe(tensor):
         return str(tensor), torch.cuda.is_available()

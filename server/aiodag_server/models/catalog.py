@@ -7,7 +7,7 @@ from aiodag_server.models import checkpoints
 from aiodag_server.models.encoding import embedding_flow, reranking_flow
 from aiodag_server.models.generation import LanguageModel
 from aiodag_server.models.hardware import Allotment, Resources, find_resources
-from aiodag_server.models.spreading import gpu_shares
+from aiodag_server.models.spreading import Demand, Share, shares_in_any_order, shares_in_order
 
 
 def load_models(
@@ -38,9 +38,10 @@ def load_models(
 
 def _allot(kinds: Mapping[str, checkpoints.Kind], stages: int, resources: Resources) -> dict[str, Allotment]:
     counts = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
-    sizes = []
+    demands = []
     for model, kind in kinds.items():
         size = sum(path.stat().st_size for path in checkpoints.weight_files(checkpoints.fetch(model, kind)))
-        sizes += [size / counts[model] for _ in range(counts[model])]
-    shares = iter(gpu_shares(sizes, resources.gpus) if resources.gpus else [0] * len(sizes))
+        demands += [Demand(max(1, size) / counts[model], kind == "language") for _ in range(counts[model])]
+    spread = shares_in_any_order if resources.is_on_ray else shares_in_order
+    shares = iter(spread(demands, resources.gpus) if resources.gpus else [Share(0, 0)] * len(demands))
     return {model: Allotment(resources, [next(shares) for _ in range(count)]) for model, count in counts.items()}

@@ -11,6 +11,7 @@ import torch
 import aiodag
 from aiodag_server.models import cgroups
 from aiodag_server.models.cluster import ray_cluster
+from aiodag_server.models.spreading import Share
 
 _MOST_THREADS = 16
 
@@ -22,6 +23,8 @@ class Hardware:
     device: str
     dtype: torch.dtype
     num_gpus: float
+    cache_share: float
+    """Of its GPU's free memory."""
     threads: int
     threads_alone: int
     """While the other stages of its model have no work."""
@@ -31,12 +34,13 @@ class Hardware:
 class Resources:
     gpus: int
     cores: int
+    is_on_ray: bool
 
 
-def find_resources(launcher: str = "auto") -> Resources:
+def find_resources(launcher: str) -> Resources:
     if cluster := ray_cluster(launcher):
-        return Resources(cluster.gpus, cluster.cores or usable_cores())
-    return Resources(torch.cuda.device_count(), usable_cores())
+        return Resources(cluster.gpus, cluster.cores or usable_cores(), is_on_ray=True)
+    return Resources(torch.cuda.device_count(), usable_cores(), is_on_ray=False)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Allotment:
     """What one model gets of the resources, where the models beside it are known."""
 
     resources: Resources
-    num_gpus: Sequence[float]
+    shares: Sequence[Share]
     """For each of its actors."""
 
 
@@ -52,20 +56,22 @@ def choose_hardware(
     config: Any, dtype: str, actors: int, stages: int = 1, allotment: Allotment | None = None
 ) -> list[Hardware]:
     """For each of this model's `stages` actors. `actors` counts those of every model."""
-    resources = allotment.resources if allotment else find_resources()
+    # A model that is declared in Python is not told its launcher. On a machine with GPUs it may well be the local one.
+    resources = allotment.resources if allotment else find_resources("local" if torch.cuda.device_count() else "auto")
     gpus = resources.gpus
-    even_shares = [1 / math.ceil(actors / gpus) if gpus else 0] * stages
+    even = 1 / math.ceil(actors / gpus) if gpus else 0
     own_dtype = config.dtype if gpus and config.dtype else torch.float32
     cores, asked = 1 if gpus else resources.cores, _threads_asked_for()
     return [
         Hardware(
             device="cuda" if gpus else "cpu",
             dtype=own_dtype if dtype == "auto" else getattr(torch, dtype),
-            num_gpus=share,
+            num_gpus=share.num_gpus,
+            cache_share=share.cache,
             threads=asked or _share(cores, 1, actors),
             threads_alone=asked or _share(cores, stages, actors),
         )
-        for share in (allotment.num_gpus if allotment else even_shares)
+        for share in (allotment.shares if allotment else [Share(even, even)] * stages)
     ]
 
 

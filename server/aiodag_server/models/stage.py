@@ -88,7 +88,7 @@ class Stage:
     def cache_room(self) -> int:
         """How many tokens' keys and values fit this stage's share of the memory."""
         if self._hardware.device == "cuda":
-            room = 0.7 * torch.cuda.mem_get_info()[0] * self._hardware.num_gpus
+            room = 0.7 * torch.cuda.mem_get_info()[0] * self._hardware.cache_share
         else:
             room = 0.25 * host_memory() / self._actors_in_all
         return int(room / (torch.Size(self._cache_shape).numel() * self._hardware.dtype.itemsize))

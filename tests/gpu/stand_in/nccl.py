@@ -39,6 +39,8 @@ class Work:
 
 class ProcessGroupNCCL:
     def __init__(self, store, rank, size, options):
+        self._is_blocking = options is None or options.config.blocking != 0
+        self._has_watchdog = options is not None and os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "1"
         self._store, self._rank, self._size = store, rank, size
         self._streams = {}
         """For each communicator that has connected. Sends have one of their own, as in torch."""
@@ -48,11 +50,13 @@ class ProcessGroupNCCL:
 
     @staticmethod
     def Options(is_high_priority_stream):
-        return SimpleNamespace(config=SimpleNamespace())
+        return SimpleNamespace(config=SimpleNamespace(blocking=None))
 
     def abort(self):
         with self._connecting:
             self._aborted.set()
+        if self._streams:
+            (self._folder / "aborted").touch()
         for stream in self._streams.values():
             streams.synchronize(stream.index)
 
@@ -76,7 +80,7 @@ class ProcessGroupNCCL:
         parts = []
         for writer in range(self._size):
             while not (path := self._folder / f"{step}-{writer}-{self._rank}").exists():
-                if self._aborted.is_set():
+                if self._aborted.is_set() or (communicator in self._streams and (self._folder / "aborted").exists()):
                     raise ConnectionAbortedError
                 time.sleep(0.001)
             parts.append(path.read_bytes())
@@ -87,6 +91,7 @@ class ProcessGroupNCCL:
         """`combine` makes the target's content from each rank's source."""
         if self._aborted.is_set():
             raise dist.DistBackendError("NCCL communicator was aborted")
+        assert not self._has_watchdog, "torch's watchdog would end the process, or sleep, when a peer fails"
         if communicator not in self._streams:
             self._connect(communicator, source.device)
 
@@ -127,6 +132,8 @@ class ProcessGroupNCCL:
         return self._launch(tensor, output, lambda parts: self._own_share(_reduced(parts, options)))
 
     def alltoall_base(self, output, tensor, output_splits, splits, options):
+        if not (self._is_blocking or splits):
+            raise RuntimeError("NCCL Error 7: NCCL operation in progress")
         return self._launch(tensor, output, lambda parts: torch.cat(list(map(self._own_share, parts))))
 
     def _own_share(self, tensor):

@@ -61,6 +61,10 @@ class Stream:
         _streams.append(self)
         threading.Thread(target=self._run, daemon=True).start()
 
+    @property
+    def is_default(self):
+        return self is _default_streams.get(self.index)
+
     def _run(self):
         while True:
             kernel, event = self._kernels.get()

@@ -28,7 +28,7 @@ class DeviceTensor(torch.Tensor):
         return self.cpu().tolist()
 
     def record_stream(self, stream):
-        """A queued kernel holds on to its tensors here."""
+        self.memory.untyped_storage().may_be_reused = False
 
     def __repr__(self):
         return f"on {self.device}: {self.cpu()}"
@@ -43,6 +43,8 @@ class DeviceTensor(torch.Tensor):
         run = functools.partial(operator, *args, **kwargs)
         if operator.is_view:
             return tree_map_only(torch.Tensor, lambda view: wrap(view, gpu), run())
+        memories = [each.untyped_storage() for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        assert not (stream.is_default and any(getattr(each, "may_be_reused", False) for each in memories))
         if operator is aten._local_scalar_dense.default or (operator._schema.is_mutable and not first.is_cuda):
             stream.synchronize()
             return run()
@@ -78,8 +80,9 @@ def _with_devices(name):
     def factory(*args, device=None, **kwargs):
         if device is None or torch.device(device).type != "cuda":
             return make(*args, device=device, **kwargs)
-        streams.current_stream(device).record_event()
+        (stream := streams.current_stream(device)).record_event()
         tensor = make(*args, **kwargs)
+        tensor.untyped_storage().may_be_reused = name == "empty" and not stream.is_default
         return wrap(spoil(tensor), streams.index_of(device)) if name == "empty" else _upload(tensor, device)
 
     return factory
