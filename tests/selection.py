@@ -59,7 +59,7 @@ def _is_wanted(item, config):
 
 
 def _files_part(path):
-    if path.parent.name == "service" and not _is_quick_file(path):
+    if path.parent.name in ("service", "gpu") and SLOW_IMPORT.search(path.read_text()):
         return "models"
     return PARTS.get(path.parent.name, "library")
 
