@@ -30,6 +30,7 @@ from aiodag.errors import CollectiveError
 from aiodag.tensors import cuda_ipc
 from aiodag.tensors.cuda_memory import SharedMemory
 from aiodag.tensors.forming import Groups, form_groups
+from aiodag.tensors.groups import start_abandonable
 from aiodag.tensors.lanes import CPU, CudaLane, Lane, identify_gpu
 from aiodag.tensors.outbox import Outbox
 from aiodag.tensors.port import Port
@@ -77,17 +78,14 @@ class Courier:
     async def open_port(
         self, graph: int, program: Program, placement: Placement, listeners: list[socket.socket]
     ) -> Port:
-        formed: Future[Groups] = Future()
-        formed.set_running_or_notify_cancel()
-
-        def form() -> None:
+        def form() -> Groups:
             _make_new_threads_patient()
             try:
-                formed.set_result(form_groups(program.place, placement, listeners, self._lanes))
+                return form_groups(program.place, placement, listeners, self._lanes)
             except Exception as error:
-                formed.set_exception(CollectiveError(f"a process group could not be formed: {summarize(error)}"))
+                raise CollectiveError(f"a process group could not be formed: {summarize(error)}") from error
 
-        threading.Thread(target=form, name="aiodag-forming", daemon=True).start()
+        formed = start_abandonable(form, "aiodag-forming")
         try:
             groups = await asyncio.wrap_future(formed)
         except asyncio.CancelledError:

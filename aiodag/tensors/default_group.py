@@ -7,8 +7,6 @@ import fcntl
 import logging
 import os
 import socket
-import threading
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ import torch.distributed as dist
 from aiodag.channels.failures import summarize
 from aiodag.compiler.placement import CONNECT_SECONDS
 from aiodag.errors import CollectiveError
-from aiodag.tensors.groups import keep_nccl_on_loopback
+from aiodag.tensors.groups import keep_nccl_on_loopback, start_abandonable
 from aiodag.tensors.lanes import identify_gpu
 
 _GET_INTERFACE_ADDRESS = 0x8915
@@ -46,19 +44,13 @@ def connect_default_group(store: Any, rank: int, size: int) -> None:
         if not rank:
             message = "some ranks share a GPU, so NCCL joins them by sockets, which is slow. Give each num_gpus=1"
             logging.getLogger("aiodag").warning(message)
-    connected: Future[None] = Future()
 
     def connect() -> None:
-        try:
-            torch.cuda.set_device(device)
-            dist.all_reduce(probe := torch.ones(1, device=device))
-            probe.item()
-            connected.set_result(None)
-        except Exception as error:
-            connected.set_exception(error)
+        torch.cuda.set_device(device)
+        dist.all_reduce(probe := torch.ones(1, device=device))
+        probe.item()
 
-    # On a thread, because nothing can interrupt it.
-    threading.Thread(target=connect, name="aiodag connecting", daemon=True).start()
+    connected = start_abandonable(connect, "aiodag connecting")
     try:
         connected.result(CONNECT_SECONDS)
     except Exception as error:

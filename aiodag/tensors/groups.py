@@ -9,8 +9,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,8 @@ from aiodag.tensors.lanes import CPU, Lane
 
 Operation = Callable[[Any], Any]
 """Starts an operation on one of torch's backends, and gives its Work."""
+
+_Result = TypeVar("_Result")
 
 _LIMIT = timedelta(minutes=30)
 """For one operation that all ranks have agreed on. It frees a thread that an abort has not woken."""
@@ -36,6 +39,21 @@ def open_store(address: tuple[str, int], listener: socket.socket | None) -> Any:
     return dist.TCPStore(  # type: ignore[attr-defined]
         *address, None, listener is not None, _FORMING, wait_for_workers=False, master_listen_fd=descriptor
     )
+
+
+def start_abandonable(function: Callable[[], _Result], name: str) -> Future[_Result]:
+    """For forming or connecting a group, which nothing can interrupt. No exit waits for its thread."""
+    outcome: Future[_Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome
 
 
 def keep_nccl_on_loopback() -> None:

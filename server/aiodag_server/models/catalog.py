@@ -15,12 +15,12 @@ def load_models(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The flows, numbered on repeats of a kind, and the name of the flow that each model's own name stands for."""
     kinds = {model: checkpoints.kind_of(model) for model in models}
-    actors = sum(stages if kind == "language" else 1 for kind in kinds.values())
-    allotments = _allot(kinds, stages, find_resources(launcher))
+    actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
+    allotments = _allot(kinds, actors, find_resources(launcher))
     graphs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
     for index, (model, kind) in enumerate(kinds.items(), 1):
-        beside: dict[str, Any] = {"actors_in_all": actors, "_allotment": allotments[model]}
+        beside: dict[str, Any] = {"actors_in_all": sum(actors.values()), "_allotment": allotments[model]}
         if kind == "language":
             language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, **beside)
             flows = {"generate": language.generate, "chat": language.chat}
@@ -36,12 +36,16 @@ def load_models(
     return graphs, aliases
 
 
-def _allot(kinds: Mapping[str, checkpoints.Kind], stages: int, resources: Resources) -> dict[str, Allotment]:
-    counts = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
+def _allot(
+    kinds: Mapping[str, checkpoints.Kind], actors: Mapping[str, int], resources: Resources
+) -> dict[str, Allotment]:
+    """`actors` counts each model's."""
+    if not resources.gpus:  # Sizes matter only on GPUs, and reading them asks the Hub once more.
+        return {model: Allotment(resources, [Share(0, 0)] * count) for model, count in actors.items()}
     demands = []
     for model, kind in kinds.items():
         size = sum(path.stat().st_size for path in checkpoints.weight_files(checkpoints.fetch(model, kind)))
-        demands += [Demand(max(1, size) / counts[model], kind == "language") for _ in range(counts[model])]
+        demands += [Demand(max(1, size) / actors[model], kind == "language")] * actors[model]
     spread = shares_in_any_order if resources.is_on_ray else shares_in_order
-    shares = iter(spread(demands, resources.gpus) if resources.gpus else [Share(0, 0)] * len(demands))
-    return {model: Allotment(resources, [next(shares) for _ in range(count)]) for model, count in counts.items()}
+    shares = iter(spread(demands, resources.gpus))
+    return {model: Allotment(resources, [next(shares) for _ in range(count)]) for model, count in actors.items()}

@@ -1,6 +1,6 @@
 """Chooses the `num_gpus` of models' actors, so that a launcher spreads them over the GPUs by their size. Pure.
 
-A launcher knows nothing of sizes. It packs fractions onto as few GPUs as it can, so they must do the spreading.
+A launcher knows nothing of sizes. It packs actors onto as few GPUs as it can, so only their shares can spread them.
 """
 
 import math
