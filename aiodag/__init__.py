@@ -2,8 +2,8 @@
 
 from aiodag import collective
 from aiodag.compiler.plan import Plan
-from aiodag.driver.dag import Dag, compile, plan
-from aiodag.driver.streams import Stream
+from aiodag.driver.api.dag import Dag, compile, plan
+from aiodag.driver.api.streams import Stream
 from aiodag.errors import (
     ActorDiedError,
     AiodagError,
@@ -17,14 +17,14 @@ from aiodag.errors import (
 from aiodag.graph.actors import actor
 from aiodag.graph.batching import batch
 from aiodag.graph.choices import either
+from aiodag.graph.collectives import ReduceOp
 from aiodag.graph.flows import flow
 from aiodag.graph.hints import TorchTensorType
 from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
-from aiodag.graph.rounds import ReduceOp
 from aiodag.graph.skipping import SKIP
-from aiodag.launchers.ray.attached import attach
 from aiodag.logs import request_id
-from aiodag.worker.barriers import barrier
+from aiodag.ray_interop.actors import attach
+from aiodag.worker.engine.barriers import barrier
 
 __all__ = [
     "SKIP",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiodag.errors import GraphError
+from aiodag.graph.collectives import ReduceOp, bind_collective
 from aiodag.graph.nodes import CallNode, Node
-from aiodag.graph.rounds import ReduceOp, bind_round
 
 __all__ = ["allgather", "allreduce", "alltoall", "barrier", "broadcast", "reduce", "reducescatter"]
 
@@ -24,7 +24,7 @@ class _Plain:
     operation: str
 
     def bind(self, nodes: Sequence[Node]) -> list[CallNode]:
-        return bind_round(self.operation, nodes)
+        return bind_collective(self.operation, nodes)
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ class _Reduction:
     operation: str
 
     def bind(self, nodes: Sequence[Node], op: ReduceOp = ReduceOp.SUM) -> list[CallNode]:
-        return bind_round(self.operation, nodes, _checked(op))
+        return bind_collective(self.operation, nodes, _checked(op))
 
 
 class _Broadcast:
     def bind(self, nodes: Sequence[Node], root: int = 0) -> list[CallNode]:
         """Off the root, a node may give None instead of a tensor of the root's shape."""
-        return bind_round("broadcast", nodes, root=root)
+        return bind_collective("broadcast", nodes, root=root)
 
 
 class _Reduce:
     def bind(self, nodes: Sequence[Node], op: ReduceOp = ReduceOp.SUM, root: int = 0) -> list[CallNode]:
         """Gives None off the root."""
-        return bind_round("reduce", nodes, _checked(op), root)
+        return bind_collective("reduce", nodes, _checked(op), root)
 
 
 allreduce = _Reduction("allreduce")

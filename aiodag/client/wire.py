@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from aiodag.channels.tensors import is_dense, readable
 from aiodag.graph.skipping import SKIP
+from aiodag.serialization.tensors import is_dense, readable
 
 MEDIA_TYPE = "application/msgpack"
 ARGUMENTS_HEADER = "aiodag-arguments"

@@ -63,7 +63,7 @@ def _outline(plan: plans.Plan) -> str:
         notes += [f"after %{source}" for source in _waited_for(plan, call)]
         lines.append(f"  %{call.number} = {call.name}({', '.join(arguments)})  [{', '.join(notes)}]")
     lines.append(f"  return {_label(plan, plan.output.template)}")
-    names = {plans.CALLER: "caller", **dict(enumerate(plan.actors.values()))}
+    names = {plans.CLIENT: "caller", **dict(enumerate(plan.actors.values()))}
     lines.append("  edges")
     for edge in plan.edges:
         source = "inp" if edge.source == plans.INPUT else f"%{edge.source}"
@@ -72,10 +72,13 @@ def _outline(plan: plans.Plan) -> str:
 
 
 def _kind(call: plans.Call) -> str:
-    if (round := call.round) is None:
+    if (collective := call.collective) is None:
         return call.kind.value
-    details = [*([round.op.value] if round.op else []), *([] if round.root is None else [f"root {round.root}"])]
-    return ", ".join([f"rank {round.calls.index(call.number)} of {len(round.calls)}", *details])
+    details = [
+        *([collective.op.value] if collective.op else []),
+        *([] if collective.root is None else [f"root {collective.root}"]),
+    ]
+    return ", ".join([f"rank {collective.calls.index(call.number)} of {len(collective.calls)}", *details])
 
 
 def _transport(edge: plans.Edge) -> str:
@@ -128,7 +131,7 @@ def diagram(plan: plans.Plan, prefix: str = "") -> Diagram:
         arrows += [carrying(edge, target) for edge in _read_by(plan, call)]
         for source in _waited_for(plan, call):
             arrows.append(Arrow(source=nodes[source]["name"], target=target["name"], kind="after", transport=None))
-    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == plans.CALLER]
+    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == plans.CLIENT]
     return Diagram(nodes=nodes, arrows=arrows, graphs={})
 
 

@@ -1,16 +1,11 @@
-"""What is known of a graph only once its actors run: which processes they are, and which GPUs they share.
-
-A *route* picks one replica for each place. It is written in mixed radix, and a request's number, modulo the count
-of routes, is its route. So every frame carries the route, and branches meet again at the same replica.
-"""
+"""What is known of a graph only once its actors run: which GPUs they share, and so how their tensors travel."""
 
 from __future__ import annotations
 
 import enum
 import itertools
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from aiodag.compiler.plan import Edge, FlowPlan, GraphPlan, Plan
@@ -66,35 +61,14 @@ class GroupSetup:
 
 @dataclass(frozen=True)
 class Placement:
-    members: Sequence[Sequence[int]]
-    """The number of each replica's process, by place."""
-    transports: Mapping[int, str] = field(default_factory=dict)
-    """For each edge whose tensors do not take the link."""
-    groups: Sequence[GroupSetup] = ()
-    couriers: frozenset[int] = frozenset()
-    """The places that launch transfers or collectives."""
-
-    @property
-    def routes(self) -> int:
-        return math.prod(map(len, self.members))
-
-    def route_through(self, replicas: Sequence[int]) -> int:
-        route = 0
-        for replica, members in zip(reversed(replicas), reversed(self.members), strict=True):
-            route = route * len(members) + replica
-        return route
-
-    def replicas_on(self, route: int) -> list[int]:
-        replicas = []
-        for members in self.members:
-            route, replica = divmod(route, len(members))
-            replicas.append(replica)
-        return replicas
+    transports: Mapping[int, str]
+    """The transport of each edge whose tensors do not take the link."""
+    groups: Sequence[GroupSetup]
 
 
-def _round_places(plan: GraphPlan) -> list[tuple[int, ...]]:
+def _collective_places(plan: GraphPlan) -> list[tuple[int, ...]]:
     """Of each collective that moves tensors."""
-    return [call.round_places for call in plan.calls if call.round and call.round.operation != "barrier"]
+    return [call.collective_places for call in plan.calls if call.collective and call.collective.operation != "barrier"]
 
 
 def gpu_places(plan: GraphPlan) -> set[int]:
@@ -102,7 +76,7 @@ def gpu_places(plan: GraphPlan) -> set[int]:
     edges = [edge.ends for edge in plan.edges if edge.transport not in ("shm", "gloo")]
     actors = list(plan.actors)
     return set().union(
-        *(each for each in edges + _round_places(plan) if all(actors[at]._options.num_gpus for at in each))
+        *(each for each in edges + _collective_places(plan) if all(actors[at]._options.num_gpus for at in each))
     )
 
 
@@ -140,12 +114,12 @@ def _resolve(plan: GraphPlan, edge: Edge, gpus: Mapping[int, Gpu], in_one_proces
 def needed_groups(
     plan: GraphPlan, transports: Mapping[int, str], gpus: Mapping[int, Gpu]
 ) -> dict[tuple[int, ...], set[str]]:
-    """The backends for each list of places. A round's backend follows its tensors, so it may need either."""
+    """The backends for each list of places. A collective's backend follows its tensors, so it may need either."""
     groups: dict[tuple[int, ...], set[str]] = {}
     for number, transport in transports.items():
         if transport != "cuda_ipc":
             groups.setdefault(plan.edges[number].ends, set()).add(transport)
-    for places in _round_places(plan):
+    for places in _collective_places(plan):
         on_gpus_of_their_own = len({gpus[place] for place in places if place in gpus}) == len(places)
         groups.setdefault(places, set()).update(["gloo", "nccl"] if on_gpus_of_their_own else ["gloo"])
     return groups
@@ -159,5 +133,7 @@ def gpu_ties(plan: Plan) -> set[Tie[Actor]]:
     actors = list(plan.actors)
     kinds = {"cuda_ipc": Affinity.TOGETHER, "nccl": Affinity.APART}
     pairs = [(kinds[edge.transport], edge.ends) for edge in plan.edges if edge.transport in kinds]
-    pairs += [(Affinity.BETTER_APART, pair) for each in _round_places(plan) for pair in itertools.combinations(each, 2)]
+    pairs += [
+        (Affinity.BETTER_APART, pair) for each in _collective_places(plan) for pair in itertools.combinations(each, 2)
+    ]
     return {Tie(affinity, actors[one], actors[other]) for affinity, (one, other) in pairs}

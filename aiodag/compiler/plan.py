@@ -1,11 +1,12 @@
 """The plan, and the words that the rest of the runtime uses.
 
-A *place* is an actor's index in the plan, or CALLER. A *source* is a call's number, or INPUT. A *slot*
+A *place* is an actor's index in the plan, or CLIENT. A *source* is a call's number, or INPUT. A *slot*
 numbers one value of one request at one place. An *edge* carries all that one place needs from one source.
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
@@ -15,13 +16,13 @@ from aiodag.compiler import drawing
 from aiodag.compiler.inputs import Inputs
 from aiodag.graph.actors import Actor
 from aiodag.graph.batching import Batching
+from aiodag.graph.collectives import CollectiveOp
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import Kind
 from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import rebuild
-from aiodag.graph.rounds import Round
 
-CALLER = -1
+CLIENT = -1
 INPUT = 0
 
 
@@ -103,6 +104,16 @@ class WholeRead:
     slot: int
 
 
+class OpKind(enum.Enum):
+    """How a worker runs a call."""
+
+    DEF = enum.auto()
+    COROUTINE = enum.auto()
+    BATCH = enum.auto()
+    STREAM = enum.auto()
+    """A generator, or any method that is called for each item of a stream."""
+
+
 @dataclass(frozen=True)
 class Call:
     number: int
@@ -129,13 +140,19 @@ class Call:
     hints: tuple[Hint, ...]
     returns: int | None
     """The length of the tuple that it must return, if any."""
-    round: Round | None
+    collective: CollectiveOp | None
     """The collective that it is one rank's part of. Such a call has no method."""
-    round_places: tuple[int, ...]
+    collective_places: tuple[int, ...]
 
     @property
     def streams(self) -> bool:
         return self.kind.yields or bool(self.maps)
+
+    @property
+    def op(self) -> OpKind:
+        if self.streams:
+            return OpKind.STREAM
+        return OpKind.BATCH if self.batching else OpKind.COROUTINE if self.kind.is_async else OpKind.DEF
 
 
 @dataclass(frozen=True)
@@ -162,6 +179,11 @@ class Program:
     ordered: bool
     feeders: frozenset[int]
     """The calls whose items become those of the output stream."""
+
+    @property
+    def neighbours(self) -> set[int]:
+        """The places of the other actors that share an edge with this one."""
+        return {place for edge in self.edges for place in edge.ends} - {CLIENT, self.place}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.compiler.inputs import flow_inputs, graph_inputs
-from aiodag.compiler.plan import CALLER, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
+from aiodag.compiler.plan import CLIENT, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
 from aiodag.compiler.results import annotation_of
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
@@ -15,12 +15,12 @@ from aiodag.compiler.wiring import Reads, Wiring, numbered
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.choices import ChoiceMethod
+from aiodag.graph.collectives import CollectiveMethod
 from aiodag.graph.fields import is_field, with_plain_defaults
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import result_annotation
 from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, Node, Whole, nodes_in
-from aiodag.graph.rounds import RoundMethod
 
 
 def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
@@ -39,10 +39,10 @@ def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] 
     )
 
 
-def plan_one_call(method: Method, positions: int, keywords: Sequence[str], names: Mapping[Actor, str]) -> Plan:
+def plan_one_call(method: Method, positions: int, keywords: Sequence[str], name: str) -> GraphPlan:
     with InputNode() as inp:
         node = method.bind(*[inp[each] for each in range(positions)], **{each: inp[each] for each in keywords})
-    return make_plan(node, names=names)
+    return _plan_graph(node, {method.actor: name}, ordered=False)
 
 
 def _actors(target: Any) -> Iterator[Actor]:
@@ -80,7 +80,7 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     bound = _bound_calls(graph)
     inputs = graph_inputs(bound, graph)
     place_of = {actor: place for place, actor in enumerate(actors)}
-    places = [CALLER, *(place_of[call.method.actor] for call in bound)]
+    places = [CLIENT, *(place_of[call.method.actor] for call in bound)]
     methods = [f"{actors[call.method.actor]}.{call.method.name}" for call in bound]
     names = ["the input", *numbered(methods, {}, "#")]
     wiring = Wiring(inputs, places, names)
@@ -127,7 +127,7 @@ def _wire_call(
     bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], wiring: Wiring, ordered: bool
 ) -> Call:
     place = places[bound.number]
-    round = bound.method.round if isinstance(bound.method, RoundMethod) else None
+    collective = bound.method.collective if isinstance(bound.method, CollectiveMethod) else None
     reads = Reads(place)
     is_choice = isinstance(bound.method, ChoiceMethod)
     batching = bound.method.batching
@@ -157,13 +157,13 @@ def _wire_call(
         states=reads.states,
         constants=reads.constants,
         slots=frozenset(reads.slots),
-        skipped_by=() if is_choice or round else tuple(reads.results),
+        skipped_by=() if is_choice or collective else tuple(reads.results),
         is_choice=is_choice,
         batching=batching,
         hints=tuple(hints),
         returns=bound.returns,
-        round=round,
-        round_places=tuple(places[number] for number in round.calls) if round else (),
+        collective=collective,
+        collective_places=tuple(places[number] for number in collective.calls) if collective else (),
     )
     if call.streams:
         wiring.stream_sources.add(call.number)
@@ -171,7 +171,7 @@ def _wire_call(
 
 
 def _wire_output(graph: Any, wiring: Wiring, names: Sequence[str]) -> Output:
-    reads = Reads(CALLER)
+    reads = Reads(CLIENT)
     several = isinstance(graph, MultiOutputNode)
     template = wiring.template(graph.outputs if several else graph, reads)
     if several and reads.maps:

@@ -37,7 +37,7 @@ class _Groups:
 def check_streams(calls: Sequence[Call], edges: Sequence[Edge]) -> None:
     for call in calls:
         _check_whole_reader(call)
-        if call.round and call.maps:
+        if call.collective and call.maps:
             raise GraphError(
                 f"{call.name} cannot take a stream: ranks whose streams differ in length would wait for ever. "
                 "Loop in a flow, with one request for each round"
@@ -97,7 +97,7 @@ def _waits(calls: Sequence[Call], pipelines: _Groups) -> Iterator[tuple[Event, E
         yield ("end", number), flowing
         for source in call.needs - {INPUT}:
             yield ("start", number), ("end", source)
-        for rank in call.round.calls if call.round else ():
+        for rank in call.collective.calls if call.collective else ():
             yield ("end", number), ("start", rank)
         if earlier := previous.get(call.place):
             yield ("turn", number), ("turn" if earlier.maps else "start", earlier.number)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiodag.compiler.plan import CALLER, Call, Edge
+from aiodag.compiler.plan import CLIENT, Call, Edge
 from aiodag.compiler.wiring import same_key
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
@@ -16,7 +16,7 @@ def choose_transports(edges: Sequence[Edge], calls: Sequence[Call], actors: Mapp
     by_place = list(actors.items())
     chosen = []
     for edge in edges:
-        if edge.sender != edge.receiver and CALLER not in (edge.sender, edge.receiver):
+        if edge.sender != edge.receiver and CLIENT not in (edge.sender, edge.receiver):
             ends = dict([by_place[edge.sender], by_place[edge.receiver]])
             edge = dataclasses.replace(edge, transport=_transport(edge, calls[edge.source - 1], ends))
         chosen.append(edge)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiodag.compiler.inputs import Inputs
-from aiodag.compiler.plan import CALLER, INPUT, Container, Edge, Template, WholeRead
+from aiodag.compiler.plan import CLIENT, INPUT, Container, Edge, Template, WholeRead
 from aiodag.errors import GraphError
 from aiodag.graph.nodes import Argument, Node, State, Whole, is_container, placeholders, take_apart
 
@@ -101,7 +101,7 @@ class Wiring:
         return slot
 
     def _state(self, state: State, reads: Reads) -> int:
-        if reads.place == CALLER:
+        if reads.place == CLIENT:
             raise GraphError("a State lives on an actor, so it cannot be an output")
         if (state, reads.place) not in self._states:
             self._states[state, reads.place] = self._new_slot("State()")

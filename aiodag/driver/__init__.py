@@ -1,1 +1,1 @@
-"""What runs in the caller: it starts actors, admits requests and hands back their results."""
+"""The part of aiodag that runs in the program which opens a graph, and sends it requests."""

@@ -1,3 +1,3 @@
-from aiodag.launchers.nursery import main
+from aiodag.launchers.fork_server import main
 
 main()

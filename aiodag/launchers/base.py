@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiodag.channels.polling import configured_window
 from aiodag.compiler.placement import Tie
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 from aiodag.launchers.environment import Environment
 from aiodag.logs import configured_format, configured_level
+from aiodag.transport.polling import configured_window
 
 LOOPBACK = "127.0.0.1"
 
@@ -24,7 +24,7 @@ Ties = Collection[Tie[Actor]]
 
 
 @dataclass(eq=False)
-class Seat:
+class WorkerSpec:
     """One of an actor's processes, through all its restarts."""
 
     actor: Actor
@@ -41,8 +41,8 @@ class GoneForGoodError(GraphError):
     """No later try to start this actor can succeed."""
 
 
-def warn_of_ray_options(seats: Sequence[Seat], launcher: str) -> None:
-    for actor in dict.fromkeys(seat.actor for seat in seats):
+def warn_of_ray_options(specs: Sequence[WorkerSpec], launcher: str) -> None:
+    for actor in dict.fromkeys(spec.actor for spec in specs):
         if options := actor._options.ray_options:
             message = 'the %s launcher ignores these ray_options of %s: %s. They need launcher="ray"'
             logging.getLogger("aiodag").warning(message, launcher, actor, ", ".join(options))
@@ -86,17 +86,17 @@ class Launcher(abc.ABC):
     def __init__(self) -> None:
         self.poll_window = configured_window()
         self._log_settings = {"log_format": configured_format(), "log_level": configured_level()}
-        self._environments: weakref.WeakKeyDictionary[Seat, Environment] = weakref.WeakKeyDictionary()
+        self._environments: weakref.WeakKeyDictionary[WorkerSpec, Environment] = weakref.WeakKeyDictionary()
 
-    async def _read_environment(self, seats: Sequence[Seat]) -> None:
-        self._environments.update(dict.fromkeys(seats, await asyncio.to_thread(Environment.current)))
+    async def _read_environment(self, specs: Sequence[WorkerSpec]) -> None:
+        self._environments.update(dict.fromkeys(specs, await asyncio.to_thread(Environment.current)))
 
-    def _settings(self, seat: Seat, has_gpu: bool) -> dict[str, Any]:
+    def _settings(self, spec: WorkerSpec, has_gpu: bool) -> dict[str, Any]:
         """The keywords of `run_worker`."""
         return {
-            "name": seat.name,
+            "name": spec.name,
             **self._log_settings,
-            "threads": seat.actor._options.threads,
+            "threads": spec.actor._options.threads,
             "poll_window": self.poll_window,
             "has_gpu": has_gpu,
         }
@@ -108,16 +108,16 @@ class Launcher(abc.ABC):
     def shun(self, host: str | None, but_not: str | None = None) -> None:  # noqa: B027
         """That host, or a link to it, has failed. Most launchers have only one."""
 
-    def release(self, seats: Sequence[Seat]) -> None:  # noqa: B027
+    def release(self, specs: Sequence[WorkerSpec]) -> None:  # noqa: B027
         """Free what `prepare` has set aside for these, which will not start again."""
 
     @abc.abstractmethod
-    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+    async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         """Get ready to start these, which are in the order of their stages, or raise a GraphError that says why not.
 
         A launcher that chooses GPUs follows `ties` where it can. The driver refuses a graph that cannot work as placed.
         """
 
     @abc.abstractmethod
-    async def start(self, seat: Seat) -> Process:
+    async def start(self, spec: WorkerSpec) -> Process:
         """If this fails or is cancelled, nothing is left running."""

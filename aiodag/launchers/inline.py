@@ -10,9 +10,9 @@ from typing import Any
 
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Blueprint
-from aiodag.launchers.base import Launcher, Process, Seat, Ties, warn_of_ray_options
-from aiodag.worker.actor_loop import run_actor_loop
-from aiodag.worker.worker import Worker
+from aiodag.launchers.base import Launcher, Process, Ties, WorkerSpec, warn_of_ray_options
+from aiodag.worker.host.actor_loop import run_actor_loop
+from aiodag.worker.host.worker import Worker
 
 
 class InlineProcess(Process):
@@ -40,29 +40,29 @@ class InlineLauncher(Launcher):
 
     def __init__(self) -> None:
         self.poll_window = 0  # Polling would only keep the GIL from the actors.
-        self._originals: weakref.WeakKeyDictionary[Seat, Blueprint] = weakref.WeakKeyDictionary()
+        self._originals: weakref.WeakKeyDictionary[WorkerSpec, Blueprint] = weakref.WeakKeyDictionary()
         """Copies of the constructors' arguments, from before their first start."""
-        self._restarted: weakref.WeakSet[Seat] = weakref.WeakSet()
+        self._restarted: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
 
-    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+    async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         """Resources are ignored."""
-        for seat in seats:
-            if seat.actor._options.ranks > 1:
+        for spec in specs:
+            if spec.actor._options.ranks > 1:
                 raise GraphError(
-                    f"{seat.actor} has ranks, and torch.distributed has one default group per process: "
+                    f"{spec.actor} has ranks, and torch.distributed has one default group per process: "
                     'use launcher="local"'
                 )
         if is_restart:
-            self._restarted.update(seats)
+            self._restarted.update(specs)
         else:
-            warn_of_ray_options(seats, "inline")
-            copies = {actor: _copied(actor._blueprint) for actor in {seat.actor for seat in seats}}
-            self._originals.update({seat: copies[seat.actor] for seat in seats})
+            warn_of_ray_options(specs, "inline")
+            copies = {actor: _copied(actor._blueprint) for actor in {spec.actor for spec in specs}}
+            self._originals.update({spec: copies[spec.actor] for spec in specs})
 
-    async def start(self, seat: Seat) -> Process:
+    async def start(self, spec: WorkerSpec) -> Process:
         """The first start gets the caller's own objects, so that a test can hand an actor a mock and look at it."""
-        blueprint = _copied(self._originals[seat]) if seat in self._restarted else seat.actor._blueprint
-        return InlineProcess(seat.actor, seat.name, blueprint)
+        blueprint = _copied(self._originals[spec]) if spec in self._restarted else spec.actor._blueprint
+        return InlineProcess(spec.actor, spec.name, blueprint)
 
 
 def _copied(blueprint: Blueprint) -> Blueprint:

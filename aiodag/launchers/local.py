@@ -15,21 +15,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiodag.channels.sockets import keep_private
 from aiodag.compiler.placement import Affinity, Tie
 from aiodag.launchers import gpus
-from aiodag.launchers.base import Launcher, Process, Seat, Ties, warn_of_ray_options
+from aiodag.launchers.base import Launcher, Process, Ties, WorkerSpec, warn_of_ray_options
 from aiodag.launchers.environment import Environment, import_path
-from aiodag.launchers.nursery import DESCRIPTORS
+from aiodag.launchers.fork_server import DESCRIPTORS
 from aiodag.launchers.reaper import signal_group
+from aiodag.transport.sockets import keep_private
 
 _EXIT_SECONDS = 30
 
-_gpus_in_use: weakref.WeakKeyDictionary[Seat, gpus.Shares] = weakref.WeakKeyDictionary()
-"""A seat keeps its GPUs through its restarts, so that its transports still fit afterwards."""
+_gpus_in_use: weakref.WeakKeyDictionary[WorkerSpec, gpus.Shares] = weakref.WeakKeyDictionary()
+"""A spec keeps its GPUs through its restarts, so that its transports still fit afterwards."""
 
 
-class Nursery:
+class ForkServer:
     """The process that forks the actors. It lasts as long as any of them."""
 
     def __init__(self) -> None:
@@ -63,23 +63,23 @@ class Nursery:
 
 
 class LocalProcess(Process):
-    def __init__(self, nursery: Nursery, environment: Environment, settings: dict[str, Any]) -> None:
+    def __init__(self, fork_server: ForkServer, environment: Environment, settings: dict[str, Any]) -> None:
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as childs_ends:
-            on_failure.callback(nursery.close_if_unused)
+            on_failure.callback(fork_server.close_if_unused)
             file = childs_ends.enter_context(tempfile.TemporaryFile())
             pickle.dump((environment, settings), file)
             file.seek(0)
             descriptors, ends = {"order": file.fileno(), "stdout": 1, "stderr": 2}, []
-            for name in ("link", "lifeline", "report"):
+            for name in ("link", "parent_death_pipe", "report"):
                 ours, theirs = socket.socketpair()
                 ends.append(on_failure.enter_context(keep_private(ours)))
                 descriptors[name] = childs_ends.enter_context(theirs).fileno()
-            nursery.fork(descriptors)
+            fork_server.fork(descriptors)
             on_failure.pop_all()
-        self.socket, self._lifeline, self._report = ends
+        self.socket, self._parent_death_pipe, self._report = ends
         self._report.setblocking(False)
         self._reported = b""
-        self._nursery = nursery
+        self._fork_server = fork_server
 
     def _read_report(self) -> tuple[list[int], bool]:
         """As much of the pid and the exit status as is known, and whether that is all there will be."""
@@ -106,7 +106,7 @@ class LocalProcess(Process):
             numbers, is_complete = self._read_report()
             if is_complete or len(numbers) == 2:
                 loop.remove_reader(self._report.fileno())
-            if len(numbers) == 2:  # Otherwise it is the nursery that has died, which an actor survives.
+            if len(numbers) == 2:  # Otherwise it is the fork server that has died, which an actor survives.
                 on_exit()
 
         loop.add_reader(self._report.fileno(), on_report)
@@ -116,7 +116,7 @@ class LocalProcess(Process):
         if len(numbers := self._read_report()[0]) == 1:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(numbers[0], signal.SIGKILL)
-        self._lifeline.close()  # One that is not born yet finds it cut.
+        self._parent_death_pipe.close()  # One that is not born yet finds it cut.
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EXIT_SECONDS):
@@ -126,47 +126,47 @@ class LocalProcess(Process):
             for pid in self._read_report()[0][:1]:
                 signal_group(pid, signal.SIGKILL)  # In case the reaper could not.
             self._report.close()
-            self._nursery.children -= 1
-            self._nursery.close_if_unused()
+            self._fork_server.children -= 1
+            self._fork_server.close_if_unused()
 
 
 class LocalLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__()
-        self._nursery: Nursery | None = None
+        self._fork_server: ForkServer | None = None
 
-    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+    async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         if is_restart:
             return
-        warn_of_ray_options(seats, "local")
-        await self._read_environment(seats)
-        if wanted := {seat: seat.actor._options.num_gpus for seat in seats if seat.actor._options.num_gpus}:
+        warn_of_ray_options(specs, "local")
+        await self._read_environment(specs)
+        if wanted := {spec: spec.actor._options.num_gpus for spec in specs if spec.actor._options.num_gpus}:
             visible, order = gpus.visible_gpus()
             taken = dict(_gpus_in_use)
-            names = {seat: seat.name for seat in wanted}
-            given = gpus.share_out(visible, taken, wanted, names, _between_seats(ties, [*taken, *wanted]))
+            names = {spec: spec.name for spec in wanted}
+            given = gpus.share_out(visible, taken, wanted, names, _between_specs(ties, [*taken, *wanted]))
             _gpus_in_use.update(given)
-            for seat in seats:  # One that asked for no GPU sees none, or it could take another's memory.
-                environment = self._environments[seat]
-                variables = environment.variables | order | {"CUDA_VISIBLE_DEVICES": ",".join(given.get(seat, ()))}
-                self._environments[seat] = dataclasses.replace(environment, variables=variables)
+            for spec in specs:  # One that asked for no GPU sees none, or it could take another's memory.
+                environment = self._environments[spec]
+                variables = environment.variables | order | {"CUDA_VISIBLE_DEVICES": ",".join(given.get(spec, ()))}
+                self._environments[spec] = dataclasses.replace(environment, variables=variables)
 
-    def release(self, seats: Sequence[Seat]) -> None:
-        for seat in seats:
-            _gpus_in_use.pop(seat, None)
+    def release(self, specs: Sequence[WorkerSpec]) -> None:
+        for spec in specs:
+            _gpus_in_use.pop(spec, None)
 
-    async def start(self, seat: Seat) -> Process:
-        if self._nursery is None or not self._nursery.is_open:
-            self._nursery = Nursery()
-        return LocalProcess(self._nursery, self._environments[seat], self._settings(seat, seat in _gpus_in_use))
+    async def start(self, spec: WorkerSpec) -> Process:
+        if self._fork_server is None or not self._fork_server.is_open:
+            self._fork_server = ForkServer()
+        return LocalProcess(self._fork_server, self._environments[spec], self._settings(spec, spec in _gpus_in_use))
 
 
-def _between_seats(ties: Ties, seats: Sequence[Seat]) -> list[Tie[Seat]]:
+def _between_specs(ties: Ties, specs: Sequence[WorkerSpec]) -> list[Tie[WorkerSpec]]:
     """Rank 0 has an actor's edges and collectives. The ranks of a replica are NCCL peers of each other too."""
-    leaders = {seat.actor: seat for seat in seats if not seat.rank}
+    leaders = {spec.actor: spec for spec in specs if not spec.rank}
     between_actors = [tie for tie in ties if tie.one in leaders and tie.other in leaders]
     return [Tie(tie.affinity, leaders[tie.one], leaders[tie.other]) for tie in between_actors] + [
         Tie(Affinity.APART, one, other)
-        for one, other in itertools.combinations([seat for seat in seats if seat.actor._options.ranks > 1], 2)
+        for one, other in itertools.combinations([spec for spec in specs if spec.actor._options.ranks > 1], 2)
         if one.actor is other.actor and one.replica == other.replica
     ]

@@ -73,9 +73,9 @@ def _package(name: str, folder: Path) -> Iterator[tuple[str, Path]]:
 class Shipped(importlib.abc.MetaPathFinder):
     """A file that this host has, with the same text, is used instead, so that data beside it can be found."""
 
-    def __init__(self, sources: dict[str, Source], on_callers_disk: bool = False) -> None:
+    def __init__(self, sources: dict[str, Source], on_drivers_disk: bool = False) -> None:
         self.sources = sources
-        self._on_callers_disk = on_callers_disk
+        self._on_drivers_disk = on_drivers_disk
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -84,7 +84,7 @@ class Shipped(importlib.abc.MetaPathFinder):
             return None
         others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
         own = next(filter(None, others), None)
-        if own and self._on_callers_disk and not _is_same_path(own.origin, source.file):
+        if own and self._on_drivers_disk and not _is_same_path(own.origin, source.file):
             return own  # Another module of that name, which the actor has put on its path.
         with contextlib.suppress(OSError):
             if own and (Path(own.origin).read_bytes() if own.origin else b"") == source.text:

@@ -1,4 +1,4 @@
-"""In the nursery: reports how each actor ended, and ends the processes that it left in its group.
+"""In the fork server: reports how each actor ended, and ends the processes that it left in its group.
 
 Those get SIGTERM first, and SIGKILL only later. The resource trackers of `multiprocessing` and joblib ignore SIGTERM,
 so they live long enough to remove the actor's shared memory and semaphores.

@@ -1,1 +1,1 @@
-"""What runs in each actor: its object, and the scheduling of its calls."""
+"""A worker is the part of aiodag that runs beside an actor's object."""

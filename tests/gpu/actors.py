@@ -7,7 +7,7 @@ import signal
 import torch
 
 import aiodag
-from aiodag.tensors import cuda_memory
+from aiodag.collectives import cuda_memory
 from tests.kit import Kit
 
 A_MOMENT = 5_000_000

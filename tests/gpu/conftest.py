@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import aiodag
-from aiodag.driver import fleet
+from aiodag.controller import pool
 from aiodag.launchers.gpus import visible_gpus
 from tests.kit import Kit
 
@@ -24,7 +24,7 @@ async def device(request):
     modules = "torch torch.distributed pytest" + " tests.gpu.stand_in" * (request.param == "stand-in")
     with aiodag.InputNode():
         graph = Kit.bind().apply.bind(lambda: set(sys.modules))
-    with mock.patch.object(fleet, "_fleets", {}):
+    with mock.patch.object(pool, "_pools", {}):
         with mock.patch.dict(os.environ, TESTS_PRELOAD=modules):
             dag = await aiodag.compile(graph, launcher="local")
         async with dag:

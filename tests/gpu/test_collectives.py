@@ -11,7 +11,7 @@ import torch
 
 import aiodag
 from aiodag import ReduceOp, collective
-from aiodag.tensors import default_group
+from aiodag.collectives import default_group
 from tests.gpu.actors import A_MOMENT, by, compiled, kill, on_gpu, watch_nccl
 from tests.tensors.test_collectives import every_collective, every_result
 

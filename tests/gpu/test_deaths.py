@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import aiodag
-from aiodag.driver import tensor_setup
-from aiodag.driver.members import DEATH_SECONDS
-from aiodag.tensors.port import Port
+from aiodag.collectives.communicator import Communicator
+from aiodag.controller import process_groups
+from aiodag.controller.workers import DEATH_SECONDS
 from tests.gpu.actors import (
     FOR_EVER,
     OnGpu,
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("gpus")
 @pytest.fixture
 def short_patience(monkeypatch):
     """For tests in which a survivor may be restarted."""
-    monkeypatch.setattr(tensor_setup, "ABORT_SECONDS", 2.0)
+    monkeypatch.setattr(process_groups, "ABORT_SECONDS", 2.0)
 
 
 def dies_once_at_its_next_operation(journal):
@@ -170,14 +170,14 @@ async def test_a_request_is_retried_when_nccl_notices_a_death_long_before_the_ca
 async def test_what_an_abort_leaves_in_a_peers_tensor_is_never_an_answer(journal, monkeypatch, halts_in_time):
     def slow_to_halt():
         watch_nccl(after=lambda _: "armed" in journal.entries and journal.write("spins"))
-        stop = Port.stop
-        Port.stop = lambda port: (time.sleep(0.3), stop(port))
+        stop = Communicator.stop
+        Communicator.stop = lambda communicator: (time.sleep(0.3), stop(communicator))
 
     def read(tensor):
         journal.write("read")
         return tensor.tolist()
 
-    monkeypatch.setattr(tensor_setup, "HALT_SECONDS", 30 if halts_in_time else 0)
+    monkeypatch.setattr(process_groups, "HALT_SECONDS", 30 if halts_in_time else 0)
     a, b = (
         on_gpu("a", fails_once_at_its_next_operation(journal, lambda: journal.block_until("spins"))),
         on_gpu("b", slow_to_halt),
@@ -193,7 +193,7 @@ async def test_what_an_abort_leaves_in_a_peers_tensor_is_never_an_answer(journal
 
 
 async def test_closing_a_graph_does_not_restart_a_shared_actor_whose_abort_is_slow(journal, monkeypatch):
-    monkeypatch.setattr(tensor_setup, "ABORT_SECONDS", 0.1)
+    monkeypatch.setattr(process_groups, "ABORT_SECONDS", 0.1)
     a, b = (
         on_gpu("a"),
         on_gpu("b", functools.partial(watch_nccl, lambda name: name == "abort" and journal.block_until("go"))),
@@ -201,7 +201,7 @@ async def test_closing_a_graph_does_not_restart_a_shared_actor_whose_abort_is_sl
     async with compiled(one_hop(a, b, "nccl")) as closed, compiled(one_hop(a, b, None)) as other:
         pid = pid_of(other, "b")
         await closed.close()
-        await until(lambda: not tensor_setup._closing)
+        await until(lambda: not process_groups._closing)
         journal.write("go")
         assert (await other.execute(1, 1), pid_of(other, "b")) == ([1, 1], pid)
 

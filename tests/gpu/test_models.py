@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 import aiodag
-from aiodag.driver import fleet
+from aiodag.controller import pool
 from aiodag_server.models import LanguageModel, attention
 from aiodag_server.models.sampling import Sampler, Sampling
 from benchmarks import gpu
@@ -29,7 +29,7 @@ SIZES = {
 @pytest.fixture(autouse=True)
 def without_the_stand_in(monkeypatch):
     """Actors are forked from a new process, and not from the one that the other tests keep."""
-    monkeypatch.setattr(fleet, "_fleets", {})
+    monkeypatch.setattr(pool, "_pools", {})
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aiodag
-from aiodag.driver import fleet
+from aiodag.controller import pool
 from tests.gpu.actors import by, compiled, kill, on_gpu, one_hop, pid_of, transports
 from tests.support import until
 
@@ -66,7 +66,7 @@ async def test_transfers_use_the_device_that_the_constructor_chose(several_gpus,
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
 async def test_cuda_ipc_peers_share_a_gpu_whichever_allocator_torch_uses(monkeypatch, allocator):
-    monkeypatch.setattr(fleet, "_fleets", {})  # torch reads the setting as it loads, so it must not be loaded already.
+    monkeypatch.setattr(pool, "_pools", {})  # torch reads the setting as it loads, so it must not be loaded already.
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
     async with compiled(one_hop(on_gpu("a"), on_gpu("b"), "cuda_ipc")) as dag:
         assert await dag.execute(3, 10**6) == [3, 3]

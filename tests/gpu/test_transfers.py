@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aiodag
-from aiodag.tensors import cuda_ipc
+from aiodag.collectives import cuda_ipc
 from tests.gpu.actors import (
     A_MOMENT,
     FOR_EVER,

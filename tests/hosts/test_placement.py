@@ -1,6 +1,6 @@
 """The choice of nodes, with no cluster."""
 
-from aiodag.driver.replicas import seats_for
+from aiodag.controller.replicas import specs_for
 from aiodag.launchers.inline import InlineLauncher
 from aiodag.launchers.ray.placement import Node, choose_nodes, shortage
 from tests.kit import Kit
@@ -9,9 +9,9 @@ from tests.kit import Kit
 def demands(*gpus, replicas=1):
     actors = [(Kit.options(replicas=replicas).bind(), amount) for amount in gpus]
     return {
-        seat: {"GPU": amount} if amount else {}
+        spec: {"GPU": amount} if amount else {}
         for index, (actor, amount) in enumerate(actors)
-        for (seat,) in seats_for(actor, f"s{index}", InlineLauncher())
+        for (spec,) in specs_for(actor, f"s{index}", InlineLauncher())
     }
 
 
@@ -24,7 +24,7 @@ def nodes(**gpus):
 
 def placed(wanted, cluster):
     chosen = choose_nodes(wanted, cluster, {})
-    return [chosen.get(seat) for seat in wanted]
+    return [chosen.get(spec) for spec in wanted]
 
 
 def test_stages_go_where_most_of_them_fit_together():

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiodag
-from aiodag.launchers.ray import attached
+from aiodag.ray_interop import actors as attached
 from tests.kit import Kit
 from tests.support import idle, until
 

@@ -13,7 +13,7 @@ import numpy
 
 import aiodag
 from aiodag import SKIP
-from aiodag.worker.graphs import InstalledGraph
+from aiodag.worker.engine.graphs import LoadedGraph
 
 LARGE = 70_000
 
@@ -152,6 +152,6 @@ class Random:
         return self._seen
 
     def remembered(self):
-        graphs = [each for each in gc.get_objects() if type(each) is InstalledGraph]
+        graphs = [each for each in gc.get_objects() if type(each) is LoadedGraph]
         others = [graph for graph in graphs if graph.program.calls[0].method != "remembered"]
-        return sum(len(graph.runs) + len(graph.states._by_owner) for graph in others)
+        return sum(len(graph.table.requests) + len(graph.states) for graph in others)

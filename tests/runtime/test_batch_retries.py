@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 import aiodag
-from aiodag.worker.snapshots import Recorder
+from aiodag.worker.engine.snapshots import Recorder
 from tests.kit import Kit
 from tests.support import until
 

@@ -7,8 +7,8 @@ import numpy
 import pytest
 
 import aiodag
-from aiodag.channels.pool import Pool
-from aiodag.worker.output import _Labelled
+from aiodag.transport.buffers import Pool
+from aiodag.worker.host.output import _Labelled
 from tests.kit import Kit
 from tests.support import until
 

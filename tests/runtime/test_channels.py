@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import numpy
 import pytest
 
-from aiodag.channels import arena, frames
-from aiodag.channels.channel import CAPACITY, LinkInbox, LinkWriter, LocalWriter, Meter
-from aiodag.channels.doors import Door, knock
-from aiodag.channels.hub import Hub
-from aiodag.channels.values import Packer
+from aiodag.protocol import frames
+from aiodag.serialization.values import Packer
+from aiodag.transport import arena
+from aiodag.transport.handshake import Listener, connect
+from aiodag.transport.reactor import Reactor
+from aiodag.transport.streams import CAPACITY, LinkInbox, LinkWriter, LocalWriter
 from tests.support import until
 
-ADDRESS = (1, 2, 3)
+ADDRESS = (b"route", 2, 3)
 
 
 class PackingWriter(LinkWriter):
@@ -25,34 +26,27 @@ class PackingWriter(LinkWriter):
 class BothEnds:
     """Owns a link channel's two ends, as two actors would."""
 
-    def __init__(self, sockets):
-        self.hub = Hub(self, 0)
-        self.links = [self.hub.connect(each) for each in sockets]
-        self.writer = PackingWriter(self.links[0], ADDRESS, Meter())
+    def __init__(self, sockets, on_frame=None):
+        self.reactor = Reactor(asyncio.get_running_loop())
+        self.links = [self.reactor.connect(each, self.on_lost, on_frame=on_frame or self.on_frame) for each in sockets]
+        self.writer = PackingWriter(self.links[0], ADDRESS, {ADDRESS[2]: 0})
         self.inbox = LinkInbox().attach(self.links[1], ADDRESS)
 
-    def on_frame(self, link, kind, graph, request, edge, payload):
-        assert (graph, request, edge) == ADDRESS
+    def on_frame(self, link, kind, route, request, edge, amount, payload):
+        assert (route, request, edge) == ADDRESS
         {
-            frames.ITEM: lambda: self.inbox.receive([payload]),
             frames.ITEMS: lambda: self.inbox.receive(payload),
             frames.END: self.inbox.end,
-            frames.CREDIT: lambda: self.writer.refund(payload),
-            frames.LEFT: self.writer.desert,
+            frames.CREDIT: lambda: self.writer.refund(amount),
+            frames.CLOSE: self.writer.close_readers,
         }[kind]()
 
     def on_lost(self, link, error):
         self.inbox.end(error or ConnectionError())
 
-    def work(self):
-        return False
-
-    def needs_loop(self):
-        return True
-
     def sever(self):
         self.links[0].finish(10)
-        self.hub.disconnect(self.links[0])
+        self.reactor.disconnect(self.links[0])
 
 
 @pytest.fixture(params=["in process", "socket", "shared memory", "TCP"])
@@ -63,12 +57,12 @@ async def channel(request, monkeypatch):
         return
     monkeypatch.setattr(arena, "AVAILABLE", request.param != "socket")
     if request.param == "TCP":
-        door = Door("127.0.0.1")
-        ends = BothEnds(await asyncio.gather(door.admit(), knock(door.invitation)))
+        listener = Listener("127.0.0.1")
+        ends = BothEnds(await asyncio.gather(listener.accept(), connect(listener.endpoint)))
     else:
         ends = BothEnds(socket.socketpair())
     yield ends
-    ends.hub.close()
+    ends.reactor.close()
     for reader in list(ends.inbox._readers):
         reader.leave()
 
@@ -104,19 +98,21 @@ async def test_values_of_any_size_arrive_intact(channel):
 
 
 async def test_small_items_share_a_frame_only_with_their_neighbours_in_the_same_stream():
-    ends, seen, other = BothEnds(socket.socketpair()), [], (1, 9, 3)
-    ends.on_frame = lambda link, kind, graph, request, edge, payload: seen.append((kind, request, payload))
+    seen, other = [], (b"route", 9, 3)
+    ends = BothEnds(
+        socket.socketpair(), lambda link, kind, route, request, *rest: seen.append((kind, request, rest[-1]))
+    )
     for address, item in [(ADDRESS, b"a"), (ADDRESS, b"b"), (other, b"c"), (ADDRESS, b"d")]:
         ends.links[0].send_item(address, item)
     ends.writer.begin()
     ends.links[0].send_item(ADDRESS, b"e")
     await until(lambda: seen)
-    ends.hub.close()
+    ends.reactor.close()
     assert seen == [
         (frames.ITEMS, 2, [b"a", b"b"]),
         (frames.ITEMS, 9, [b"c"]),
         (frames.ITEMS, 2, [b"d"]),
-        (frames.BEGIN, 2, None),
+        (frames.BEGIN, 2, b""),
         (frames.ITEMS, 2, [b"e"]),
     ]
 
@@ -169,7 +165,7 @@ async def test_the_writer_learns_that_all_readers_have_left(channel, item):
     await reader.read()
     reader.leave()
     await writing
-    assert channel.writer.deserted
+    assert channel.writer.has_no_readers
 
 
 async def test_a_broken_channel_gives_what_was_sent_and_then_raises(channel):

@@ -7,7 +7,7 @@ import json
 import pytest
 
 import aiodag
-from aiodag.channels.failures import pack_failure, unpack_failure
+from aiodag.serialization.failures import pack_failure, unpack_failure
 
 
 class UnknownVoice(aiodag.InvalidInputError):

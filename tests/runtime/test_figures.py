@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import aiodag
-from aiodag.worker import figures
+from aiodag.observability import timeline
+from aiodag.worker.engine.activity import Tracker
 from tests.support import until
 
 
@@ -137,12 +138,12 @@ async def test_a_timeline_has_a_track_for_each_actor_and_a_lane_for_each_overlap
 @pytest.mark.parametrize("paused", range(3))
 def test_a_pause_between_two_clocks_does_not_shift_a_track(monkeypatch, paused):
     readings = itertools.count()
-    monkeypatch.setattr(figures, "time", SimpleNamespace(time=lambda: 1000))
-    monkeypatch.setattr(figures, "perf_counter", lambda: 15 if next(readings) == paused else 10)
-    timesheet = figures.Timesheet()
-    timesheet.begin_recording()
-    timesheet.note("a.work", [], 1, 2)
-    assert timesheet.end_recording([]) == [("a.work", [], 991, 992)]
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(time=lambda: 1000))
+    monkeypatch.setattr(timeline, "perf_counter", lambda: 15 if next(readings) == paused else 10)
+    tracker = Tracker()
+    tracker.begin_recording()
+    tracker.slices.append(timeline.Slice("a.work", [], 1, 2))
+    assert tracker.end_recording() == [("a.work", [], 991, 992)]
 
 
 @pytest.mark.every_launcher
@@ -181,11 +182,11 @@ async def test_a_timeline_shows_calls_that_outlast_it_and_is_taken_one_at_a_time
         future = dag.execute()
         await until(lambda: {"blocked 1", "waiting 2"} <= set(journal.entries))
         recording = asyncio.ensure_future(dag.record(0.05))
-        await asyncio.sleep(0.5)  # Past its end. It cannot return before the blocked actor has answered.
+        await asyncio.sleep(0)
         with pytest.raises(aiodag.OverloadedError):
             await dag.record(1)
+        events = (await recording)["traceEvents"]  # It does not wait for the actor that is inside a `def`.
         journal.write("go")
-        events = (await recording)["traceEvents"]
         await future
     slices = [(each["name"], each["ts"], each["dur"]) for each in events if each["ph"] == "X"]
     assert slices == [("a.block", 0, 50_000), ("b.hang", 0, 50_000)]

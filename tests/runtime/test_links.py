@@ -1,82 +1,113 @@
-"""Links that are damaged, and strangers at their doors."""
+"""Links that are damaged, and connections that do not have the token."""
 
 import asyncio
 import os
 import pickle
 import socket
 
+import msgspec
 import pytest
 import uvloop
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from aiodag.channels import frames
-from aiodag.channels.doors import Door, Invitation, knock
-from aiodag.channels.hub import Hub
-from aiodag.channels.link import packet
+import aiodag
+from aiodag.protocol import frames, messages
+from aiodag.transport import handshake
+from aiodag.transport.handshake import Endpoint, Listener
+from aiodag.transport.reactor import Reactor
+from tests.kit import Kit
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
-numbers = st.integers(0, 2**64 - 1)
-sound_frames = st.tuples(st.integers(0, frames.SEGMENT - 1), numbers, numbers, numbers, st.none() | st.binary())
+numbers = st.integers(0, 2**32 - 1)
+fields = (st.binary(), numbers, numbers, numbers)
+sound_frames = st.tuples(st.integers(0, frames.MESSAGE - 1), st.just(frames.INLINE), *fields, st.binary())
 anything = st.recursive(st.none() | st.integers(-(2**63), 2**63) | st.binary(), st.lists, max_leaves=8)
 odd_frames = st.tuples(
-    st.sampled_from([frames.VALUE, frames.SEGMENT, frames.FREE, frames.BULK, 99]), *[numbers] * 3, anything
+    st.sampled_from([frames.VALUE, frames.MESSAGE, 99]),
+    st.integers(0, 3),
+    *fields,
+    anything.map(msgspec.msgpack.encode),
 )
 
 
-class Recorder:
-    def __init__(self):
-        self.frames, self.losses = [], []
+def encoded(some):
+    return b"".join(frames.encode(*frame) for frame in some)
 
-    def on_frame(self, link, *frame):
-        self.frames.append(frame)
 
-    def on_lost(self, link, error):
-        self.losses.append(error)
+def delivered(frame):
+    return frame[0], *frame[2:]
 
 
 def feed(pieces):
-    """What a link makes of these bytes, followed by the end of the connection."""
+    """Gives the frames and the losses that a link makes of these bytes, followed by the end of the connection."""
+    seen, losses = [], []
 
     async def run():
-        hub = Hub(recorder, 0)
+        reactor = Reactor(asyncio.get_running_loop())
         ours, theirs = socket.socketpair()
-        link = hub.connect(ours)
+        link = reactor.connect(
+            ours, lambda _, error: losses.append(error), on_frame=lambda *each: seen.append(each[1:])
+        )
         with theirs:
             for piece in pieces:
                 if not link.closed:
                     theirs.sendall(piece)
-                    hub.check()
-        hub.check()
-        hub.close()
+                    reactor.check()
+        reactor.check()
+        reactor.close()
 
-    recorder = Recorder()
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(run())
-    return recorder
+    return seen, losses
 
 
 @quick
-@given(st.lists(st.lists(sound_frames, max_size=4), max_size=4), st.integers(1, 40))
-def test_frames_survive_any_split(packets, size):
-    data = b"".join(map(packet, packets))
-    recorder = feed(data[at : at + size] for at in range(0, len(data), size))
-    assert (recorder.frames, recorder.losses) == ([frame for each in packets for frame in each], [None])
+@given(st.lists(sound_frames, max_size=8), st.integers(1, 60))
+def test_frames_survive_any_split(some, size):
+    data = encoded(some)
+    assert feed(data[at : at + size] for at in range(0, len(data), size)) == (list(map(delivered, some)), [None])
 
 
 @quick
-@given(sound_frames, st.lists(sound_frames | odd_frames, max_size=3), st.dictionaries(numbers, st.integers(0, 255)))
-@example((0, 0, 0, 0, None), [(frames.BULK, 0, 0, 0, [0, [2**40]])], {})
+@given(
+    sound_frames,
+    st.lists(sound_frames | odd_frames, min_size=1, max_size=3),
+    st.dictionaries(numbers, st.integers(0, 255)),
+)
+@example((0, 0, b"", 0, 0, 0, b""), [(0, frames.PARTS, b"", 0, 0, 0, msgspec.msgpack.encode([2**40]))], {})
 def test_damage_ends_the_link_once_and_keeps_what_came_before(first, rest, damage):
-    data = bytearray(packet(rest))
+    data = bytearray(encoded(rest))
     for at, byte in damage.items():
         data[at % len(data)] = byte
-    recorder = feed([packet([first]) + data])
-    assert (recorder.frames[0], len(recorder.losses)) == (first, 1)
+    seen, losses = feed([encoded([first]) + data])
+    assert (seen[0], len(losses)) == (delivered(first), 1)
 
 
 def test_an_absurd_length_is_not_waited_for():
-    assert "damaged" in str(feed([b"\xff" * 9]).losses[0])
+    assert "damaged" in str(feed([b"\xff" * frames.HEADER.size])[1][0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "cause"),
+    [
+        (99, b"", "unknown kind 99"),
+        (frames.MESSAGE, msgspec.msgpack.encode(["Reboot"]), "Invalid value 'Reboot'"),
+        (frames.MESSAGE, msgspec.msgpack.encode(["Uninstall", "one"]), "Expected `int`"),
+        (frames.MESSAGE, messages.encode(messages.Stop()), "does not take Stop()"),
+    ],
+)
+def test_what_a_link_does_not_know_or_expect_closes_it(kind, message, cause):
+    seen, (loss,) = feed([frames.encode(kind, frames.INLINE, message, 0, 0, 0, b"")])
+    assert (seen, cause in str(loss)) == ([], True)
+
+
+async def test_a_worker_of_another_version_is_refused(monkeypatch):
+    monkeypatch.setattr(frames, "VERSION", frames.VERSION + 1)
+    with aiodag.InputNode():
+        graph = Kit.bind().pid.bind()
+    with pytest.raises(aiodag.GraphError, match="install the same aiodag on every host"):
+        await aiodag.compile(graph, launcher="local")
 
 
 class Bomb:
@@ -95,20 +126,20 @@ async def connect(address):
 
 @pytest.mark.parametrize("host", [None, "127.0.0.1"], ids=["Unix", "TCP"])
 async def test_strangers_are_dropped_and_hold_nobody_up(host, tmp_path):
-    door = Door(host)
-    address = door.invitation.address
-    admitting = asyncio.create_task(door.admit())
+    listener = Listener(host)
+    address = listener.endpoint.address
+    admitting = asyncio.create_task(listener.accept())
     silent = [await connect(address) for _ in range(70)]
-    with pytest.raises(OSError, match="secret"):
-        await knock(Invitation(address, b"a guess"))
+    with pytest.raises(OSError, match="token"):
+        await handshake.connect(Endpoint(address, b"a guess"))
     reader, echoing = await connect(address)
     for _ in range(2):
         echoing.write(await reader.readexactly(32))
     assert await reader.read() == b""
     _, bombing = await connect(address)
-    bombing.write(packet([(frames.BUILD, 0, 1, 0, pickle.dumps(Bomb(tmp_path / "bomb")))]))
+    bombing.write(encoded([(frames.VALUE, 0, b"", 1, 0, 0, pickle.dumps(Bomb(tmp_path / "bomb")))]))
     assert not admitting.done()
-    with await knock(door.invitation) as guest, await admitting as admitted:
+    with await handshake.connect(listener.endpoint) as guest, await admitting as admitted:
         guest.send(b"hello")
         assert await asyncio.get_running_loop().sock_recv(admitted, 100) == b"hello"
     for reader, writer in silent:
@@ -118,4 +149,4 @@ async def test_strangers_are_dropped_and_hold_nobody_up(host, tmp_path):
     bombing.close()
     assert not (tmp_path / "bomb").exists()
     with pytest.raises(OSError):
-        await knock(door.invitation)
+        await handshake.connect(listener.endpoint)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import aiodag
-from aiodag.driver import backoff
+from aiodag.controller import backoff
 from tests.kit import Kit
 from tests.support import until
 

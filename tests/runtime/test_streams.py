@@ -6,7 +6,7 @@ import time
 import pytest
 
 import aiodag
-from aiodag.channels.channel import CAPACITY
+from aiodag.transport.streams import CAPACITY
 from tests.support import PATIENCE, idle, until
 
 

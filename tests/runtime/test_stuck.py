@@ -7,7 +7,7 @@ import time
 import pytest
 
 import aiodag
-from aiodag.driver import watch
+from aiodag.controller import watchdog
 from tests.kit import Kit
 from tests.support import idle, until
 
@@ -24,7 +24,7 @@ async def waits(dag, *expected):
 
 @pytest.mark.every_launcher
 async def test_stats_and_the_log_say_who_waits_where_for_what(compiled, kits, journal, caplog, monkeypatch):
-    monkeypatch.setattr(watch, "_STUCK_SECONDS", 1.0)
+    monkeypatch.setattr(watchdog, "_STUCK_SECONDS", 1.0)
     a, b, c = kits
     with aiodag.InputNode() as inp:
         graph = c.echo.bind(b.block.bind(journal, a.echo.bind(inp)))

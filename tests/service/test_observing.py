@@ -11,7 +11,7 @@ from tests.service import observed
 from tests.service.serving import WAYS, app_of, serve_command, serving, session_with, status
 from tests.support import ROOT, until
 
-TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+TRACE, CLIENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 
 async def post(http, path, prompt, **headers):
@@ -92,9 +92,9 @@ async def test_json_logs_and_a_trace_that_continues_the_callers(tmp_path):
     options = {"log": log, "cwd": ROOT, "env": os.environ | {"SPANS": str(spans)}}
     with serve_command("tests.service.observed:graphs", "--log-format=json", **options) as (_, url):
         async with session_with(url) as http:
-            await post(http, "/graphs/talk", "bad", traceparent=f"00-{TRACE}-{CALLER}-01", x_request_id="r1")
-            await post(http, "/graphs/spell", "hi", traceparent=f"00-{TRACE}-{CALLER}-01")
-            await post(http, "/graphs/spell", "unsampled", traceparent=f"00-{TRACE}-{CALLER}-00")
+            await post(http, "/graphs/talk", "bad", traceparent=f"00-{TRACE}-{CLIENT}-01", x_request_id="r1")
+            await post(http, "/graphs/spell", "hi", traceparent=f"00-{TRACE}-{CLIENT}-01")
+            await post(http, "/graphs/spell", "unsampled", traceparent=f"00-{TRACE}-{CLIENT}-00")
     records = [json.loads(line) for line in log.read_text().splitlines()]
     named = [(each.get("actor"), each["logger"], each["level"]) for each in records if each.get("request_id") == "r1"]
     assert named == [("left", "stdout", "INFO"), ("left", "talker", "WARNING"), (None, "aiodag.server", "ERROR")]
@@ -113,5 +113,5 @@ async def test_json_logs_and_a_trace_that_continues_the_callers(tmp_path):
         ancestor = node["parent_id"]
         while ancestor in parents:
             ancestor = parents[ancestor]
-        assert ancestor == f"0x{CALLER}" != node["parent_id"]
+        assert ancestor == f"0x{CLIENT}" != node["parent_id"]
     assert "POST /graphs/talk" in {each["name"] for each in spans}

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import aiodag
-from aiodag.driver.barriers import Arrival
+from aiodag.collectives.coordinator import Arrival
 from tests.kit import Kit
 from tests.support import idle
 

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from aiodag.channels.values import Packer
 from aiodag.client import wire
-from aiodag.worker.snapshots import Recorder
+from aiodag.serialization.values import Packer
+from aiodag.worker.engine.snapshots import Recorder
 from aiodag_server import encoding, formats, schemas
 
 WAYS = {

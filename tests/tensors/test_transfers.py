@@ -139,16 +139,16 @@ async def test_hints_on_inputs_and_items_are_checked(team, compiled):
 @pytest.mark.every_launcher
 async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, compiled, launcher):
     if launcher == "inline":
-        pytest.skip("it replaces a courier's thread, which here would be this process's")
+        pytest.skip("it replaces a communication thread, which here would be this process's")
 
     def fail_one_receive():
-        from aiodag.tensors.carriers import GroupCarrier
+        from aiodag.collectives.transports import GroupTransport
 
         def out_of_memory(self, header):
-            GroupCarrier.receive = receive
+            GroupTransport.receive = receive
             raise MemoryError("no room for it")
 
-        receive, GroupCarrier.receive = GroupCarrier.receive, out_of_memory
+        receive, GroupTransport.receive = GroupTransport.receive, out_of_memory
 
     with aiodag.InputNode() as inp:
         graph = team[1].apply.bind(torch.sum, team[0].echo.bind(inp).with_type_hint(GLOO))

@@ -1,142 +1,43 @@
-"""Ray actors that exist already. A worker joins one on a thread, and leaves it as it was.
-
-`__ray_call__` and the core worker are not among Ray's stable APIs, and are used only here.
-"""
+"""Starts a worker on a thread of a Ray actor that exists already. Ray's core worker is used only here."""
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import inspect
-import logging
 import sys
 import threading
-import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import uvloop
 
-from aiodag.errors import GraphError
-from aiodag.graph.actors import Actor, ActorOptions, Blueprint, Method, NoSuchMethodError
-from aiodag.graph.batching import Batching, batching_of
-from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.launchers.ray.exit_watcher import watching_exit
-from aiodag.launchers.ray.host import Whereabouts, admit_caller, open_door
-from aiodag.worker.guests import Guest
-from aiodag.worker.worker import Worker
-
-OBSTACLES = "it waits for resources, is starting, or is busy with other calls"
-_NOTICE_SECONDS = 5
-_ANSWER_SECONDS = 55
-
-_attached: weakref.WeakValueDictionary[str, AttachedActor] = weakref.WeakValueDictionary()
+from aiodag.launchers.ray.host import Location, accept_controller, listen
+from aiodag.ray_interop.actors import AttachedActor, call_in
+from aiodag.worker.host.attached import AttachedInvoker
+from aiodag.worker.host.gpu_health import current_device
+from aiodag.worker.host.worker import Worker
 
 
-@dataclass(frozen=True)
-class _Description:
-    kind: Kind
-    signature: inspect.Signature
-    batching: Batching | None
+def start_worker(actor: AttachedActor, drivers_node: str | None, poll_window: float) -> Any:
+    """Gives a reference to the worker's Location."""
+    return call_in(actor._handle, _start_thread, drivers_node, poll_window, bool(actor._options.num_gpus))
 
 
-class AttachedMethod(Method):
-    def __init__(self, actor: Actor, name: str, description: _Description) -> None:
-        self.actor = actor
-        self.name = name
-        self.kind = description.kind
-        self.signature = description.signature
-        self.function = _describe
-        """Only lends a scope to annotations, which have been resolved already."""
-        self._batching = description.batching
-
-    @property
-    def batching(self) -> Batching | None:
-        return self._batching
-
-
-class AttachedActor(Actor):
-    def __init__(self, handle: Any, name: str, gpus: int, methods: dict[str, _Description]) -> None:
-        super().__init__(
-            Blueprint(type(name, (), {}), (), {}), ActorOptions(num_gpus=gpus), (handle._actor_id.hex(), 0)
-        )
-        self._handle = handle
-        self._methods = methods
-
-    def __getattr__(self, name: str) -> Method:
-        if name not in self._methods:
-            raise NoSuchMethodError(f"{self} has no method {name!r}")
-        return AttachedMethod(self, name, self._methods[name])
-
-
-def attach(handle: Any) -> Any:
-    """Make a live Ray actor bindable. Blocks until that actor has answered one call, for a minute at most."""
-    import ray
-
-    if not isinstance(handle, ray.actor.ActorHandle):
-        raise GraphError(f"attach takes a Ray actor's handle, as `Class.remote()` gives; not {type(handle).__name__}")
-    if (actor := _attached.get(key := handle._actor_id.hex())) is None:
-        try:
-            actor = _attached[key] = AttachedActor(handle, *_description_of(handle))
-        except ray.exceptions.RayError as error:
-            raise GraphError(f"{handle} cannot be attached: {error}") from error
-    return actor
-
-
-def _call_in(handle: Any, function: Any, *args: Any) -> Any:
-    # Without retries, Ray fails a call to an actor that is restarting, where it should wait.
-    return handle.__ray_call__.options(max_task_retries=-1).remote(function, *args)
-
-
-def _description_of(handle: Any) -> Any:
-    answer = _call_in(handle, _describe).future()
-    if not concurrent.futures.wait([answer], _NOTICE_SECONDS).done:
-        logging.getLogger("aiodag").warning("%s has not answered yet: %s", handle, OBSTACLES)
-        if not concurrent.futures.wait([answer], _ANSWER_SECONDS).done:
-            advice = "wait for it first, with ray.get(handle.__ray_ready__.remote())"
-            raise GraphError(f"{handle} did not answer in time: {OBSTACLES}. If that is expected, {advice}")
-    return answer.result()
-
-
-def _describe(instance: Any) -> tuple[str, int, dict[str, _Description]]:
-    """In the actor. Its class stays there, with whatever globals that refers to."""
-    import ray
-
-    methods = {}
-    for name, function in inspect.getmembers(type(instance), inspect.isroutine):
-        if (name == "__call__" or not name.startswith("__")) and hasattr(function, "__code__"):
-            signature = inspect.signature(getattr(instance, name))
-            parameters = [
-                each.replace(annotation=resolve_annotation(function, each.annotation))
-                for each in signature.parameters.values()
-                if each.name != "_ray_trace_ctx"
-            ]
-            result = resolve_annotation(function, signature.return_annotation)
-            description = _Description(
-                kind_of(function), inspect.Signature(parameters, return_annotation=result), batching_of(function)
-            )
-            methods[name] = description
-    return type(instance).__name__, len(ray.get_gpu_ids()), methods
-
-
-def start_worker(actor: AttachedActor, callers_node: str | None, poll_window: float) -> Any:
-    """Gives a reference to the worker's Whereabouts."""
-    return _call_in(actor._handle, _start_thread, callers_node, poll_window, bool(actor._options.num_gpus))
-
-
-def _start_thread(instance: Any, callers_node: str | None, poll_window: float, has_gpu: bool) -> Whereabouts:
-    door, whereabouts = open_door(callers_node)
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    device = cuda.current_device() if cuda and cuda.is_initialized() else None
+def _start_thread(instance: Any, drivers_node: str | None, poll_window: float, has_gpu: bool) -> Location:
+    listener, location = listen(drivers_node)
+    device = current_device()
 
     async def serve(sock: Any) -> None:
-        if cuda and device:  # A new thread starts on device 0, whichever the actor's constructor chose.
-            cuda.set_device(device)
+        if device:  # A new thread starts on device 0, whichever the actor's constructor chose.
+            sys.modules["torch"].cuda.set_device(device)
         with watching_exit(sock):
-            await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, host=Guest(instance, _loop_of)).serve()
+            await Worker(
+                sock, poll_window=poll_window, has_gpu=has_gpu, invoker=AttachedInvoker(instance, _loop_of)
+            ).serve()
 
-    threading.Thread(target=lambda: uvloop.run(serve(admit_caller(door))), name="aiodag worker", daemon=True).start()
-    return whereabouts
+    threading.Thread(
+        target=lambda: uvloop.run(serve(accept_controller(listener))), name="aiodag worker", daemon=True
+    ).start()
+    return location
 
 
 def _loop_of(method: Any) -> asyncio.AbstractEventLoop:

@@ -10,37 +10,37 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from aiodag.channels.doors import Door, Invitation
 from aiodag.launchers.modules import Shipped, Source
 from aiodag.launchers.ray.exit_watcher import watching_exit
-from aiodag.worker.process import run_worker
+from aiodag.transport.handshake import Endpoint, Listener
+from aiodag.worker.host.main import run_worker
 
 HANDSHAKE_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Location:
     node: str
     address: str
-    invitation: Invitation
+    endpoint: Endpoint
 
 
-def open_door(callers_node: str | None) -> tuple[Door, Whereabouts]:
+def listen(drivers_node: str | None) -> tuple[Listener, Location]:
     import ray
 
     node, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-    door = Door(None if node == callers_node else address)
-    return door, Whereabouts(node, address, door.invitation)
+    listener = Listener(None if node == drivers_node else address)
+    return listener, Location(node, address, listener.endpoint)
 
 
-def admit_caller(door: Door) -> socket.socket:
-    return asyncio.run(asyncio.wait_for(door.admit(), HANDSHAKE_SECONDS))
+def accept_controller(listener: Listener) -> socket.socket:
+    return asyncio.run(asyncio.wait_for(listener.accept(), HANDSHAKE_SECONDS))
 
 
 class RayHost:
-    def listen(self, callers_node: str | None) -> Whereabouts:
-        self._door, whereabouts = open_door(callers_node)
-        return whereabouts
+    def listen(self, drivers_node: str | None) -> Location:
+        self._listener, location = listen(drivers_node)
+        return location
 
     def serve(self, import_paths: list[str], folder: str, modules: dict[str, Source], **settings: Any) -> None:
         import ray
@@ -50,7 +50,7 @@ class RayHost:
                 os.chdir(folder)  # So that a relative path means what it does in the caller.
         sys.path += [path for path in import_paths if path not in sys.path]
         sys.meta_path.insert(0, Shipped(modules))
-        with watching_exit(link := admit_caller(self._door)):
+        with watching_exit(link := accept_controller(self._listener)):
             run_worker(link, **settings)
         # Ray is about to kill this process's children, and this one must first remove its shared memory.
         if tracking := sys.modules.get("multiprocessing.resource_tracker"):

@@ -14,13 +14,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiodag.channels.doors import knock
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Seat, Ties
+from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Ties, WorkerSpec
 from aiodag.launchers.ray import attached, cluster, placement
-from aiodag.launchers.ray.host import HANDSHAKE_SECONDS, RayHost, Whereabouts
+from aiodag.launchers.ray.host import HANDSHAKE_SECONDS, Location, RayHost
 from aiodag.launchers.ray.placement import Node, Resources
+from aiodag.ray_interop.actors import OBSTACLES, AttachedActor
+from aiodag.transport.handshake import connect
 
 logger = logging.getLogger("aiodag")
 
@@ -55,22 +56,22 @@ class RayLauncher(Launcher):
     def __init__(self) -> None:
         super().__init__()
         self._forces_tcp = os.environ.get("AIODAG_FORCE_TCP", "0") not in ("", "0")
-        self._nodes: weakref.WeakKeyDictionary[Seat, str] = weakref.WeakKeyDictionary()
-        """Where each seat is to run, runs or last ran."""
-        self._holding: weakref.WeakSet[Seat] = weakref.WeakSet()
+        self._nodes: weakref.WeakKeyDictionary[WorkerSpec, str] = weakref.WeakKeyDictionary()
+        """Where each spec is to run, runs or last ran."""
+        self._holding: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
         """Those that hold their resources or are about to, which Ray's figures show only later."""
         self._shunned_until: dict[str, float] = {}
 
     def needs_blueprint(self, actor: Actor) -> bool:
-        return not isinstance(actor, attached.AttachedActor)
+        return not isinstance(actor, AttachedActor)
 
     def shun(self, host: str | None, but_not: str | None = None) -> None:
         self._shunned_until.pop(but_not or "", None)
         if host is not None:
             self._shunned_until[host] = time.monotonic() + _SHUN_SECONDS
 
-    def release(self, seats: Sequence[Seat]) -> None:
-        self._holding.difference_update(seats)
+    def release(self, specs: Sequence[WorkerSpec]) -> None:
+        self._holding.difference_update(specs)
 
     async def _read_nodes(self) -> tuple[list[Node], list[Node]]:
         """With what they would have free if no other program used them, and with what they do have free."""
@@ -78,101 +79,101 @@ class RayLauncher(Launcher):
         at_best, now = [], []
         for node in await asyncio.to_thread(cluster.read_nodes, self._here, shunned):
             room = node.total
-            for seat in self._holding:
-                room = placement.less(room, _demand(seat.actor)) if self._nodes[seat] == node.id else room
+            for spec in self._holding:
+                room = placement.less(room, _demand(spec.actor)) if self._nodes[spec] == node.id else room
             at_best.append(dataclasses.replace(node, free=room))
             now.append(dataclasses.replace(node, free={key: min(room[key], node.free.get(key, 0)) for key in room}))
         return at_best, now
 
-    async def prepare(self, seats: Sequence[Seat], ties: Ties = (), *, is_restart: bool = False) -> None:
+    async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         self._here = await cluster.connect()
         if not is_restart:
-            await self._read_environment(seats)
+            await self._read_environment(specs)
         at_best, now = await self._read_nodes()
-        demands = {seat: _demand(seat.actor) for seat in seats if not _places_itself(seat.actor)}
+        demands = {spec: _demand(spec.actor) for spec in specs if not _places_itself(spec.actor)}
         chosen = placement.choose_nodes(demands, now, dict(self._nodes))
         if len(chosen) < len(demands) or is_restart:  # Ray still counts what a dead process held.
             chosen = placement.choose_nodes(demands, at_best, dict(self._nodes))
         # After a death it waits instead, because a lost node may be replaced.
         if len(chosen) < len(demands) and not is_restart:
             raise GraphError(placement.shortage(demands, at_best))
-        for seat in seats:
-            self._nodes.pop(seat, None)
+        for spec in specs:
+            self._nodes.pop(spec, None)
         self._nodes.update(chosen)
         self._holding.update(chosen)
 
-    async def start(self, seat: Seat) -> Process:
-        callers_node = None if self._forces_tcp else self._here
+    async def start(self, spec: WorkerSpec) -> Process:
+        drivers_node = None if self._forces_tcp else self._here
         with contextlib.ExitStack() as on_end:
-            if isinstance(seat.actor, attached.AttachedActor):
+            if isinstance(spec.actor, AttachedActor):
                 serving = None
-                where = await self._placed(attached.start_worker(seat.actor, callers_node, self.poll_window), seat)
+                where = await self._placed(attached.start_worker(spec.actor, drivers_node, self.poll_window), spec)
             else:
-                on_end.callback(self._holding.discard, seat)
-                on_end.callback(_kill, host := self._create(seat))
-                where = await self._placed(host.listen.remote(callers_node), seat)
-                self._nodes[seat] = where.node
-                self._holding.add(seat)
-                serving = self._serve(host, seat)
-            process = RayProcess(await _reach(where, seat), serving, on_end.pop_all().close)
+                on_end.callback(self._holding.discard, spec)
+                on_end.callback(_kill, host := self._create(spec))
+                where = await self._placed(host.listen.remote(drivers_node), spec)
+                self._nodes[spec] = where.node
+                self._holding.add(spec)
+                serving = self._serve(host, spec)
+            process = RayProcess(await _reach(where, spec), serving, on_end.pop_all().close)
         process.host, process.address = uuid.uuid4().hex if self._forces_tcp else where.node, where.address
         return process
 
-    def _serve(self, host: Any, seat: Seat) -> Any:
-        environment = self._environments[seat]
+    def _serve(self, host: Any, spec: WorkerSpec) -> Any:
+        environment = self._environments[spec]
         return host.serve.remote(
             environment.import_path,
             environment.folder,
             environment.sources,
-            **self._settings(seat, bool(_ray_options(seat.actor)["num_gpus"])),
+            **self._settings(spec, bool(_ray_options(spec.actor)["num_gpus"])),
         )
 
-    def _create(self, seat: Seat) -> Any:
+    def _create(self, spec: WorkerSpec) -> Any:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        options = _ray_options(seat.actor)
-        if node := self._nodes.get(seat):
+        options = _ray_options(spec.actor)
+        if node := self._nodes.get(spec):
             # If the node is lost, or another program has taken its room meanwhile, any other will do. But Ray puts an
             # actor that asks for nothing on a random node, unless it is tied to one.
-            soft = bool(_demand(seat.actor))
+            soft = bool(_demand(spec.actor))
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft, _spill_on_unavailable=soft)
         try:
             return ray.remote(RayHost).options(**options).remote()
         except (TypeError, ValueError) as error:
-            raise GraphError(f"Ray refused the options of {seat.name}: {error}") from error
+            raise GraphError(f"Ray refused the options of {spec.name}: {error}") from error
 
-    async def _placed(self, answer: Any, seat: Seat) -> Whereabouts:
+    async def _placed(self, answer: Any, spec: WorkerSpec) -> Location:
         import ray
 
         placing = asyncio.wrap_future(answer.future())
         started, said = time.monotonic(), None
         try:
             while not (await asyncio.wait([placing], timeout=_PLACEMENT_NOTICE_SECONDS))[0]:
-                obstacle, may_be_starting = await self._obstacle(seat)
+                obstacle, may_be_starting = await self._obstacle(spec)
                 if time.monotonic() - started > _PLACEMENT_SECONDS * (10 if may_be_starting else 1):
-                    raise GraphError(f"Ray did not start {seat.name} in time: {obstacle}")
+                    raise GraphError(f"Ray did not start {spec.name} in time: {obstacle}")
                 if said != (said := obstacle):
-                    logger.warning("%s waits for Ray: %s", seat.name, obstacle)
+                    logger.warning("%s waits for Ray: %s", spec.name, obstacle)
             return placing.result()  # type: ignore[no-any-return]
         except ray.exceptions.RayError as error:
             # Only Ray can restart an attached actor, and this error says that it will not.
-            is_attached = isinstance(seat.actor, attached.AttachedActor)
+            is_attached = isinstance(spec.actor, AttachedActor)
             is_gone = is_attached and isinstance(error, ray.exceptions.ActorDiedError)
-            raise (GoneForGoodError if is_gone else GraphError)(f"Ray could not start {seat.name}: {error}") from error
+            raise (GoneForGoodError if is_gone else GraphError)(f"Ray could not start {spec.name}: {error}") from error
         finally:
             placing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    async def _obstacle(self, seat: Seat) -> tuple[str, bool]:
+    async def _obstacle(self, spec: WorkerSpec) -> tuple[str, bool]:
         """And whether it may have its room already: Ray's figures do not tell its own reservation from others'."""
-        if isinstance(seat.actor, attached.AttachedActor):
-            return attached.OBSTACLES, False
-        options, demand = _ray_options(seat.actor), _demand(seat.actor)
+        if isinstance(spec.actor, AttachedActor):
+            return OBSTACLES, False
+        options, demand = _ray_options(spec.actor), _demand(spec.actor)
         nodes = await asyncio.to_thread(cluster.read_nodes, self._here, ())
         if asked := sorted(_OWN_PLACEMENT & options.keys()):
             lack = f"it asks for {placement.describe(demand)}, where its {asked[0]} allows"
-        elif not placement.choose_nodes({seat: demand}, nodes, {}):
-            lack = placement.shortage({seat: demand}, nodes) + " free"
+        elif not placement.choose_nodes({spec: demand}, nodes, {}):
+            lack = placement.shortage({spec: demand}, nodes) + " free"
         elif demand.get("GPU", 0) % 1:
             lack = f"no one GPU has {demand['GPU']:g} free, or its process is slow to start"
         else:
@@ -182,11 +183,11 @@ class RayLauncher(Launcher):
         )
 
 
-async def _reach(where: Whereabouts, seat: Seat) -> socket.socket:
+async def _reach(where: Location, spec: WorkerSpec) -> socket.socket:
     try:
-        return await asyncio.wait_for(knock(where.invitation), HANDSHAKE_SECONDS)
+        return await asyncio.wait_for(connect(where.endpoint), HANDSHAKE_SECONDS)
     except OSError as error:
-        raise GraphError(f"{seat.name} cannot be reached at {where.invitation.address}: {error!r}") from error
+        raise GraphError(f"{spec.name} cannot be reached at {where.endpoint.address}: {error!r}") from error
 
 
 def _kill(host: Any) -> None:
@@ -203,7 +204,7 @@ def _ray_options(actor: Actor) -> dict[str, Any]:
 
 
 def _places_itself(actor: Actor) -> bool:
-    return isinstance(actor, attached.AttachedActor) or not _OWN_PLACEMENT.isdisjoint(_ray_options(actor))
+    return isinstance(actor, AttachedActor) or not _OWN_PLACEMENT.isdisjoint(_ray_options(actor))
 
 
 def _demand(actor: Actor) -> Resources:

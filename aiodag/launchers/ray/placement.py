@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from aiodag.launchers.base import Seat
+from aiodag.launchers.base import WorkerSpec
 from aiodag.launchers.gpus import NO_GPU_ADVICE
 
 Resources = Mapping[str, float]
@@ -33,12 +33,12 @@ def less(room: Resources, demand: Resources) -> Resources:
 
 
 def choose_nodes(
-    demands: Mapping[Seat, Resources], nodes: Sequence[Node], placed: Mapping[Seat, str]
-) -> dict[Seat, str]:
+    demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node], placed: Mapping[WorkerSpec, str]
+) -> dict[WorkerSpec, str]:
     """`demands` is in the order of the stages, and `placed` holds earlier choices. What fits nowhere is left out."""
-    in_lanes = sorted(demands, key=lambda seat: seat.replica)
+    in_lanes = sorted(demands, key=lambda spec: spec.replica)
     largest_first = sorted(
-        in_lanes, key=lambda seat: [-demands[seat].get(name, 0) for name in ("GPU", "CPU", "memory")]
+        in_lanes, key=lambda spec: [-demands[spec].get(name, 0) for name in ("GPU", "CPU", "memory")]
     )
     chosen = max((_in_turn(order, demands, nodes, placed) for order in (in_lanes, largest_first)), key=len)
     if len(chosen) < len(demands) and (found := _search([s for s in largest_first if demands[s]], demands, nodes)):
@@ -46,46 +46,51 @@ def choose_nodes(
     return chosen
 
 
-def _search(seats: Sequence[Seat], demands: Mapping[Seat, Resources], nodes: Sequence[Node]) -> dict[Seat, str] | None:
+def _search(
+    specs: Sequence[WorkerSpec], demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]
+) -> dict[WorkerSpec, str] | None:
     """Any way at all to fit them, depth first, and those with the fewest choices before the others."""
-    seats = sorted(seats, key=lambda seat: sum(_fits(demands[seat], node.free) for node in nodes))
+    specs = sorted(specs, key=lambda spec: sum(_fits(demands[spec], node.free) for node in nodes))
     ways: list[tuple[list[str], dict[str, Resources]]] = [([], {node.id: node.free for node in nodes})]
     worst_first = sorted(nodes, key=lambda node: not node.is_shunned)
     for _ in range(_MOST_TRIES):
         if not ways:
             break
         picks, free = ways.pop()
-        if len(picks) == len(seats):
-            return dict(zip(seats, picks, strict=True))
-        demand = demands[seats[len(picks)]]
+        if len(picks) == len(specs):
+            return dict(zip(specs, picks, strict=True))
+        demand = demands[specs[len(picks)]]
         able = [node.id for node in worst_first if _fits(demand, free[node.id])]
         ways += [([*picks, each], free | {each: less(free[each], demand)}) for each in able]
     return None
 
 
 def _in_turn(
-    seats: Sequence[Seat], demands: Mapping[Seat, Resources], nodes: Sequence[Node], placed: Mapping[Seat, str]
-) -> dict[Seat, str]:
+    specs: Sequence[WorkerSpec],
+    demands: Mapping[WorkerSpec, Resources],
+    nodes: Sequence[Node],
+    placed: Mapping[WorkerSpec, str],
+) -> dict[WorkerSpec, str]:
     free = {node.id: node.free for node in nodes}
-    chosen: dict[Seat, str] = {}
+    chosen: dict[WorkerSpec, str] = {}
 
-    def drawbacks(node: Node, seat: Seat, lane: Sequence[Seat]) -> tuple[int, ...]:
+    def drawbacks(node: Node, spec: WorkerSpec, lane: Sequence[WorkerSpec]) -> tuple[int, ...]:
         everyone = {**placed, **chosen}
-        siblings = sum(o.actor is seat.actor and o.replica != seat.replica for o in everyone if everyone[o] == node.id)
+        siblings = sum(o.actor is spec.actor and o.replica != spec.replica for o in everyone if everyone[o] == node.id)
         room, stages = free[node.id], 0
         while stages < len(lane) and _fits(demands[lane[stages]], room):
             room, stages = less(room, demands[lane[stages]]), stages + 1
         # One that restarts goes back to where it was.
-        neighbours = [each for other, each in chosen.items() if other.replica == seat.replica] or [placed.get(seat, "")]
+        neighbours = [each for other, each in chosen.items() if other.replica == spec.replica] or [placed.get(spec, "")]
         # A head or a front end that offers nothing is asking not to be given work.
         offers_nothing = not (node.total.get("CPU") or node.total.get("GPU"))
         return node.is_shunned, offers_nothing, siblings, node.id != neighbours[-1], -stages, not node.is_here
 
-    for index, seat in enumerate(seats):
-        lane = [each for each in seats[index:] if each.replica == seat.replica]
-        if able := [node for node in nodes if _fits(demands[seat], free[node.id])]:
-            best = chosen[seat] = min((drawbacks(node, seat, lane), node.id) for node in able)[1]
-            free[best] = less(free[best], demands[seat])
+    for index, spec in enumerate(specs):
+        lane = [each for each in specs[index:] if each.replica == spec.replica]
+        if able := [node for node in nodes if _fits(demands[spec], free[node.id])]:
+            best = chosen[spec] = min((drawbacks(node, spec, lane), node.id) for node in able)[1]
+            free[best] = less(free[best], demands[spec])
     return chosen
 
 
@@ -93,16 +98,16 @@ def describe(resources: Resources) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "nothing"
 
 
-def shortage(demands: Mapping[Seat, Resources], nodes: Sequence[Node]) -> str:
+def shortage(demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]) -> str:
     """Why these do not fit into what the nodes have free."""
     wanted: Counter[str] = Counter()
-    for seat, demand in demands.items():
+    for spec, demand in demands.items():
         wanted.update(demand)
         if not any(_fits(demand, node.free) for node in nodes):
             lacks_gpus = "GPU" in demand and not any(node.total.get("GPU") for node in nodes)
             advice = NO_GPU_ADVICE if lacks_gpus else ""
-            return f"{seat.name} asks for {describe(demand)}, but {_offers(nodes, demand)}{advice}"
-    names = ", ".join(seat.name for seat, demand in demands.items() if demand)
+            return f"{spec.name} asks for {describe(demand)}, but {_offers(nodes, demand)}{advice}"
+    names = ", ".join(spec.name for spec, demand in demands.items() if demand)
     return f"the actors ({names}) ask for {describe(wanted)} in all, but {_offers(nodes, wanted)}"
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed.tensor  # Or each actor would spend a second on importing it at its first tensor.
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from aiodag.channels import tensors, values
+from aiodag.serialization import tensors, values
 from tests.gpu.stand_in import streams
 
 aten = torch.ops.aten

@@ -1,0 +1,1 @@
+"""Collectives and tensor transfers. All modules but the coordinator load torch, so only actors import those."""

@@ -1,0 +1,57 @@
+"""Runs coroutines side by side, on another thread's loop, or on a thread that nothing waits for."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+
+async def all_or_none(awaitables: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Gives their results. The first error cancels the rest, and is raised as it is."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_on(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[Any]]) -> Any:
+    """A cancellation is passed on. This still ends only once the other side has, so its clean-up is waited for."""
+    ended: Future[asyncio.Task[Any]] = Future()
+    tasks: list[asyncio.Task[Any]] = []
+
+    async def run() -> Any:
+        return await start()
+
+    def begin() -> None:
+        tasks.append(loop.create_task(run()))
+        tasks[0].add_done_callback(ended.set_result)
+
+    loop.call_soon_threadsafe(begin)
+    outcome = asyncio.wrap_future(ended)
+    while not outcome.done():
+        try:
+            await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+    return outcome.result().result()
+
+
+def start_abandonable(function: Callable[[], _Result], name: str) -> Future[_Result]:
+    """This is for work that may never end and cannot be interrupted. No exit waits for its thread."""
+    outcome: Future[_Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome

@@ -1,0 +1,242 @@
+"""A worker handle is one process of an actor, as the controller sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import enum
+import itertools
+import pickle
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiodag.errors import ActorDiedError
+from aiodag.launchers.base import Launcher, Process, WorkerSpec
+from aiodag.observability import tracing
+from aiodag.protocol import messages
+from aiodag.protocol.messages import Message
+from aiodag.serialization.failures import summarize, unpack_failure
+from aiodag.serialization.values import Packed
+from aiodag.transport.link import Link, OnFrame, unexpected
+from aiodag.transport.reactor import Reactor
+from aiodag.transport.tcp import CUT_SECONDS
+
+DEATH_SECONDS = 0.25
+"""Others may notice a death before the controller does. So long is left for the real cause to be reported."""
+
+_ANSWER_SECONDS = 1.0
+"""A worker that has not answered Stop by then is inside a `def` that nobody waits for."""
+_EXIT_SECONDS = 30.0
+
+_ids = itertools.count(1)
+
+
+class State(enum.Enum):
+    """The states of a worker, and of a replica."""
+
+    STARTING = enum.auto()
+    READY = enum.auto()
+    DRAINING = enum.auto()
+    """It is on its way out, and gets no new work."""
+    STOPPED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the workers of one pool share."""
+
+    launcher: Launcher
+    reactor: Reactor
+    on_frame: OnFrame
+    """The client's handler for the frames of its requests."""
+    on_report: Callable[[WorkerHandle, messages.DeploymentReport, bytes], None]
+
+
+class WorkerHandle:
+    """One task owns the process from start to end, so that a loop which shuts down takes the process along."""
+
+    control: Link
+    data: Link
+    """The client's link to the worker's engine."""
+    orders: Link
+    """The link to the worker's communication thread."""
+    host: str | None
+    address: str
+
+    def __init__(self, spec: WorkerSpec, context: Context, on_death: Callable[[WorkerHandle], None]) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self.id = next(_ids)
+        self.state = State.STARTING
+        self.pid: int | None = None
+        self.death: str | None = None
+        self.busy_seconds = 0.0
+        self.connections: dict[WorkerHandle | None, asyncio.Task[Any]] = {}
+        """Each task connects it to a peer or, under None, starts its communication thread."""
+        self.aborts: set[asyncio.Task[None]] = set()
+        """Each task waits until this worker and its peers have aborted a graph's NCCL groups."""
+        self._context = context
+        self._on_death = on_death
+        self._links: list[Link] = []
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._launch_error: Exception | None = None
+        self._cause: str | None = None
+        """Why it has to end, if that is known before its process has."""
+        self._launched, self._draining = asyncio.Event(), asyncio.Event()
+        self._closed = asyncio.Event()
+        self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")
+        self.life.add_done_callback(lambda _: self._declare_dead(f"the actor {self.name} died: it was stopped"))
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.state in (State.DRAINING, State.STOPPED)
+
+    async def launched(self) -> None:
+        """Waits until its process runs, and it has a control link."""
+        await self._launched.wait()
+        if self._launch_error is not None:
+            raise self._launch_error
+
+    async def build(self, ranks: messages.RankSetup | None) -> None:
+        blueprint = self._context.reactor.packer.pack(self.spec.blueprint)
+        self.pid = await self.ask(messages.Build(self.name, ranks), blueprint)
+        if self.state is State.STARTING:
+            self.state = State.READY
+
+    def use_for_data(self, sock: socket.socket) -> None:
+        self.data = self._adopt(sock, on_frame=self._context.on_frame)
+
+    def use_for_orders(self, sock: socket.socket) -> None:
+        self.orders = self._adopt(sock)
+
+    def _adopt(self, sock: socket.socket, **handlers: Any) -> Link:
+        if self.death is not None:
+            sock.close()
+            raise ActorDiedError(self.death)
+        self._links.append(link := self._context.reactor.connect(sock, self._on_lost, peer=self.id, **handlers))
+        return link
+
+    async def ask(self, message: Message, attachment: Packed = b"", link: Link | None = None) -> Any:
+        """Sends a message, and gives its reply or raises the exception that the reply carries."""
+        if isinstance(reply := await self.call(message, attachment, link), Exception):
+            raise reply
+        return reply
+
+    def call(self, message: Message, attachment: Packed = b"", link: Link | None = None) -> asyncio.Future[Any]:
+        """Sends a message now. The future's result is the reply, or an exception, as when the worker dies."""
+        reply = self._context.reactor.loop.create_future()
+        if self.death is not None:
+            reply.set_result(ActorDiedError(self.death))
+            return reply
+        (link or self.control).tell(message, number := next(_ids), attachment)
+        self._calls[number] = reply
+        reply.add_done_callback(lambda _: self._calls.pop(number))
+        return reply
+
+    def _on_message(self, link: Link, message: Message, call: int, attachment: bytes) -> None:
+        match message:
+            case messages.DeploymentReport():
+                self._context.on_report(self, message, attachment)
+            case messages.Reply():
+                if (reply := self._calls.get(call)) and not reply.done():
+                    reply.set_result(unpack_failure(attachment) if message.has_failed else pickle.loads(attachment))
+            case messages.Span():
+                tracing.export(self.name, message)
+            case messages.PeerLost():
+                for peer in (each for each in self.connections if each and each.id == message.peer):
+                    self._context.reactor.loop.call_later(DEATH_SECONDS, self.part_from, peer)
+            case messages.Fatal():
+                self._drain(f"the actor {self.name.rsplit(' rank ', 1)[0]} was stopped: {message.cause}")
+            case _:
+                unexpected(link, message)
+
+    def check_links(self) -> None:
+        if self.death is None and any(link.is_cut for link in self._links):
+            self._context.launcher.shun(self.host)
+            self.kill(f"the actor {self.name} died: its host, {self.address}, did not answer for {CUT_SECONDS} s")
+
+    def _on_lost(self, link: Link, error: Exception | None) -> None:
+        self.check_links()
+        if link is self.control or error is not None:
+            self._closed.set()
+            self._drain(f"the actor {self.name} died: its link failed with {summarize(error)}" if error else None)
+        else:  # Its control link should close next, and may carry a last word before it does.
+            self._context.reactor.loop.call_later(DEATH_SECONDS, self.kill_unless_draining, "one of its links closed")
+
+    def part_from(self, peer: WorkerHandle) -> None:
+        """Both live, and cannot reach each other. So one must start again, if possible elsewhere."""
+        # They take turns, because one of them may have nowhere else to go.
+        victim, other = sorted((peer, self), key=lambda each: (each.spec.partings, each.control.is_unix))
+        if not (victim.is_leaving or other.is_leaving):
+            victim.spec.partings += 1
+            self._context.launcher.shun(victim.host, but_not=other.host)
+            victim.kill_unless_draining(f"its link to {other.name} was cut")
+
+    def _drain(self, cause: str | None = None) -> None:
+        self._cause = self._cause or cause
+        self._draining.set()
+        if self.state is not State.STOPPED:
+            self.state = State.DRAINING
+
+    def stop(self) -> None:
+        """`life` ends once nothing of it is left."""
+        if self.pid is None and self.death is None:
+            self.life.cancel()
+        self._drain()
+
+    def kill(self, death: str) -> None:
+        self._drain()
+        self._declare_dead(death)
+
+    def kill_unless_draining(self, cause: str) -> None:
+        if not self.is_leaving:
+            self.kill(f"the actor {self.name} was stopped: {cause}")
+
+    async def _live(self) -> None:
+        try:
+            process = await self._context.launcher.start(self.spec)
+        except Exception as error:
+            self._launch_error = error
+            return
+        self.host, self.address = process.host, process.address
+        try:
+            self.control = self._adopt(process.socket, on_message=self._on_message)
+            process.watch(self.control.shut_down)  # What it has written is still read, and then the link is lost.
+            self._launched.set()
+            await self._draining.wait()
+            if self.death is None and (self._cause or self._closed.is_set()):
+                reason = self._cause or await process.wait(process.reason_seconds) or "its process is gone"
+                self._context.reactor.check()  # Its last results and errors take another link than the news did.
+                self._declare_dead(self._cause or f"the actor {self.name} died: {reason}")
+            elif self.death is None:
+                await self._stop_in_order(process)
+        finally:
+            for link in self._links:
+                self._context.reactor.disconnect(link)
+            self._declare_dead(f"the actor {self.name} died: it was stopped")
+            await process.kill()
+
+    async def _stop_in_order(self, process: Process) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self.call(messages.Stop())
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await self._closed.wait()
+            await process.wait(_ANSWER_SECONDS)
+
+    def _declare_dead(self, death: str) -> None:
+        if self.death is not None:
+            return
+        self.death, self.state = death, State.STOPPED
+        self._draining.set()
+        self._launched.set()
+        for reply in self._calls.values():
+            if not reply.done():
+                reply.set_result(ActorDiedError(death))
+        for peer in filter(None, self.connections):
+            peer.connections.pop(self, None)
+            peer.control.tell(messages.RemovePeer(self.id))
+        self.connections.clear()
+        self._on_death(self)

@@ -1,0 +1,1 @@
+"""The objects that users hold: Dag, Stream and Sequence."""

@@ -1,0 +1,80 @@
+"""`dag.stream` returns a Stream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.phases import SequenceState
+from aiodag.driver.requests.request import Request
+from aiodag.errors import ClosedError
+from aiodag.graph.skipping import SKIP
+
+
+class Stream:
+    """An async iterator of a request's items. It ends without an error only if the whole request succeeded.
+
+    Closing it, dropping it or cancelling a read cancels the request.
+    """
+
+    def __init__(self, client: BaseClient, values: Sequence[Any], sequence: SequenceState | None, dag: object) -> None:
+        self._dag = dag  # It closes once nothing refers to it.
+        self._client = client
+        self._loop = client.loop
+        self._request = request = client.new_request()
+        self._over = False
+        self._interrupted = False
+        request.creator, request.inbox = asyncio.current_task(), request.open_inbox()
+        self._reader = request.inbox.reader()
+        client.submit(request, values, sequence)
+
+    def read_ready(self) -> list[Any]:
+        """Gives the items that have arrived, and does not wait. The stream's end or error is left for `anext`."""
+        return [parts[0] for parts in self._reader.take_all() if parts[0] is not SKIP]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._interrupted:
+            raise ClosedError("the stream was cancelled during an earlier read")
+        self._request.reader = asyncio.current_task(self._loop)
+        if (entries := self._reader.entries) and entries[0][0][0] is not SKIP:
+            return self._reader.take()[0]
+        try:
+            while (item := (await self._reader.read())[0]) is SKIP:
+                pass
+            return item
+        except asyncio.CancelledError:
+            self._interrupted = True
+            self._leave()
+            raise
+        except Exception:
+            self._over = True
+            raise
+
+    async def aclose(self) -> None:
+        self._leave()
+
+    def _leave(self) -> None:
+        if not self._over:
+            self._over = True
+            _abandon(self._client, self._request)
+        self._reader.leave()
+
+    def __del__(self) -> None:
+        if not self._over:
+            # The collector runs at any moment and on any thread, and the loop may have closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(_abandon, self._client, self._request)
+                self._loop.call_soon_threadsafe(self._reader.leave)
+
+
+def _abandon(client: BaseClient, request: Request) -> None:
+    request.cancel()
+    # This holds even if the actors had finished, so that a sequence does not depend on who was quicker.
+    if request.sequence is not None:
+        client.table.break_sequence(request.sequence)

@@ -1,0 +1,1 @@
+"""A client admits requests, routes them to workers, and delivers their results."""

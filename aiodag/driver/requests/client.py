@@ -1,0 +1,196 @@
+"""A client gives its request table the user's requests, and performs the actions that the table lists."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodag.controller.connections import CLIENT_ID
+from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
+from aiodag.driver.requests.request import Request, ResultFuture
+from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, RequestTable
+from aiodag.errors import ClosedError
+from aiodag.logs import request_id
+from aiodag.observability.waiting import Waiting
+
+request_ids = itertools.count(CLIENT_ID << 48 | 1)
+"""An id is the client that made it, and then a count. It says nothing else."""
+
+_RELEASE_SECONDS = 5.0
+"""How long a drain waits for calls whose requests have failed or been cancelled."""
+_DRAIN_CHECK_SECONDS = 0.05
+_MOST_LISTED = 100
+
+
+class BaseClient(abc.ABC):
+    new_request: Callable[[], Request]
+
+    def __init__(self, table: RequestTable[Any], on_submit: Callable[[Request], None] | None) -> None:
+        self.table = table
+        self.loop = asyncio.get_running_loop()
+        self._on_submit = on_submit
+        self._is_performing = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._producers = asyncio.Lock()
+        self._changes: list[asyncio.Future[None]] = []
+        """Each is resolved once the table has changed."""
+
+    def submit(self, request: Request, values: Sequence[Any], sequence: SequenceState | None = None) -> ResultFuture:
+        """Gives the request's future, unless it has an inbox. Whatever goes wrong arrives there, and is not raised."""
+        table = self.table
+        request.number = next(request_ids)
+        request.name, request.since, request.on_cancel = request_id.get() or request.number, perf_counter(), self.cancel
+        future: Any = None
+        if request.inbox is None:
+            future = request.future = ResultFuture(loop=self.loop)
+            future.request = request
+        if self._on_submit is not None:
+            self._on_submit(request)
+        if (error := table.refusal(sequence)) is None:
+            try:
+                request.capture((*values, sequence and sequence.number))
+            except Exception as cause:
+                # The traceback would tie the request to its future, and both would wait for the collector.
+                error = cause.with_traceback(None)
+                if sequence is not None:
+                    table.break_sequence(sequence)
+        if error is not None:
+            table.fail(request, error)
+        else:
+            table.submit(request, sequence)
+            if request.phase is not RUNNING or request.retries:
+                request.detach()
+        self.perform()
+        return future  # type: ignore[no-any-return]
+
+    def cancel(self, request: Request) -> None:
+        self.fail(request, ClosedError("the request was cancelled"))
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self.table.fail(request, error)
+        self.perform()
+
+    def perform(self) -> None:
+        """Call it after every event. An action may cause further events, whose actions then wait for their turn."""
+        if self._is_performing:
+            return
+        self._is_performing, actions = True, self.table.actions
+        try:
+            while actions:
+                action, subject, detail = actions.popleft()
+                if action is START:
+                    subject.start()
+                elif action is SUCCEED or action is FAIL:
+                    _settle(subject, detail)
+                elif action is RELEASE:
+                    for callback in subject.on_release:
+                        callback(subject)
+                elif action is CANCEL:
+                    subject.stop(*detail)
+                elif action is DROP_STATES:
+                    self.drop_states(subject)
+                else:
+                    self._set_timer(detail)
+        finally:
+            self._is_performing = False
+        while self._changes:
+            if not (change := self._changes.pop()).done():
+                change.set_result(None)
+
+    def drop_states(self, sequence: SequenceState) -> None:  # noqa: B027
+        """Only a graph's sequences have states."""
+
+    def _set_timer(self, seconds: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if seconds is None else self.loop.call_later(seconds, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self.table.on_timer()
+        self.perform()
+
+    async def _wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    self._changes.append(change := self.loop.create_future())
+                    await change
+
+    async def wait_for_room(self) -> None:
+        """On return there is room for one request, until the next await. Producers get their turns in order."""
+        table = self.table
+        async with self._producers:
+            await self._wait_for(lambda: table.is_closed or table.outage or (table.room > 0 and table.is_ready))
+        if table.is_closed:
+            raise ClosedError("the graph is closed")
+
+    async def wait_until_empty(self, timeout: float) -> None:
+        await self._wait_for(lambda: not (self.table.admitted or self.table.queued), timeout)
+
+    def waiting(self, now: float) -> list[Waiting]:
+        """Lists the first of the requests that are not running, with what they wait for."""
+        table = self.table
+        causes = (
+            (table.queue, "room in max_inflight" if table.is_ready else "an actor to restart"),
+            (table.blocked, "an earlier request of its sequence"),
+            (table.pending, "a replica with room" if table.is_ready else "an actor to restart"),
+            (table.retry_queue.waiting.values(), "its turn to run again"),
+        )
+        found = [(each, cause) for requests, cause in causes for each in itertools.islice(requests, _MOST_LISTED)]
+        return [Waiting(each.name, now - each.since, None, None, cause) for each, cause in found]
+
+    def cancel_left_streams(self) -> None:
+        """Cancels the streams that this task has begun to read, and has left on its way out of `async with`."""
+        for request in [each for each in self.table.admitted if each.reader is asyncio.current_task()]:
+            request.cancel()
+
+    async def drain(self, closer: asyncio.Task[Any] | None) -> None:
+        """Refuses new requests, and waits until the others have ended. `closer` is the task that waits."""
+        table, loop = self.table, self.loop
+        table.close()
+        self.perform()
+        give_up_at = orphans_end_at = loop.time() + _RELEASE_SECONDS
+        while table.admitted or table.queued:
+            for request in [each for each in table.admitted if each.phase > PENDING and each.is_stalled()]:
+                holder = request.reader if request.reader and not request.reader.done() else request.creator
+                if holder is closer:
+                    self.fail(request, ClosedError("the graph was closed by the task that had to read this stream"))
+                elif holder and holder.done() and loop.time() > orphans_end_at:
+                    self.fail(request, ClosedError("the graph was closed while nobody read this stream"))
+            if table.queued or any(request.phase < CANCELLING for request in table.admitted):
+                give_up_at = loop.time() + _RELEASE_SECONDS
+            elif loop.time() > give_up_at:
+                return
+            await self.wait_until_empty(_DRAIN_CHECK_SECONDS)
+
+    def abort(self, *, cancel: bool) -> None:
+        """Refuses new requests. The others are cancelled, or else fail with ClosedError."""
+        table = self.table
+        table.close()
+        futures = [each.future for each in (*table.admitted, *table.queue, *table.blocked) if cancel and each.future]
+        table.fail_all(lambda: ClosedError("the request was cancelled" if cancel else "the graph was closed"))
+        for future in futures:
+            asyncio.Future.cancel(future)
+        self._set_timer(None)
+        self.perform()
+
+
+def _settle(request: Request, error: Exception | None) -> None:
+    """Gives the user the request's outcome."""
+    future, request.future, result = request.future, None, None
+    if error is None:
+        try:
+            result = request.result()
+        except Exception as cause:
+            error = cause.with_traceback(None)
+    if error is not None:
+        request.discard()
+    if request.inbox is not None:
+        request.inbox.end(error)
+    elif future is not None and not future.done():
+        future.set_result(result) if error is None else future.set_exception(error)

@@ -1,0 +1,151 @@
+"""Runs the calls of a flow, each as a task of the driver. To the request table, the driver is their only worker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from aiodag.compiler.plan import FlowPlan
+from aiodag.controller.connections import CLIENT_ID
+from aiodag.driver.requests.client import BaseClient, request_ids
+from aiodag.driver.requests.phases import CANCELLING, RUNNING
+from aiodag.driver.requests.request import Request
+from aiodag.driver.requests.routing import Router
+from aiodag.driver.requests.table import RequestTable
+from aiodag.errors import NodeError
+from aiodag.serialization.failures import can_be_raised, summarize, unsendable
+from aiodag.serialization.values import Packer, size_of, unpack
+from aiodag.transport.reactor import TURN_SECONDS
+from aiodag.transport.streams import Inbox, SizedWriter
+
+_running: contextvars.ContextVar[FlowRequest | None] = contextvars.ContextVar("aiodag_flow", default=None)
+
+
+class FlowClient(BaseClient):
+    def __init__(
+        self, plan: FlowPlan, graphs: Mapping[str, Any], on_submit: Callable[[Request], None] | None, **limits: Any
+    ) -> None:
+        router = Router(0, CLIENT_ID, (), Counter(), None)
+        super().__init__(RequestTable(router, request_ids, perf_counter, endings=1, **limits), on_submit)
+        self.table.on_membership([[CLIENT_ID]], 0, {}, None)
+        self.plan = plan
+        self.new_request = functools.partial(FlowRequest, self)
+        self._graphs = graphs
+        self._names = [name for name in plan.flow.signature.parameters if name not in plan.graphs]
+        self._packer = Packer()
+
+    def adopt(self, inner: Request) -> None:
+        """A request to one of the flow's graphs belongs to the call of the flow that made it."""
+        if (owner := _running.get()) and owner.client is self and owner.phase is RUNNING:
+            inner.name = owner.name
+            owner.inner[inner] = None
+            inner.on_release += (owner.on_inner_release,)
+
+    def copy(self, value: Any, what: str) -> tuple[Any, int]:
+        """Gives the copy, and its size in bytes."""
+        if type(value) in (str, bytes):
+            return value, len(value)
+        try:
+            return unpack(payload := self._packer.snapshot(value)), size_of(payload)
+        except Exception as error:
+            raise unsendable(f"{what} of the flow {self.plan.flow.name}", [value], error) from error
+
+    def invoke(self, values: Sequence[Any]) -> Any:
+        flow = self.plan.flow
+        bound = inspect.BoundArguments(flow.signature, {**self._graphs, **dict(zip(self._names, values, strict=True))})
+        return flow.function(*bound.args, **bound.kwargs)
+
+
+class FlowRequest(Request):
+    _writer: SizedWriter | None = None
+    _task: asyncio.Task[Any] | None = None
+    _result: Any = None
+
+    def __init__(self, client: FlowClient) -> None:
+        self.client = client
+        self.inner: dict[Request, None] = {}
+        """Its requests to the flow's graphs that have not been released, oldest first."""
+        # It is copied now, because a queued request is started by whichever one ends before it.
+        self._context = contextvars.copy_context()
+
+    def open_inbox(self) -> Inbox:
+        self._writer = SizedWriter()
+        return self._writer.inbox
+
+    def is_stalled(self) -> bool:
+        return self._writer is not None and self._writer.full
+
+    def capture(self, values: Sequence[Any]) -> None:
+        self._values = [
+            value if value is each.default else self.client.copy(value, f"the input {each.name}")[0]
+            for each, value in zip(self.client.plan.inputs, values, strict=False)
+        ]
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run(), name=self.client.plan.flow.name, context=self._context)
+        self._task.add_done_callback(self._on_done)
+
+    def stop(self, *_: object) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    def result(self) -> Any:
+        result, self._result = self._result, None
+        return result
+
+    async def _run(self) -> Any:
+        _running.set(self)
+        call = self.client.invoke(self._values)
+        del self._values
+        if not self.client.plan.streams:
+            result = await call
+            if self._writer is not None:
+                self._writer.put(((result,), 0))
+            return result
+        items = []
+        give_way_at = perf_counter() + TURN_SECONDS
+        async with contextlib.aclosing(call):
+            async for item in call:
+                if self.phase is not RUNNING:
+                    break  # The body swallowed its cancellation.
+                item, size = self.client.copy(item, "an item")
+                if self._writer is None:
+                    items.append(item)
+                else:
+                    await self._writer.write(((item,), size))
+                if perf_counter() > give_way_at:
+                    await asyncio.sleep(0)
+                    give_way_at = perf_counter() + TURN_SECONDS
+        return items
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        self._task, table = None, self.client.table
+        if error is None and self.phase is RUNNING:
+            self._result = task.result()
+            table.on_ending(self)
+        elif isinstance(error, Exception) and can_be_raised(error):
+            table.fail(self, error)
+        elif error is not None:
+            table.fail(self, NodeError(f"the flow {self.client.plan.flow.name} raised {summarize(error)}"))
+        # After a success its futures may finish, but nobody is left to read its streams.
+        for inner in [each for each in reversed(self.inner) if self.phase is CANCELLING or each.inbox is not None]:
+            inner.cancel()
+        self._release_if_idle()
+
+    def on_inner_release(self, inner: Request) -> None:
+        del self.inner[inner]
+        if self._task is None:
+            self._release_if_idle()
+
+    def _release_if_idle(self) -> None:
+        if not self.inner:
+            self.client.table.on_released(self, CLIENT_ID)
+        self.client.perform()

@@ -1,0 +1,228 @@
+"""One request to a graph: its inputs go out to the workers, and its results and errors come back."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from aiodag.compiler.plan import CLIENT, INPUT, Edge, fill
+from aiodag.controller.deployment import Deployment
+from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.phases import FAILING
+from aiodag.driver.requests.request import Request
+from aiodag.errors import InvalidInputError
+from aiodag.graph.skipping import SKIP
+from aiodag.observability import tracing
+from aiodag.protocol import frames
+from aiodag.protocol.frames import Route
+from aiodag.serialization.failures import summarize, unpack_failure, unreadable, unsendable
+from aiodag.serialization.values import Packed, Payload, detach, unpack
+from aiodag.transport.link import Link
+from aiodag.transport.streams import BROKEN_OFF, Inbox, LinkInbox, LocalWriter
+
+_LATE_ITEM_SECONDS = 1.0
+"""How long a stream's error waits for the next of the items that were made before it."""
+
+
+class GraphContext:
+    """What all the requests to one graph share."""
+
+    def __init__(self, client: BaseClient, deployment: Deployment) -> None:
+        plan = self.plan = deployment.plan
+        self.client = client
+        self.reactor = deployment.pool.reactor
+        self.coordinator = deployment.pool.coordinator
+        self.watchdog = deployment.watchdog
+        self.links: dict[int, Link] = {}
+        """The links to the workers that requests may be out on, by their ids."""
+        self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
+        self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream]
+        self.sent_bytes = {edge.number: 0 for edge, _ in self.inputs}
+        self.is_traced = tracing.is_configured()
+
+
+class GraphRequest(Request):
+    items = 0
+    """How many items have come back."""
+
+    _context_frame: bytes | None = None
+    _late_timer: asyncio.TimerHandle | None = None
+    _output_inbox: LinkInbox | None = None
+    _inboxes: dict[int, LinkInbox]
+    _collected: dict[int, list[Any]]
+
+    def __init__(self, graph: GraphContext) -> None:
+        self._graph = graph
+        self._values: dict[int, Any] = {}
+        self._inputs: list[tuple[Edge, Packed]] = []
+
+    def open_inbox(self) -> Inbox:
+        if self._graph.plan.output.stream is None:
+            return LocalWriter().inbox
+        self._output_inbox = LinkInbox()
+        return self._output_inbox
+
+    def is_stalled(self) -> bool:
+        return self._output_inbox is not None and self._output_inbox.full
+
+    def capture(self, values: Sequence[Any]) -> None:
+        graph, plan = self._graph, self._graph.plan
+        if plan.input_hints:
+            self._check_hints(values)
+        if graph.is_traced or type(self.name) is not int:
+            name = None if type(self.name) is int else str(self.name)
+            if (parent := tracing.current_parent() if graph.is_traced else None) or name:
+                self._context_frame = pickle.dumps((name, parent))
+        for edge, pick in graph.inputs:
+            try:
+                parts = pick(values)
+            except Exception as error:
+                message = f"the input lacks a part that {plan.readers(edge)} reads: {summarize(error)}"
+                raise InvalidInputError(message) from error
+            try:
+                if edge.receiver == CLIENT:
+                    edge.store(graph.reactor.packer.copy(parts), self._values)
+                else:
+                    self._inputs.append((edge, graph.reactor.packer.pack(parts)))
+            except Exception as error:
+                raise unsendable(f"the input of {plan.readers(edge)}", parts, error) from error
+
+    def _check_hints(self, values: Sequence[Any]) -> None:
+        for index, hint in self._graph.plan.input_hints:
+            name = list(self._graph.plan.inputs)[index].name
+            try:
+                mismatch = hint.mismatch(values[index])
+            except Exception as error:
+                raise InvalidInputError(f"{name} lacks the part that has a hint: {summarize(error)}") from error
+            if mismatch is not None:
+                raise InvalidInputError(f"{name} holds {mismatch}")
+
+    def detach(self) -> None:
+        self._inputs = [(edge, detach(packed)) for edge, packed in self._inputs]
+
+    def start(self) -> None:
+        graph, key, peers, inputs = self._graph, self.route.key, self.route.peers, self._inputs
+        if graph.stream_edges:
+            self._open_streams()
+        if not self.retries:
+            self._inputs = []
+        for edge, packed in inputs:
+            link = graph.links[peers[edge.receiver]]
+            if self._context_frame is not None:
+                link.send(frames.CONTEXT, key, self.attempt, 0, 0, self._context_frame)
+            graph.sent_bytes[edge.number] += link.send(frames.VALUE, key, self.attempt, edge.number, 0, packed)
+        graph.reactor.hold_or_flush(len(graph.client.table.attempts))
+        if not graph.watchdog.is_awake:
+            graph.watchdog.wake()
+        if not graph.plan.programs:  # Its outputs are its inputs, and nothing will come back.
+            graph.client.table.on_ending(self)
+
+    def _open_streams(self) -> None:
+        self._inboxes, self._collected = {}, {}
+        for edge in self._graph.stream_edges:
+            inbox = self._inboxes[edge.number] = self._output_inbox or LinkInbox()
+            inbox.attach(self._graph.links[self.route.peers[edge.sender]], (self.route.key, self.attempt, edge.number))
+            self._collected[edge.number] = []
+
+    def _on_value(self, number: int, _: int, payload: Payload) -> None:
+        edge = self._graph.plan.edges[number]
+        try:
+            parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
+        except Exception as error:
+            self._fail_to_unpack(number, error)
+        else:
+            for slot, part in zip(edge.slots, parts, strict=False):
+                self._values[slot] = None if part is SKIP else part
+            self._graph.client.table.on_ending(self)
+
+    def _on_items(self, edge: int, _: int, payloads: list[Payload]) -> None:
+        self.items += len(payloads)
+        try:
+            if self._output_inbox is None:
+                self._collected[edge].extend(self._inboxes[edge].pass_through(payloads))
+                return
+            if self.retries:
+                self._graph.client.table.on_delivery(self)
+                self._inputs = []
+            self._output_inbox.receive(payloads)
+        except Exception as error:
+            self._fail_to_unpack(edge, error)
+        if self.phase is FAILING:
+            self._wait_for_late_items(was_unread=True)
+
+    def _fail_to_unpack(self, edge: int, error: Exception) -> None:
+        plan = self._graph.plan
+        self._graph.client.table.fail(self, unreadable(plan.source_name(plan.edges[edge].source), error))
+
+    def _on_end(self, _: int, ending: int, __: object) -> None:
+        table = self._graph.client.table
+        table.on_broken_off(self) if ending == BROKEN_OFF else table.on_ending(self)
+
+    def _on_failed(self, _: int, follows_items: int, payload: bytes) -> None:
+        is_streamed = self._output_inbox is not None
+        self._graph.client.table.on_failed(self, unpack_failure(payload), bool(follows_items) and is_streamed)
+        if self.phase is FAILING:
+            self._wait_for_late_items(was_unread=False)
+
+    def _wait_for_late_items(self, was_unread: bool) -> None:
+        if self._late_timer is not None:
+            self._late_timer.cancel()
+        assert self._output_inbox is not None
+        was_unread |= self._output_inbox.has_unread
+        self._late_timer = self._graph.reactor.loop.call_later(_LATE_ITEM_SECONDS, self._on_late_timer, was_unread)
+
+    def _on_late_timer(self, was_unread: bool) -> None:
+        """While the reader was behind, the next item may only have been waiting for credit."""
+        if was_unread:
+            self._wait_for_late_items(was_unread=False)
+        elif self.error is not None:
+            self._graph.client.fail(self, self.error)
+
+    def stop(self, attempt: int, route: Route, workers: frozenset[int]) -> None:
+        for worker in workers:
+            self._graph.links[worker].send(frames.CANCEL, route.key, attempt)
+        self._graph.reactor.flush()
+        self._graph.coordinator.forget(attempt)
+
+    def result(self) -> Any:
+        graph, values, output = self._graph, self._values, self._graph.plan.output
+        if graph.coordinator.by_request:
+            graph.coordinator.forget(self.attempt)
+        self._inputs, self._values = [], {}
+        if output.stream is not None:
+            return [parts[0] for parts in self._collected.pop(output.stream) if parts[0] is not SKIP]
+        if output.wholes or output.constants:
+            self._add_wholes_and_constants(values)
+        result = values[output.template] if type(output.template) is int else fill(output.template, values)
+        if self.inbox is not None:
+            self.inbox.put([(result,)])
+        return result
+
+    def _add_wholes_and_constants(self, values: dict[int, Any]) -> None:
+        output = self._graph.plan.output
+        try:
+            for slot, constant in output.constants.items():
+                values[slot] = None if constant is SKIP else self._graph.reactor.packer.copy(constant)
+        except Exception as error:
+            raise unsendable("a constant output", output.constants.values(), error) from error
+        for whole in output.wholes:
+            items = [parts[whole.part] for parts in self._collected[whole.edge]]
+            values[whole.slot] = [item for item in items if item is not SKIP]
+        self._collected = {}
+
+    def discard(self) -> None:
+        self._values, self._collected, self._inputs = {}, {}, []
+        if self._late_timer is not None:
+            self._late_timer.cancel()
+
+    handlers: ClassVar[dict[int, Callable[[GraphRequest, int, int, Any], object]]] = {
+        frames.VALUE: _on_value,
+        frames.BEGIN: lambda *_: None,
+        frames.ITEMS: _on_items,
+        frames.END: _on_end,
+        frames.DONE: _on_end,
+        frames.FAILED: _on_failed,
+    }
+    """Each is given a frame's edge, amount and payload."""

@@ -1,0 +1,70 @@
+"""The states that a client's request table keeps. Only the table writes them."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from aiodag.protocol.frames import Route
+
+
+class Phase(enum.IntEnum):
+    NEW = enum.auto()
+    BLOCKED = enum.auto()
+    """It waits for an earlier request of its sequence."""
+    QUEUED = enum.auto()
+    """It waits for room in `max_inflight`, or for an actor to come back."""
+    PENDING = enum.auto()
+    """It has been admitted, and waits for a replica with room, or in the retry queue."""
+    RUNNING = enum.auto()
+    FAILING = enum.auto()
+    """Its error is known, and the items that were made before it are still arriving."""
+    BROKEN = enum.auto()
+    """Its process groups have failed, so its results are ignored. Whether a death was the cause is not known yet."""
+    LOST = enum.auto()
+    """A worker on its route has died. It will run again once the survivors have released it."""
+    CANCELLING = enum.auto()
+    """It has failed or been cancelled, and keeps its place until every live worker on its route has released it."""
+    RELEASED = enum.auto()
+
+
+# Looking a member up on its class costs as much as a call.
+NEW, BLOCKED, QUEUED, PENDING, RUNNING, FAILING, BROKEN, LOST, CANCELLING, RELEASED = Phase
+
+
+class SequenceState:
+    def __init__(self, number: int, workers: Sequence[int] | None = None) -> None:
+        self.number = number
+        self.workers = workers
+        """Its requests all run on these. Unless they are given, its first request chooses them."""
+        self.current: Any = None
+        self.backlog: deque[Any] = deque()
+        self.refusal: str | None = None
+        """Why it takes no more requests."""
+        self.loss: str | None = None
+        """The death that took its states."""
+        self.has_ended = False
+
+
+class RequestState:
+    """One is made for every request, so the fields that few requests change are defaults on the class."""
+
+    number: int
+    """It is unique, and is also the id of the first attempt."""
+    attempt: int
+    """The id that workers know it by. Each attempt has a new one, so that late frames of an earlier one are ignored."""
+    route: Route
+    unfinished: int
+    """How many results, ends of streams and DONE frames the attempt still waits for."""
+    phase = NEW
+    has_started = False
+    retries = 0
+    sequence: SequenceState | None = None
+    holders: frozenset[int] = frozenset()
+    """While it is lost or cancelling, these workers have not released it yet."""
+    error: Exception | None = None
+    """While it is failing, this is what it will fail with."""
+    is_broken_off = False
+    """Whether its output stream has ended early, so that no more items will come."""

@@ -1,0 +1,75 @@
+"""A request as its user sees it: a future or a stream, and what has to be done to start and stop it."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aiodag.driver.requests.phases import RequestState
+from aiodag.protocol.frames import Route
+from aiodag.transport.streams import Inbox
+
+
+class ResultFuture(asyncio.Future[Any]):
+    """Its cancellation reaches its request at once, and not on the loop's next turn."""
+
+    __slots__ = ("request",)
+    request: Request
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        if is_cancelled := super().cancel(msg):
+            self.request.cancel()
+        return is_cancelled
+
+
+class Request(RequestState, abc.ABC):
+    """Its client calls the abstract methods when the table lists the actions that they stand for."""
+
+    name: int | str
+    """It is the request's number, unless the user has named it."""
+    since: float
+    """When it was made, by `perf_counter`."""
+    on_cancel: Callable[[Any], None]
+    future: ResultFuture | None = None
+    inbox: Inbox | None = None
+    """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
+    creator: asyncio.Task[Any] | None = None
+    reader: asyncio.Task[Any] | None = None
+    """These are the tasks that made its stream, and that last read it."""
+    on_release: tuple[Callable[[Any], object], ...] = ()
+
+    def cancel(self) -> None:
+        if self.future is not None and not self.future.done():
+            self.future.cancel()
+        else:
+            self.on_cancel(self)
+
+    @abc.abstractmethod
+    def open_inbox(self) -> Inbox: ...
+
+    @abc.abstractmethod
+    def capture(self, values: Sequence[Any]) -> None:
+        """Takes the arguments, or raises the error that the request fails with."""
+
+    def detach(self) -> None:
+        """The request may start later, or again. So it must hold nothing that the user could change meanwhile."""
+
+    @abc.abstractmethod
+    def start(self) -> None: ...
+
+    @abc.abstractmethod
+    def stop(self, attempt: int, route: Route, workers: frozenset[int]) -> None:
+        """Cancels an attempt on these workers. The table must hear when each of them has released it."""
+
+    @abc.abstractmethod
+    def result(self) -> Any:
+        """Gives what its future resolves to, after it has succeeded."""
+
+    def discard(self) -> None:
+        """It has failed, so what it holds can be freed."""
+
+    @abc.abstractmethod
+    def is_stalled(self) -> bool:
+        """Whether it cannot go on until its stream is read."""

@@ -1,0 +1,1 @@
+"""Metrics, traces, timelines, and the diagnosis of slow requests."""

@@ -1,0 +1,1 @@
+"""What processes say to each other: data frames, and control messages."""

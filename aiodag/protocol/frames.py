@@ -1,0 +1,59 @@
+"""The frames that links carry. A frame is a fixed header, then its route, and then its payload."""
+
+import struct
+from typing import Final, Self
+
+import msgspec
+
+VERSION: Final = 1
+"""It changes whenever a frame or a message does. A controller refuses a worker that has another."""
+
+HEADER: Final = struct.Struct("<BBIQIQQ")
+"""The kind, the payload's form, the route's size, the request, the edge, an amount, and the payload's size."""
+
+VALUE: Final = 0  # A source has ended, and these are the parts of its value that the receiver reads.
+BEGIN: Final = 1  # A stream's producer has started, so a CLOSE will find it from now on.
+ITEMS: Final = 2  # These are the next items of a stream.
+END: Final = 3  # A stream has no more items. The amount says how it ended.
+CONTEXT: Final = 4  # This is the request's name and trace. It comes before the request's values.
+CANCEL: Final = 5  # The request is cancelled, and the sender will send nothing more about it.
+CREDIT: Final = 6  # The receiver acknowledges this amount of bytes: of a stream or, with no request, of a value.
+CLOSE: Final = 7  # Every reader of the stream has left.
+DONE: Final = 8  # To the client: all of this worker's calls have ended.
+FAILED: Final = 9  # To the client: a call raised. The amount is 1 if earlier items are still on their way.
+RELEASED: Final = 10  # To the client: this worker has forgotten the cancelled request.
+MESSAGE: Final = 11  # It holds a control message in the place of a route, and the payload is its attachment.
+
+# The forms of a payload.
+INLINE: Final = 0
+LIST: Final = 1  # A MessagePack list of small items.
+PARTS: Final = 2  # A MessagePack list that says where each part of a large value is.
+
+
+class ProtocolError(Exception):
+    """The other end sent something that it must not. The link is closed, because frames may have been lost."""
+
+
+class Route(msgspec.Struct, eq=False):
+    """A route names the processes that one attempt of a request runs on. Every frame of the attempt carries it."""
+
+    key: bytes
+    """The route as it is sent. Its first four bytes are the deployment."""
+    deployment: int
+    epoch: int
+    """The number of the process groups that carry its tensors, or 0 if the graph has none."""
+    peers: tuple[int, ...]
+    """The id of a worker for each place, and then the client's. So the place CLIENT, which is -1, is an index too."""
+
+    @classmethod
+    def through(cls, deployment: int, epoch: int, peers: tuple[int, ...]) -> Self:
+        return cls(struct.pack(f"<{2 + len(peers)}I", deployment, epoch, *peers), deployment, epoch, peers)
+
+    @classmethod
+    def parse(cls, key: bytes) -> Self:
+        deployment, epoch, *peers = struct.unpack(f"<{len(key) // 4}I", key)
+        return cls(key, deployment, epoch, tuple(peers))
+
+
+def encode(kind: int, form: int, route: bytes, request: int, edge: int, amount: int, payload: bytes) -> bytes:
+    return HEADER.pack(kind, form, len(route), request, edge, amount, len(payload)) + route + payload

@@ -1,0 +1,1 @@
+"""How values, arrays, tensors and exceptions become bytes, and come back."""

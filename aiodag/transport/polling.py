@@ -1,0 +1,57 @@
+"""Decides how long a loop keeps turning after traffic. Waking a sleeping process is most of a hop's cost."""
+
+import os
+from time import perf_counter
+
+from aiodag.errors import GraphError
+
+_DOUBT_LIMIT = 16
+"""A window that closes empty adds one doubt, and a frame that comes within one takes two away."""
+_TRIAL_EVERY = 0.02
+_TRIAL_SECONDS = 0.002
+
+
+def configured_window() -> float:
+    """Gives the window in seconds."""
+    setting = os.environ.get("AIODAG_POLL_US", "200")
+    if not setting.isdecimal():
+        raise GraphError(f"AIODAG_POLL_US must be a whole number of microseconds, not {setting!r}")
+    return int(setting) * 1e-6
+
+
+class Poller:
+    """Polls for a window after each burst of traffic, while that pays more often than not.
+
+    Otherwise it polls only during short trials. They are timed by the machine's clock, because a chain of
+    processes gets quick enough for the window only if all of them try at once.
+    """
+
+    def __init__(self, window: float) -> None:
+        self._window = window
+        self._opened_at = self._until = 0.0
+        self._doubt = 0
+        self.most_seconds = 0.0
+        """How long it can have polled for, in all."""
+
+    def pause(self, read_at: float, worked_at: float) -> bool:
+        """Lets any other process have the core. Gives False if the loop should now sleep.
+
+        The two times are those of the latest read of the links, and of the end of the work that followed it.
+        """
+        if worked_at != self._opened_at:
+            self._opened_at = worked_at
+            if read_at < self._until:
+                self._doubt = max(self._doubt - 2, 0)
+            if self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS:
+                self._until = worked_at + self._window
+                self.most_seconds += self._window
+        if not (self._until and self._window):
+            return False
+        os.sched_yield()
+        late = perf_counter() - self._until
+        if late < 0:
+            return True
+        # Far too late means that a busy process took the core, where a sleeper would have been woken ahead of it.
+        self._doubt = min(self._doubt + (4 if late > 5 * self._window else 1), _DOUBT_LIMIT)
+        self._until = 0.0
+        return False

@@ -1,0 +1,340 @@
+"""A channel carries one stream of one request along one edge: a writer at one end, an inbox at the other.
+
+Invariants:
+- Every reader sees every item once, in order, until it leaves.
+- An item counts against the writer's capacity until every reader has finished with it, which a reader shows
+  by asking for the next. Capacity belongs to the channel, so a stalled reader holds up no other channel.
+- Finished, broken and closed are different things. A finished stream ends iteration, a broken one raises,
+  and a closed one, whose readers have all left, drops what is written.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any, Protocol, Self
+
+from aiodag.protocol.frames import BEGIN, CLOSE, CREDIT, END
+from aiodag.serialization.values import Packed, Packer, Payload, size_of, unpack
+from aiodag.transport.link import Link
+
+CAPACITY = 64
+"""How many small items a writer may get ahead of its readers."""
+_ITEM_BYTES = 128 << 10
+WINDOW = CAPACITY * _ITEM_BYTES
+"""How many bytes a writer may get ahead. An item's size is rounded up to a multiple of `_ITEM_BYTES`."""
+
+Address = tuple[bytes, int, int]
+"""A route, a request and an edge."""
+
+
+def _cost(size: int) -> int:
+    return (1 + size // _ITEM_BYTES) * _ITEM_BYTES
+
+
+class Sender(Protocol):
+    """The sending side of a link, or what stands in for it on an edge with a tensor transport."""
+
+    packer: Packer
+
+    def send(
+        self, kind: int, route: bytes, request: int, edge: int = 0, amount: int = 0, packed: Packed = b""
+    ) -> int: ...
+
+    def send_item(self, address: Address, packed: Packed) -> int: ...
+
+
+class BrokenOff(Exception):
+    """The stream's producer, or one before it, has failed. The caller has been told why."""
+
+
+class Skipped(BaseException):
+    """The stream's generator was skipped. It passes through a method that reads the stream, which is skipped too."""
+
+
+FINISHED, BROKEN_OFF, SKIPPED = range(3)
+"""How a stream ends."""
+
+
+def ending_error(ending: int) -> BaseException | None:
+    return BrokenOff() if ending == BROKEN_OFF else Skipped() if ending == SKIPPED else None
+
+
+class _Signal:
+    """Wakes the tasks that wait on it. An asyncio.Event without the flag."""
+
+    def __init__(self) -> None:
+        self.waiters: list[asyncio.Future[None]] = []
+
+    async def wait(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self.waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self.waiters.remove(waiter)
+
+    def wake(self) -> None:
+        for waiter in self.waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Writer:
+    def __init__(self, capacity: int) -> None:
+        self._credits = capacity
+        self._room = _Signal()
+        self.has_no_readers = False
+        self.on_readers_closed: Callable[[], None] | None = None
+
+    def begin(self) -> None:
+        """Say that the producer has started."""
+
+    def put(self, item: Any) -> bool:
+        """Send `item` now, whether or not there is room. True if there is none left."""
+        if self.has_no_readers:
+            return False
+        self._credits -= self._send(item)
+        return self._credits <= 0
+
+    def _send(self, item: Any) -> int:
+        """Gives the item's cost."""
+        raise NotImplementedError
+
+    @property
+    def full(self) -> bool:
+        return self._credits <= 0 and not self.has_no_readers
+
+    async def wait_for_room(self) -> None:
+        while self.full:
+            await self._room.wait()
+
+    async def write(self, item: Any) -> None:
+        """Send `item`, then wait until there is room for another. If this is cancelled, `item` was sent."""
+        if self.put(item):
+            await self.wait_for_room()
+
+    def refund(self, credits: int) -> None:
+        self._credits += credits
+        self._room.wake()
+
+    def close_readers(self) -> None:
+        self.has_no_readers = True
+        self._room.wake()
+        if self.on_readers_closed is not None:
+            self.on_readers_closed()
+
+    def end(self, ending: int = FINISHED) -> None:
+        raise NotImplementedError
+
+
+class Inbox:
+    """Shares out items among its readers, who must all be made before the first item."""
+
+    def __init__(self, refund: Callable[[int], None], on_all_left: Callable[[], None]) -> None:
+        self._refund = refund
+        self._on_all_left = on_all_left
+        self._readers: list[Reader] = []
+        self._changed = _Signal()
+        self.ended = False
+        self._error: BaseException | None = None
+
+    @property
+    def has_unread(self) -> bool:
+        return any(reader.entries for reader in self._readers)
+
+    def reader(self) -> Reader:
+        reader = Reader(self)
+        self._readers.append(reader)
+        return reader
+
+    def put(self, items: Iterable[Any], cost_each: int = 1) -> None:
+        now, readers = perf_counter(), self._readers
+        for item in items:
+            entry = [item, cost_each, now, len(readers)]
+            for reader in readers:
+                reader.entries.append(entry)
+        if self._changed.waiters:
+            self._changed.wake()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Finish the stream or, with an `error`, break it. Readers first get what was put."""
+        if not self.ended:
+            self.ended = True
+            self._error = error
+            self._changed.wake()
+
+    def _remove(self, reader: Reader) -> None:
+        self._readers.remove(reader)
+        self._changed.wake()
+        if not self._readers and not self.ended:
+            self._on_all_left()
+
+
+class Reader:
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self.entries: deque[list[Any]] = deque()
+        """Each an item, its cost, when it arrived, and how many readers have not finished with it."""
+        self._current: list[Any] | None = None
+        self.arrived_at = 0.0
+        """Of the item that was last taken."""
+        self._left = False
+
+    async def read(self) -> Any:
+        """The next item, or StopAsyncIteration. If this is cancelled, no item is lost."""
+        if not (self.entries or await self.wait()):
+            raise StopAsyncIteration
+        return self.take()
+
+    async def wait(self) -> bool:
+        """Until there is an item to `take`. False if the stream has ended instead."""
+        self.finish_item()
+        inbox = self._inbox
+        while not self.entries:
+            if inbox._error is not None and not self._left:
+                raise inbox._error
+            if inbox.ended or self._left:
+                return False
+            await inbox._changed.wait()
+        return True
+
+    def take(self) -> Any:
+        self.finish_item()
+        item, _, self.arrived_at, _ = self._current = self.entries.popleft()
+        return item
+
+    def take_all(self) -> list[Any]:
+        self.finish_item()
+        return [self.take() for _ in range(len(self.entries))]
+
+    __anext__ = read
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @property
+    def by_reference(self) -> bool:
+        """Whether items come by reference, so that reading the next lets the writer change this one."""
+        return not isinstance(self._inbox, LinkInbox)
+
+    def finish_item(self) -> None:
+        if (entry := self._current) is not None:
+            self._current = None
+            entry[3] -= 1
+            if not (entry[3] or self._inbox.ended):
+                self._inbox._refund(entry[1])
+
+    def leave(self) -> None:
+        """Stop counting as a reader. Safe to repeat."""
+        if not self._left:
+            self._left = True
+            self._inbox._remove(self)
+            self.take_all()
+            self.finish_item()
+
+
+class LocalWriter(Writer):
+    """Both ends in one process. Items pass by reference.
+
+    With a capacity of 1 the writer resumes only once the readers are done with an item, as a generator
+    would, so it may reuse the object.
+    """
+
+    def __init__(self, capacity: int = 1) -> None:
+        super().__init__(capacity)
+        self.inbox = Inbox(self.refund, self.close_readers)
+
+    def _send(self, item: Any) -> int:
+        self.inbox.put([item])
+        return 1
+
+    def end(self, ending: int = FINISHED) -> None:
+        self.inbox.end(ending_error(ending))
+
+
+class SizedWriter(LocalWriter):
+    """For items that have been copied already, each put with its size. It may get as far ahead as one over a link."""
+
+    def __init__(self) -> None:
+        super().__init__(WINDOW)
+
+    def _send(self, item: Any) -> int:
+        parts, size = item
+        self.inbox.put([parts], cost := _cost(size))
+        return cost
+
+
+class LinkWriter(Writer):
+    """The sending end, over a link. Items are put packed. CREDIT frames go to `refund`, and CLOSE to `close_readers`."""
+
+    def __init__(self, link: Sender, address: Address, sent_bytes: dict[int, int]) -> None:
+        super().__init__(WINDOW)
+        self._sent_bytes = sent_bytes
+        self._link = link
+        self._address = address
+
+    def _send(self, item: Any) -> int:
+        size = self._link.send_item(self._address, item)
+        self._sent_bytes[self._address[2]] += size
+        return _cost(size)
+
+    def begin(self) -> None:
+        self._link.send(BEGIN, *self._address)
+
+    def end(self, ending: int = FINISHED) -> None:
+        self._link.send(END, *self._address, ending)
+
+
+class LinkInbox(Inbox):
+    """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` as the frames come."""
+
+    def __init__(self) -> None:
+        super().__init__(self._save_up, self._send_close)
+        self._link: Link | None = None
+        self._saved = 0
+        self._unread = 0
+
+    def attach(self, link: Link, address: Address) -> Self:
+        """Before the first frame. Readers may come and go earlier, while it is not known where the writer runs."""
+        self._link = link
+        self._address = address
+        return self
+
+    def _send_close(self) -> None:
+        if self._link is not None:
+            self._link.send(CLOSE, *self._address)
+
+    @property
+    def full(self) -> bool:
+        """Whether the writer has to wait for a reader."""
+        return self._unread >= WINDOW
+
+    def on_begin(self) -> None:
+        # The first CLOSE may have reached the writer's actor before anything else about this request.
+        if not self._readers:
+            self._on_all_left()
+
+    def receive(self, payloads: list[Payload]) -> None:
+        """One frame's items. They cost the same, because only small ones share a frame."""
+        if self._readers:
+            cost_each = _cost(size_of(payloads[0]))
+            self._unread += cost_each * len(payloads)
+            self.put(map(unpack, payloads), cost_each)
+
+    def pass_through(self, payloads: list[Payload]) -> Iterable[Any]:
+        """The same, for items that are read as they arrive."""
+        cost = _cost(size_of(payloads[0])) * len(payloads)
+        self._unread += cost
+        self._save_up(cost)
+        return map(unpack, payloads)
+
+    def _save_up(self, credits: int) -> None:
+        # Less than half is ever held back, so a writer that waits always has an unread item out.
+        self._saved += credits
+        if self._saved >= WINDOW // 2 and self._link is not None:
+            self._link.send(CREDIT, *self._address, self._saved)
+            self._unread -= self._saved
+            self._saved = 0

@@ -1,0 +1,1 @@
+"""The engine runs requests, on the actor's own thread."""

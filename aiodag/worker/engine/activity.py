@@ -1,0 +1,124 @@
+"""Keeps track of the user code that a worker runs, and of the time that it takes.
+
+The actor's thread writes all of this. The control thread reads it, and copies each collection in one step, which the
+GIL makes safe.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Coroutine, Generator, Iterator
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from aiodag.observability.timeline import MOST_SLICES, Slice, wall_clock_lead
+from aiodag.worker.engine.runs import Run
+
+
+class Label(msgspec.Struct):
+    name: str
+    call_timeout: float | None
+    blocks_loop: bool = True
+    call: int = 0
+
+
+class Activity(msgspec.Struct, eq=False):
+    """A call that has started, or other user code, such as the `close` of a State."""
+
+    label: Label
+    since: float
+    """When its user code last began to run, by `perf_counter`. It is 0 while none runs."""
+    run: Run | None = None
+    started: float = 0.0
+    ready_at: float = 0.0
+    idle: str = "its turn"
+    """What it waits for while none of its user code runs."""
+    waits: tuple[str, ...] = ()
+    """What its method waits for that other calls must bring. That time does not count towards `call_timeout`."""
+
+    @contextlib.contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        self.waits += (what,)
+        try:
+            yield
+        finally:
+            self.since = self.since and perf_counter()
+            index = self.waits.index(what)
+            self.waits = self.waits[:index] + self.waits[index + 1 :]
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self.activities: set[Activity] = set()
+        self.slices: deque[Slice] | None = None
+        """It holds the times of calls while a timeline is being recorded."""
+        self.busy_seconds = 0.0
+        """How long the actor's thread has run calls or handled their values. Polling and awaiting do not count."""
+        self.busy_since = 0.0
+        """The start of a stretch that is not in `busy_seconds` yet, or 0."""
+        self._recordings = 0
+        self._marks: tuple[float, float] | None = None
+
+    @contextlib.contextmanager
+    def running(self, label: Label, run: Run | None = None) -> Iterator[None]:
+        self.activities.add(activity := Activity(label, perf_counter(), run))
+        try:
+            yield
+        finally:
+            self.activities.remove(activity)
+
+    def busy_until_now(self) -> float:
+        """A stretch is cleared before it is added, so another thread never counts it twice."""
+        return self.busy_seconds + (perf_counter() - since if (since := self.busy_since) else 0)
+
+    def add_untimed(self, polling_seconds: float) -> None:
+        """Work outside the timed stretches, such as unpickling or a method's own tasks, shows as CPU time."""
+        cpu = time.thread_time() - polling_seconds
+        if self._marks is not None:
+            self.busy_seconds = max(self.busy_seconds, self._marks[1] + cpu - self._marks[0])
+        self._marks = (cpu, self.busy_seconds)
+
+    def begin_recording(self) -> None:
+        self._recordings += 1
+        if self.slices is None:
+            self.slices = deque(maxlen=MOST_SLICES)
+
+    def end_recording(self) -> list[Slice]:
+        """The slices' times are the wall clock's, which hosts share."""
+        lead, slices = wall_clock_lead(), list(self.slices or ())
+        for each in self.activities.copy():
+            if (since := each.since) and each.run is not None:
+                slices.append(Slice(each.label.name, [each.run.name or each.run.id], since, perf_counter()))
+        self._recordings -= 1
+        if not self._recordings:
+            self.slices = None
+        return [each._replace(start=each.start + lead, end=each.end + lead) for each in slices]
+
+
+class Timed(Coroutine[Any, Any, None]):
+    """Counts the time between a coroutine's awaits as busy."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], tracker: Tracker) -> None:
+        self._coroutine = coroutine
+        self._tracker = tracker
+
+    def send(self, value: Any) -> Any:
+        started = self._tracker.busy_since = perf_counter()
+        try:
+            return self._coroutine.send(value)
+        finally:
+            self._tracker.busy_since = 0.0
+            self._tracker.busy_seconds += perf_counter() - started
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        raise TypeError("it is for `create_task`")

@@ -1,0 +1,336 @@
+"""An op runs one call of a graph, for any request. The compiler chooses its kind.
+
+Every op starts a call with `begin` and ends it with `finish`. Those two tell the request table, keep the metrics, and
+pass the result or the error on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from operator import itemgetter
+from time import perf_counter
+from typing import Any, Self
+
+from aiodag.compiler.plan import CLIENT, Call, Edge, fill
+from aiodag.concurrency import run_on
+from aiodag.errors import NodeError
+from aiodag.graph.fields import Factory
+from aiodag.graph.functions import Kind
+from aiodag.graph.skipping import SKIP
+from aiodag.logs import request_id
+from aiodag.observability.timeline import Slice, wall_clock_lead
+from aiodag.protocol import frames, messages
+from aiodag.serialization.failures import unsendable
+from aiodag.serialization.values import Large, is_immutable
+from aiodag.transport.streams import BrokenOff, Reader, Skipped
+from aiodag.worker.engine.activity import Activity, Label
+from aiodag.worker.engine.graphs import LoadedGraph
+from aiodag.worker.engine.runs import Run
+from aiodag.worker.engine.table import ACTIVE, Step
+
+_QUICK_SECONDS = 50e-6
+
+current_call: ContextVar[tuple[Op, Run, Activity] | None] = ContextVar("aiodag_call", default=None)
+"""It is set in the task of each call."""
+
+
+class Op(Step):
+    def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any]) -> None:
+        super().__init__(call, graph.program)
+        self.graph = graph
+        self.table = graph.table
+        self.scheduler = graph.scheduler
+        self.reactor = graph.scheduler.reactor
+        self.tracker = graph.scheduler.tracker
+        self.label = Label(call.name, graph.call_timeout, call.kind in (Kind.DEF, Kind.GENERATOR), call.number)
+        self.method = method
+        self.invoke = _invoker(call, _as_arguments if call.batching else method)
+        """It calls the method with a request's values. For a batched method, it only gives the arguments."""
+        self.outputs = [(edge, _picker(edge)) for edge in self.edges if not edge.stream]
+        self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
+        """A method could change these constants, so each request needs its own copies."""
+        self.needs_preparing = bool(self.fresh_constants or call.states)
+        self.hints = [hint for hint in call.hints if hint.checks]
+        self.is_checked = bool(self.hints or call.returns)
+        self.last_uses = _last_uses(call, graph.program.calls)
+        self.is_quick = False
+        self.calls = self.errors = self.batches = 0
+        self.seconds = self.wait_seconds = 0.0
+
+    def run(self, run: Run) -> None:
+        """The scheduler calls it when the table has queued this call."""
+        raise NotImplementedError
+
+    def begin(self, run: Run) -> Activity | None:
+        """Gives None if the call must not start now. Otherwise `finish` must follow."""
+        ready_at, reactor = run.ready_at, self.reactor
+        if not self.table.start(run, self):
+            return None
+        if self.table.actions:
+            self.graph.perform()
+        if not reactor.is_awake:
+            reactor.wake()
+        if reactor.unflushed and not (self.is_quick and reactor.has_flush_timer):
+            self.flush_before_method()
+        if run.has_context:
+            request_id.set(run.name)
+        now = perf_counter()
+        self.tracker.activities.add(activity := Activity(self.label, now, run, now, ready_at))
+        return activity
+
+    def flush_before_method(self) -> None:
+        """Results share a write with those of quick calls, but do not wait behind a slow one."""
+        if self.is_quick:
+            self.reactor.set_flush_timer()
+        else:
+            self.reactor.flush()
+
+    def record(self, run: Run, started: float) -> None:
+        """The method has just returned, raised or given an item."""
+        ended = perf_counter()
+        self.seconds += ended - started
+        self.is_quick = ended - started < _QUICK_SECONDS
+        if (slices := self.tracker.slices) is not None:
+            slices.append(Slice(self.call.name, [run.name or run.id], started, ended))
+
+    def finish(
+        self, run: Run, activity: Activity, result: Any, error: BaseException | None = None, batch: int | None = None
+    ) -> None:
+        failure = None if error is None else self.on_error(run, error)
+        if error is None and run.phase is ACTIVE:
+            try:
+                if self.is_checked and not self.call.streams:
+                    self.check(result)
+                for edge, pick in self.outputs:
+                    parts = (result,) if pick is None else pick(result)
+                    if (sender := run.route.senders.get(edge.number)) is None:
+                        edge.store(parts, run.values)
+                        continue
+                    try:
+                        packed = sender.packer.pack(parts)
+                    except Exception as cause:
+                        raise unsendable(f"the result of {self.call.name}", parts, cause) from cause
+                    size = sender.send(frames.VALUE, run.route.key, run.id, edge.number, 0, packed)
+                    self.graph.sent_bytes[edge.number] += size
+                    if type(packed) is Large and edge.receiver != CLIENT:
+                        self.table.on_sent(run, edge, size)
+            except BaseException as late_error:
+                failure = self.on_error(run, late_error)
+        self.tracker.activities.remove(activity)
+        if run.has_context:
+            self._end_context(run, activity, failure, batch)
+        self.table.finish(run, self if error is None and run.phase is ACTIVE else None)
+        if self.table.actions:
+            self.graph.perform()
+        if not self.reactor.is_awake:
+            self.reactor.wake()
+
+    def on_error(self, run: Run, error: BaseException, follows_items: bool = False) -> str | None:
+        """Gives the name of the exception's type, unless the request had failed or been cancelled already."""
+        is_first = run.phase is ACTIVE
+        self.errors += is_first
+        self.is_quick = False
+        self.graph.fail(run, error, self.call.name, follows_items)
+        return type(error).__name__ if is_first else None
+
+    def _end_context(self, run: Run, activity: Activity, failure: str | None, batch: int | None) -> None:
+        request_id.set(None)
+        if run.parent_span is not None and (started := activity.started):
+            lead = wall_clock_lead()
+            times = int((started + lead) * 1e9), int((perf_counter() + lead) * 1e9), started - activity.ready_at
+            self.scheduler.control.tell(messages.Span(run.parent_span, self.call.name, *times, batch, failure))
+
+    def is_skipped(self, request: Run) -> bool:
+        return not self.call.maps and self.has_skip(request.values)
+
+    def has_skip(self, values: dict[int, Any]) -> bool:
+        for slot in self.call.skipped_by:  # noqa: SIM110 (`any` is slower)
+            if values[slot] is SKIP:
+                return True
+        return False
+
+    def skip(self, run: Run) -> None:
+        if activity := self.begin(run):
+            activity.started = 0.0  # It gets no span.
+            for reader in self.graph.streams_of(run).readers[self.call.number] if self.call.wholes else ():
+                reader.leave()
+            self.finish(run, activity, SKIP)
+
+    def prepare(self, run: Run) -> None:
+        """Fills the slots that hold states and copies of constants. This may run user code."""
+        graph = self.graph
+        for slot, constant in self.fresh_constants.items():
+            run.values[slot] = constant.make() if type(constant) is Factory else self.reactor.packer.copy(constant)
+        for slot, factory in self.call.states.items():
+            assert graph.program.sequence_slot is not None
+            owner = run.values[graph.program.sequence_slot] or run.id
+            run.values[slot] = graph.states.get(owner, slot, functools.partial(graph.invoker.make_state, factory))
+
+    def check(self, value: Any) -> None:
+        if (count := self.call.returns) and value is not SKIP:
+            if not isinstance(value, tuple | list):
+                raise NodeError(f"{self.call.name} has num_returns={count}, but returned {type(value).__name__}")
+            if len(value) != count:
+                raise NodeError(f"{self.call.name} has num_returns={count}, but returned {len(value)} values")
+        for hint in self.hints:
+            if mismatch := hint.mismatch(value):
+                raise NodeError(f"{self.call.name} gave {mismatch}")
+
+
+class DefOp(Op):
+    """A `def` runs on the thread that read its input, because a hop to another would double the latency."""
+
+    def run(self, run: Run) -> None:
+        values = run.values
+        for slot in self.call.skipped_by:
+            if values.get(slot) is SKIP:
+                self.skip(run)
+                return
+        if (activity := self.begin(run)) is None:
+            return
+        self.calls += 1
+        self.wait_seconds += activity.started - activity.ready_at
+        try:
+            try:
+                if self.needs_preparing:
+                    self.prepare(run)
+                result = self.invoke(values)
+            finally:
+                self.record(run, activity.started)
+        except BaseException as error:
+            self.finish(run, activity, None, error)
+        else:
+            for slot in self.last_uses:
+                del values[slot]
+            self.finish(run, activity, result)
+
+
+class CoroutineOp(Op):
+    """An `async def` runs in a task. So do collective ops and barriers, whose methods are aiodag's own."""
+
+    def run(self, run: Run) -> None:
+        if run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
+            self.skip(run)
+        else:
+            self.scheduler.spawn(self._serve(run))
+
+    async def _serve(self, run: Run) -> None:
+        self.scheduler.check_links(self.is_quick)
+        # The call begins only now, or a `def` that was bound later could start before this task has.
+        if (activity := self.begin(run)) is None:
+            return
+        token = current_call.set((self, run, activity))
+        run.cancellers += (cancel := functools.partial(cancel_other, asyncio.current_task()),)
+        try:
+            if not self.call.maps:
+                self.wait_seconds += activity.started - activity.ready_at
+            values, readers = self._arguments(run, activity)
+            try:
+                result = await self.call_method(run, activity, values)
+            except Skipped:
+                result = SKIP
+            for reader in readers:
+                reader.leave()
+        except BaseException as error:
+            self.finish(run, activity, None, error)
+        else:
+            self.finish(run, activity, result)
+        finally:
+            current_call.reset(token)
+            run.cancellers = tuple(each for each in run.cancellers if each is not cancel)
+            del cancel
+            if len(self.scheduler.tasks) > 1:  # Any other task may block the loop before its next turn.
+                self.reactor.set_flush_timer()
+
+    def _arguments(self, run: Run, activity: Activity) -> tuple[dict[int, Any], list[Reader]]:
+        call, graph = self.call, self.graph
+        if self.needs_preparing:
+            self.prepare(run)
+        values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
+        readers = graph.streams_of(run).readers[call.number] if call.maps or call.wholes else []
+        for whole, reader in zip(call.wholes, readers, strict=False):
+            source = graph.program.source_names[graph.edges[whole.edge].source]
+            values[whole.slot] = WholeStream(reader, whole.part, activity, source)
+        for slot in self.last_uses:
+            run.values.pop(slot, None)
+        return values, readers
+
+    async def call_method(self, run: Run, activity: Activity, values: dict[int, Any]) -> Any:
+        self.calls += 1
+        try:
+            return await self.invoke(values)
+        finally:
+            self.record(run, activity.started)
+
+
+class WholeStream:
+    """A method gets this for `aiodag.whole(node)`."""
+
+    def __init__(self, reader: Reader, part: int, activity: Activity, source: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._activity = activity
+        self._wait = f"an item of {source}"
+        self._reader = reader
+        self._part = part
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._loop is not asyncio.get_running_loop():
+            return await run_on(self._loop, self.__anext__)
+        with self._activity.waiting_for(self._wait):
+            try:
+                while (item := (await self._reader.read())[self._part]) is SKIP:
+                    pass
+                return item
+            except BrokenOff:
+                # The method must not take part of a stream for the whole, so it waits for its cancellation.
+                return await self._loop.create_future()
+
+    async def aclose(self) -> None:
+        if self._loop is not asyncio.get_running_loop():
+            await run_on(self._loop, self.aclose)
+        else:
+            self._reader.leave()
+
+
+def cancel_other(task: asyncio.Task[Any] | None) -> None:
+    """A task that finds the cancellation itself stops by itself, with its clean-up undisturbed."""
+    if task is not None and task is not asyncio.current_task():
+        task.cancel()
+
+
+def _picker(edge: Edge) -> Callable[[Any], Any] | None:
+    return None if edge.paths == ((),) else edge.picker()
+
+
+def _as_arguments(*args: Any, **kwargs: Any) -> Any:
+    return args, kwargs
+
+
+def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:
+    args, kwargs = call.args, call.kwargs
+    if not all(isinstance(template, int) for template in (*args, *kwargs.values())):
+        return lambda values: method(
+            *[fill(template, values) for template in args],
+            **{keyword: fill(template, values) for keyword, template in kwargs.items()},
+        )
+    slots: tuple[Any, ...] = args
+    if kwargs or not args:
+        names, named = tuple(kwargs), tuple[Any, ...](kwargs.values())
+        return lambda values: method(
+            *map(values.__getitem__, slots), **dict(zip(names, map(values.__getitem__, named), strict=False))
+        )
+    pick = itemgetter(*slots)
+    return (lambda values: method(*pick(values))) if args[1:] else lambda values: method(pick(values))
+
+
+def _last_uses(call: Call, calls: tuple[Call, ...]) -> tuple[int, ...]:
+    """Gives the slots that no later call reads, so that a long chain on one actor drops each value early."""
+    # A call over a stream may start out of turn, so what it reads stays until the request ends.
+    needed = [each.slots for each in calls if each.number > call.number or each.maps]
+    return () if call is calls[-1] else tuple(call.slots.difference(*needed))

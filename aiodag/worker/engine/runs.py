@@ -1,0 +1,51 @@
+"""What the engine keeps for one request on one worker, beside the state that the table keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from aiodag.protocol.frames import Route
+from aiodag.transport.link import Link
+from aiodag.transport.streams import Inbox, Reader, Sender, Writer
+from aiodag.worker.engine.table import RequestState
+
+
+class LinkedRoute(Route):
+    """A route, with the links that lead along it from this worker."""
+
+    links: dict[int, Link] = {}  # noqa: RUF012 (msgspec copies it)
+    """The links to the client and to each neighbour, by place."""
+    senders: dict[int, Sender] = {}  # noqa: RUF012
+    """By edge: the link, or what stands in for it on an edge with a tensor transport."""
+    communicator: Any = None
+
+
+class Streams:
+    """A request's channels on one worker are kept by edge, and its readers by call."""
+
+    def __init__(self) -> None:
+        self.writers: dict[int, Writer] = {}
+        self.inboxes: dict[int, Inbox] = {}
+        self.readers: dict[int, list[Reader]] = {}
+
+    def close(self) -> None:
+        """Frees unread items now. A channel's ends refer to each other, so they would wait for the collector."""
+        for inbox in self.inboxes.values():
+            inbox.end()
+        for readers in self.readers.values():
+            for reader in readers:
+                reader.leave()
+
+
+class Run(RequestState, kw_only=True):
+    route: LinkedRoute
+    values: dict[int, Any]
+    """The values are kept by slot."""
+    streams: Streams | None = None
+    name: str | None = None
+    """The client may have named the request."""
+    parent_span: bytes | None = None
+    has_context: bool = False
+    cancellers: tuple[Callable[[], object], ...] = ()
+    """Each cancels a piece of its running user code."""

@@ -1,0 +1,74 @@
+"""Starts the calls that the request tables have queued, and gives way whenever the links are due to be read."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+from collections import deque
+from collections.abc import Callable, Coroutine
+from time import perf_counter
+from typing import Any
+
+from aiodag.transport.link import Link
+from aiodag.transport.reactor import TURN_SECONDS, Reactor
+from aiodag.worker.engine.activity import Timed, Tracker
+from aiodag.worker.engine.table import Queues
+
+_CHECK_SECONDS = 100e-6
+"""How long ago the links may have been read when a method starts. A cancellation may have come since."""
+_QUICK_CHECK_SECONDS = 400e-6
+"""The same, for a method that is known to be quick. A read costs as much as several such calls."""
+
+
+class Scheduler:
+    def __init__(self, reactor: Reactor, control: Link, after_error: Callable[[], None]) -> None:
+        """`after_error` is called once a request's failure has been sent. It may end the process."""
+        self.reactor = reactor
+        self.control = control
+        self.after_error = after_error
+        self.tracker = Tracker()
+        self.queues = Queues()
+        self.batches: deque[Callable[[], None]] = deque()
+        """Each runs one batch."""
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._batch_due_at = 0.0
+        self.adopt_context()
+
+    def adopt_context(self) -> None:
+        """Lets methods see the context variables that are set now, by the constructor."""
+        self.context = contextvars.copy_context()
+        self.reactor.drive(functools.partial(self.context.run, self._work), self.tasks)
+
+    def _work(self) -> bool:
+        """The reactor has just read the links. Gives True if it should read them again and come back."""
+        immediate, ready = self.queues.immediate, self.queues.ready
+        began = now = self.tracker.busy_since = perf_counter()
+        if not self.batches:
+            self._batch_due_at = now + TURN_SECONDS
+        # A batch waits until the calls that could join it have had their turn, but not for ever.
+        if self.batches and not immediate and (not ready or now > self._batch_due_at):
+            self.batches.popleft()()
+            now = perf_counter()
+            self._batch_due_at = now + TURN_SECONDS
+        else:
+            while queue := immediate or ready:
+                op, run = queue[0]
+                if now - began > (_QUICK_CHECK_SECONDS if op.is_quick else _CHECK_SECONDS):
+                    break
+                queue.popleft()
+                op.run(run)
+                now = perf_counter()
+        self.tracker.busy_since = 0.0
+        self.tracker.busy_seconds += now - began
+        return bool(immediate or ready or self.batches)
+
+    def check_links(self, before_quick_call: bool = False) -> None:
+        """A task calls this before it runs user code, because other tasks may have kept the loop from turning."""
+        if perf_counter() - self.reactor.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS):
+            self.reactor.check()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self.reactor.loop.create_task(Timed(coroutine, self.tracker), context=self.context.copy())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)

@@ -1,0 +1,263 @@
+"""Runs the calls that make a stream: generators, and methods that are called for each item of another stream."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from aiodag.compiler.plan import Call
+from aiodag.graph.functions import Kind
+from aiodag.graph.skipping import SKIP
+from aiodag.serialization.failures import unsendable
+from aiodag.serialization.values import detach
+from aiodag.transport.reactor import TURN_SECONDS
+from aiodag.transport.streams import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Skipped
+from aiodag.worker.engine.activity import Activity
+from aiodag.worker.engine.batcher import Batcher, Entry
+from aiodag.worker.engine.graphs import LoadedGraph
+from aiodag.worker.engine.ops import CoroutineOp, cancel_other
+from aiodag.worker.engine.runs import Run
+from aiodag.worker.engine.table import ACTIVE
+
+_EXHAUSTED = object()
+
+
+class StreamOp(CoroutineOp):
+    def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any], batcher: Batcher | None) -> None:
+        super().__init__(call, graph, method)
+        self.batcher = batcher
+        self.item_outputs = [(edge.number, edge.picker()) for edge in self.edges if edge.stream]
+        sources = (graph.program.source_names[graph.edges[edge].source] for edge in call.maps)
+        self.item_wait = f"an item of {' and '.join(sources)}"
+
+    async def call_method(self, run: Run, activity: Activity, values: dict[int, Any]) -> None:
+        activity.since = 0.0
+        await _StreamCall(self, run, activity, values).produce()
+
+    def on_error(self, run: Run, error: BaseException, follows_items: bool = False) -> str | None:
+        """An error on the way to the output stream follows the items before it, as it would in one process."""
+        follows_items = self.call.number in self.graph.program.feeders
+        failure = None if isinstance(error, BrokenOff) else super().on_error(run, error, follows_items)
+        for edge, _ in self.item_outputs if run.phase is ACTIVE else ():
+            self.graph.streams_of(run).writers[edge].end(BROKEN_OFF)
+        return failure
+
+    def capture(self, run: Run, item: Any, for_later: bool = False) -> list[Any]:
+        """Gives what to write on each edge: the parts that it carries, which are packed if they leave this actor."""
+        if self.is_checked:
+            self.check(item)
+        captured = []
+        for edge, pick in self.item_outputs:
+            parts = pick(item)
+            try:
+                if (sender := run.route.senders.get(edge)) is None:
+                    captured.append(parts)
+                else:
+                    captured.append(detach(sender.packer.pack(parts)) if for_later else sender.packer.pack(parts))
+            except Exception as error:
+                raise unsendable(f"an item of {self.call.name}", parts, error) from error
+        return captured
+
+
+class _StreamCall:
+    def __init__(self, op: StreamOp, run: Run, activity: Activity, values: dict[int, Any]) -> None:
+        streams = op.graph.streams_of(run)
+        self._op = op
+        self._run = run
+        self._activity = activity
+        self._values = values
+        self._readers = streams.readers[op.call.number] if op.call.maps else []
+        self._sources = [(reader, op.graph.edges[edge]) for reader, edge in zip(self._readers, op.call.maps)]  # noqa: B905
+        self._writers = [streams.writers[edge] for edge, _ in op.item_outputs]
+        self._is_unread = bool(self._writers) and all(writer.has_no_readers for writer in self._writers)
+        self._give_way_at = perf_counter() + TURN_SECONDS
+        self._had_room_at = 0.0
+
+    async def produce(self) -> None:
+        task, ending = asyncio.current_task(), FINISHED
+
+        def stop_if_unread() -> None:
+            if not self._is_unread and all(writer.has_no_readers for writer in self._writers):
+                self._is_unread = True
+                if self._run.phase is ACTIVE:
+                    cancel_other(task)
+
+        for writer in self._writers:
+            writer.on_readers_closed = stop_if_unread
+            writer.begin()
+        try:
+            if not self._sources and self._op.has_skip(self._values):
+                raise Skipped
+            await (self._map() if self._sources else self._generate())
+        except Skipped:
+            ending = SKIPPED
+        except asyncio.CancelledError:
+            if not self._is_unread:
+                raise
+        finally:
+            for writer in self._writers:
+                writer.on_readers_closed = None
+        for writer in self._writers if self._run.phase is ACTIVE else ():
+            writer.end(ending)
+
+    async def _map(self) -> None:
+        op, run, values, activity = self._op, self._run, self._values, self._activity
+        if op.call.batching and not any(reader.by_reference for reader in self._readers):
+            await self._map_ahead(op.call.batching.max_size)
+            return
+        yields, is_async = op.call.kind.yields, op.call.kind.is_async
+        # Each `await` costs as much as a quick method, so there is one only where there is something to wait for.
+        while self._take_item() or await self._read_item():
+            self._before_user_code()
+            if op.call.skipped_by and op.has_skip(values):
+                captured = op.capture(run, SKIP)
+            elif op.batcher:
+                captured = _result_of(await self._join_batch())
+            elif yields:
+                await self._generate()
+                if perf_counter() > self._give_way_at:  # It may have yielded nothing.
+                    await self._pause()
+                continue
+            else:
+                op.calls += 1
+                started = activity.since = perf_counter()
+                try:
+                    item = await op.invoke(values) if is_async else op.invoke(values)
+                finally:
+                    activity.since = 0.0
+                    op.record(run, started)
+                captured = op.capture(run, item)
+            if self._put(captured):
+                await self._pause()
+
+    def _take_item(self) -> bool:
+        """Gives False unless each stream's next item is there."""
+        for reader in self._readers:
+            if not reader.entries:
+                return False
+        since = self._had_room_at
+        for reader, edge in self._sources:
+            edge.store(reader.take(), self._values)
+            if reader.arrived_at > since:
+                since = reader.arrived_at
+        self._op.wait_seconds += perf_counter() - since
+        return True
+
+    async def _read_item(self) -> bool:
+        self._activity.idle = self._op.item_wait
+        # All are finished first, because the next item of one stream may be waiting for room on another.
+        for reader in self._readers:
+            reader.finish_item()
+        for reader in self._readers:
+            if not await reader.wait():
+                return False
+        return self._take_item()
+
+    def _join_batch(self) -> asyncio.Future[Any]:
+        op, run = self._op, self._run
+        assert op.batcher is not None
+        # The result is captured at once, because another batch may reuse its memory before the stream has room for it.
+        entry = Entry(op, run, op.reactor.loop.create_future(), lambda item: op.capture(run, item, for_later=True))
+        entry.arguments = op.invoke(self._values)
+        # The next item of a stream on this actor cannot come until this one has run, so it waits for no others.
+        entry.may_wait = not any(reader.by_reference for reader in self._readers)
+        op.batcher.add(entry)
+        assert entry.future is not None
+        return entry.future
+
+    async def _map_ahead(self, count: int) -> None:
+        """Up to `count` items wait for their results at once, so that they can share a batch."""
+        results: asyncio.Queue[Any] = asyncio.Queue()
+        room = asyncio.Semaphore(count)
+
+        async def read_ahead() -> None:
+            try:
+                while await room.acquire() and await self._read_item():
+                    results.put_nowait(SKIP if self._op.has_skip(self._values) else self._join_batch())
+                results.put_nowait(_EXHAUSTED)
+            except (Exception, Skipped) as error:
+                results.put_nowait(error)
+
+        reading = asyncio.create_task(read_ahead())
+        try:
+            while (result := await results.get()) is not _EXHAUSTED:
+                is_batched = asyncio.isfuture(result)
+                captured = _result_of(await result) if is_batched else self._op.capture(self._run, _result_of(result))
+                if self._put(captured):
+                    await self._pause()
+                room.release()
+                if self._is_unread:
+                    raise asyncio.CancelledError
+        finally:
+            reading.cancel()
+            while not results.empty():
+                if asyncio.isfuture(left := results.get_nowait()):
+                    left.cancel()
+
+    async def _generate(self) -> None:
+        op, run, activity = self._op, self._run, self._activity
+        op.calls += 1
+        is_async = op.call.kind is Kind.ASYNC_GENERATOR
+        activity.since = perf_counter()
+        items = op.invoke(self._values)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(setattr, activity, "since", 0.0)
+            if is_async:
+                stack.push_async_callback(items.aclose)
+            elif hasattr(items := iter(items), "close"):
+                stack.callback(items.close)
+            # A generator's clean-up is user code too, which `call_timeout` covers.
+            stack.callback(lambda: setattr(activity, "since", perf_counter()))
+            while True:
+                started = activity.since = perf_counter()
+                try:
+                    item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
+                finally:
+                    activity.since = 0.0
+                    op.record(run, started)
+                if item is _EXHAUSTED:
+                    return
+                if self._put(op.capture(run, item)):
+                    await self._pause()
+                self._before_user_code()
+
+    def _put(self, captured: list[Any]) -> bool:
+        """Gives True if a pause is due. Every reader has its copy by then, so other code may change the item."""
+        if self._run.phase is not ACTIVE:
+            raise asyncio.CancelledError  # The method swallowed its cancellation.
+        is_full, at = False, 0
+        for writer in self._writers:
+            is_full |= writer.put(captured[at])
+            at += 1  # noqa: SIM113 (`zip` and `enumerate` are slower)
+        if not self._op.reactor.has_flush_timer and len(self._op.scheduler.tasks) > 1:
+            self._op.reactor.set_flush_timer()  # Any other task may block the loop before its next turn.
+        return is_full or perf_counter() > self._give_way_at
+
+    async def _pause(self) -> None:
+        for writer in self._writers:
+            if writer.full:
+                self._activity.idle = "its stream to be read"
+                await writer.wait_for_room()
+                self._activity.idle = "its turn"
+                self._had_room_at = perf_counter()
+                self._give_way_at = self._had_room_at + TURN_SECONDS
+        if perf_counter() > self._give_way_at:
+            await asyncio.sleep(0)
+            self._give_way_at = perf_counter() + TURN_SECONDS
+
+    def _before_user_code(self) -> None:
+        op = self._op
+        op.scheduler.check_links(op.is_quick)
+        if self._run.phase is not ACTIVE or self._is_unread:
+            raise asyncio.CancelledError
+        if op.reactor.unflushed and not (op.is_quick and op.reactor.has_flush_timer):
+            op.flush_before_method()
+
+
+def _result_of(outcome: Any) -> Any:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome

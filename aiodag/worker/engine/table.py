@@ -1,0 +1,347 @@
+"""A worker's request table decides which call of one graph starts next, and when a request is forgotten.
+
+It does no I/O and runs no user code. The engine gives it events. It answers by queueing calls that can start, and by
+listing actions.
+
+Invariants:
+- The first frame about a request opens it, on whichever link that comes.
+- A request's calls start in the order in which they were bound. Only a call over a stream may be passed over.
+- No call starts once its request has been aborted.
+- A request that succeeds is forgotten once its calls and its incoming streams have ended. Every frame that could open
+  it has arrived by then.
+- Any other request is forgotten once CANCEL has come from the client and from every live neighbour on its route, and
+  its calls have ended. Links keep order, so nothing follows a CANCEL. Only then does RELEASED go out.
+- A large value is unacknowledged only while the call that reads it is ready and waits for the actor. Such waits lead
+  only to calls that are later in the bind order, so they cannot form a cycle.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import OrderedDict, deque
+from collections.abc import Callable, Container, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from aiodag.compiler.plan import CLIENT, INPUT, Call, Edge, OpKind, Program
+from aiodag.protocol import frames
+from aiodag.protocol.frames import Route
+
+WINDOW_BYTES = 32 << 20
+"""A call is held once so many bytes of its results wait for the receiver on its request's route."""
+
+_MOST_REMEMBERED = 4096
+
+
+class Phase(enum.Enum):
+    ACTIVE = enum.auto()
+    ABORTED = enum.auto()
+    """It has failed here, and no CANCEL has come yet."""
+    CANCELLING = enum.auto()
+    """It waits for the other CANCELs, and for its running calls to end."""
+    FORGOTTEN = enum.auto()
+
+
+class Turn(enum.Enum):
+    """The state of the call that is next in the bind order."""
+
+    WAITING = enum.auto()
+    """Some of its arguments have not arrived."""
+    READY = enum.auto()
+    HELD = enum.auto()
+    """It is ready, but a receiver of its result has no credit left."""
+
+
+class Action(enum.Enum):
+    SEND = enum.auto()
+    """Send a frame about the request. The details are the place, the kind, the edge and the amount."""
+    ABORT = enum.auto()
+    """Drop the request's values, and cancel its running calls."""
+    FREE = enum.auto()
+    """Drop the request's streams and states."""
+
+
+# Looking a member up on its class costs as much as a call.
+ACTIVE, ABORTED, CANCELLING, FORGOTTEN = Phase
+WAITING, READY, HELD = Turn
+
+Window = tuple[int, int, int]
+"""Credit is kept for each edge, receiver and epoch. An epoch's end may lose values, which are never acknowledged."""
+
+
+class RequestState(msgspec.Struct, eq=False):
+    """One request on one worker. Only the table writes these fields."""
+
+    id: int
+    route: Route
+    phase: Phase = ACTIVE
+    turn: Turn = WAITING
+    cursor: int = 0
+    """The index of the call whose turn it is."""
+    ready_at: float = 0.0
+    """When that call became ready."""
+    arrived: int = 0
+    """A bit is set for each source that has ended."""
+    unfinished: int = 0
+    """How many of its calls and incoming streams have not ended."""
+    running: int = 0
+    has_skips: bool = False
+    parked: tuple[Any, ...] = ()
+    """The steps over a stream whose turn has passed, and whose other arguments are still to come."""
+    unacknowledged: tuple[tuple[Edge, int], ...] = ()
+    unheard: frozenset[int] = frozenset()
+    """While it is cancelling, these peers could still send frames about it."""
+
+
+class Step:
+    """What the table knows of a call."""
+
+    def __init__(self, call: Call, program: Program) -> None:
+        self.call = call
+        self.index = [each.number for each in program.calls].index(call.number)
+        self.bit = 1 << call.number
+        self.needs = sum(1 << source for source in call.needs)
+        self.is_immediate = call.is_choice or call.op is OpKind.BATCH
+        """Starting it takes no time: it only chooses an argument, or joins the calls that wait for a batch."""
+        self.edges = [edge for edge in program.edges if edge.source == call.number]
+
+    def is_skipped(self, request: Any) -> bool:
+        """The table holds no values, so it has to ask. A skipped call goes ahead of those that wait."""
+        return False
+
+
+class Queues:
+    """The calls that can start, of all of a worker's graphs. Each is a step and a request."""
+
+    def __init__(self) -> None:
+        self.immediate: deque[tuple[Any, Any]] = deque()
+        self.ready: deque[tuple[Any, Any]] = deque()
+
+
+Request = TypeVar("Request", bound=RequestState)
+
+
+class RequestTable(Generic[Request]):
+    def __init__(
+        self, program: Program, steps: Sequence[Step], queues: Queues, live: Container[int], clock: Callable[[], float]
+    ) -> None:
+        """`live` holds the peers whose links are open."""
+        self.requests: dict[int, Request] = {}
+        self.actions: deque[tuple[Action, Request, tuple[int, ...]]] = deque()
+        self.forgotten: deque[int] = deque(maxlen=_MOST_REMEMBERED)
+        """The latest requests to have passed, so that a probe can tell them from those that have yet to come."""
+        self._program = program
+        self._steps = steps
+        self._queues = queues
+        self._live = live
+        self._clock = clock
+        streams = [edge for edge in program.edges if edge.stream]
+        self._endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
+        self._has_resources = bool(streams) or program.sequence_slot is not None
+        self._line: OrderedDict[int, Request] = OrderedDict()
+        """With `ordered`, these are the requests in admission order. Only the first may start calls."""
+        self._in_flight: dict[Window, list[int]] = {}
+        """The sizes of the large values that have been sent and not acknowledged."""
+        self._held: dict[Window, list[Request]] = {}
+        """The windows that are full, with the requests that wait for each."""
+
+    def open(self, request: Request) -> Request:
+        request.unfinished = self._endings
+        self.requests[request.id] = request
+        return request
+
+    def on_value(self, request: Request, edge: Edge, unacknowledged_bytes: int, has_skips: bool) -> None:
+        request.has_skips |= has_skips
+        if unacknowledged_bytes:
+            request.unacknowledged += ((edge, unacknowledged_bytes),)
+        if self._program.ordered and edge.source == INPUT and request.phase is ACTIVE:
+            self._line[request.id] = request
+            if len(self._line) > 1:
+                return
+        request.arrived |= 1 << edge.source
+        self._advance(request)
+
+    def on_stream(self, request: Request, has_ended: bool) -> None:
+        """An incoming stream has begun, or has ended without an error."""
+        request.unfinished -= has_ended
+        self._advance(request)
+
+    def start(self, request: Request, step: Step) -> bool:
+        """Gives whether the call may start now. If it may, `finish` must follow."""
+        if request.phase is not ACTIVE or (self._held and self.hold_if_congested(request, step)):
+            return False
+        request.running += 1
+        if step.index == request.cursor:
+            request.cursor += 1
+            request.turn = WAITING
+            if request.cursor < len(self._steps) or request.unacknowledged:
+                self._advance(request, True)
+        return True
+
+    def retain(self, request: Request) -> None:
+        """User code runs for the request beside its calls, as a batch of its items does. `finish` must follow."""
+        request.running += 1
+
+    def finish(self, request: Request, step: Step | None) -> None:
+        """User code has ended. A step is given only if that was its call, and its result has been passed on."""
+        request.running -= 1
+        if step is not None:
+            request.arrived |= step.bit
+            request.unfinished -= 1
+        self._advance(request, True)
+
+    def _advance(self, request: Request, first: bool = False) -> None:
+        """Does all that the request's state now allows. `first` puts its next call ahead of other requests."""
+        if request.parked:
+            self._unpark(request)
+        while request.turn is WAITING and request.cursor < len(self._steps) and request.phase is ACTIVE:
+            step = self._steps[request.cursor]
+            if request.arrived & step.needs == step.needs:
+                request.turn, request.ready_at = READY, self._clock()
+                if step.is_immediate or (request.has_skips and step.is_skipped(request)):
+                    self._queues.immediate.append((step, request))
+                elif first:
+                    self._queues.ready.appendleft((step, request))
+                else:
+                    self._queues.ready.append((step, request))
+            elif step.call.maps:
+                request.cursor += 1
+                request.parked += (step,)
+            else:
+                break
+        if request.unacknowledged:
+            is_waiting = request.phase is ACTIVE and request.turn is not WAITING
+            self.acknowledge(request, self._steps[request.cursor].needs if is_waiting else 0)
+        if request.running:
+            return
+        if (request.phase is ACTIVE and not request.unfinished) or (
+            request.phase is CANCELLING and not request.unheard
+        ):
+            was_cancelled, request.phase = request.phase is CANCELLING, FORGOTTEN
+            del self.requests[request.id]
+            self.forgotten.append(request.id)
+            if self._has_resources:
+                self.actions.append((Action.FREE, request, ()))
+            if was_cancelled or self._program.reports:
+                self._send(request, CLIENT, frames.RELEASED if was_cancelled else frames.DONE)
+            if self._line:
+                self._leave_line(request)
+
+    def _unpark(self, request: Request) -> None:
+        parked, request.parked = request.parked, ()
+        for step in parked:
+            if request.arrived & step.needs == step.needs:
+                self._queues.immediate.append((step, request))
+            else:
+                request.parked += (step,)
+
+    def _leave_line(self, request: Request) -> None:
+        self._line.pop(request.id, None)
+        if (following := next(iter(self._line.values()), None)) and not following.arrived & 1 << INPUT:
+            following.arrived |= 1 << INPUT
+            self._advance(following)
+
+    def _send(self, request: Request, place: int, kind: int, edge: int = 0, amount: int = 0) -> None:
+        self.actions.append((Action.SEND, request, (place, kind, edge, amount)))
+
+    def acknowledge(self, request: Request, except_sources: int = 0) -> None:
+        """Gives the senders of the request's large values their credit back."""
+        values, request.unacknowledged = request.unacknowledged, ()
+        for edge, size in values:
+            if except_sources >> edge.source & 1:
+                request.unacknowledged += ((edge, size),)
+            else:
+                self._send(request, edge.sender, frames.CREDIT, edge.number, size)
+
+    def on_sent(self, request: Request, edge: Edge, size: int) -> None:
+        """A large value has gone to another worker."""
+        if (peer := request.route.peers[edge.receiver]) in self._live:
+            self._in_flight.setdefault(window := (edge.number, peer, request.route.epoch), []).append(size)
+            if self._is_full(window):
+                self._held.setdefault(window, [])
+
+    def on_credit(self, window: Window, size: int) -> None:
+        if size in (sizes := self._in_flight.get(window, [])):
+            sizes.remove(size)
+            if not sizes:
+                del self._in_flight[window]
+            self._resume_held(window)
+
+    def _is_full(self, window: Window) -> bool:
+        # One value may always wait, so that making huge ones overlaps with reading them.
+        return len(sizes := self._in_flight.get(window, ())) > 1 and sum(sizes) > WINDOW_BYTES
+
+    def hold_if_congested(self, request: Request, step: Step) -> bool:
+        """Only the receivers on this request's route count, so a slow replica holds up no other."""
+        for edge in step.edges if step.index == request.cursor else ():
+            if (window := (edge.number, request.route.peers[edge.receiver], request.route.epoch)) in self._held:
+                request.turn = HELD
+                self._held[window].append(request)
+                return True
+        return False
+
+    def _resume_held(self, window: Window) -> None:
+        if not self._is_full(window):
+            for request in reversed(self._held.pop(window, [])):
+                if request.phase is ACTIVE:
+                    request.turn = READY
+                    self._queues.ready.appendleft((self._steps[request.cursor], request))
+
+    def drop_windows(self, is_obsolete: Callable[[Window], bool]) -> None:
+        for window in list(filter(is_obsolete, self._in_flight)):
+            del self._in_flight[window]
+            self._resume_held(window)
+
+    def abort(self, request: Request) -> None:
+        """The request has failed here. It is kept until it has been cancelled, because more frames may come."""
+        if request.phase is ACTIVE:
+            request.phase, request.parked = ABORTED, ()
+            self.actions.append((Action.ABORT, request, ()))
+            self.acknowledge(request)
+
+    def on_cancel(self, request: Request, peer: int) -> None:
+        self.abort(request)
+        if request.phase is ABORTED:
+            peers, neighbours = request.route.peers, self._program.neighbours
+            request.phase = CANCELLING
+            request.unheard = frozenset(peers[place] for place in (CLIENT, *neighbours) if peers[place] in self._live)
+            for place in neighbours:
+                self._send(request, place, frames.CANCEL)
+        request.unheard -= {peer}
+        self._advance(request)
+
+    def on_peer_lost(self, peer: int) -> None:
+        self.drop_windows(lambda window: window[1] == peer)
+        for request in [each for each in self.requests.values() if peer in each.unheard]:
+            self.on_cancel(request, peer)
+
+    def close(self) -> None:
+        """Cancels every request, without waiting to hear from anyone."""
+        self._line.clear()
+        for request in list(self.requests.values()):
+            self.abort(request)
+            request.phase, request.unheard = CANCELLING, frozenset()
+            self._advance(request)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.requests or self._line or self._in_flight or self._held)
+
+    def check_invariants(self) -> None:
+        held = {request for requests in self._held.values() for request in requests}
+        assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full windows hold calls"
+        assert all(peer in self._live for _, peer, _ in self._in_flight), "no credit is awaited from the dead"
+        assert self._line.keys() <= self.requests.keys(), "a forgotten request has left the line"
+        assert all(not each.cursor for each in list(self._line.values())[1:] if not each.parked), "only the first runs"
+        for request in self.requests.values():
+            assert request.phase is not FORGOTTEN and request.running >= 0 and request.unfinished >= 0
+            assert all(peer in self._live for peer in request.unheard), "no CANCEL is awaited from the dead"
+            assert request.phase is CANCELLING or not request.unheard
+            if request.phase is ACTIVE:
+                assert request.unfinished or request.running, "a request that has ended is forgotten"
+                assert (request.turn is HELD) == (request in held), "a held call waits for a full window"
+                assert request.turn is not WAITING or not request.unacknowledged, "only a ready call withholds credit"
+            else:
+                assert not request.unacknowledged, "an aborted request withholds no credit"
+                assert request.phase is ABORTED or request.unheard or request.running, "an idle request is released"
