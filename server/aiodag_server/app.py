@@ -16,19 +16,21 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag.client import wire
-from aiodag_server import console, docs
-from aiodag_server.access import ErrorReply, route_path
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
-from aiodag_server.protocols import inference, openai
-from aiodag_server.replies import answer, problem_reply, reply_to
+from aiodag_server.console import middleware as console_middleware
+from aiodag_server.http import docs
+from aiodag_server.http.access import ErrorReply, route_path
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import answer, problem_reply, reply_to
+from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.streaming import close_stream
+from aiodag_server.protocols.inference import routes as inference
+from aiodag_server.protocols.openai import routes as openai
 from aiodag_server.routes import make_router
-from aiodag_server.service import ServedGraph, Service
 from aiodag_server.settings import Settings
-from aiodag_server.streaming import close_stream
-from aiodag_server.traffic import Traffic
 
-_traffic_of: weakref.WeakKeyDictionary[Any, Traffic] = weakref.WeakKeyDictionary()
+_tracker_of: weakref.WeakKeyDictionary[Any, InflightTracker] = weakref.WeakKeyDictionary()
 """For `respond`, by app, so that all of an app's replies share one budget."""
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
@@ -54,7 +56,7 @@ class App(FastAPI):
         if service.settings.api_key is not None:
             # Added first, it is the innermost, so a CORS middleware of the user's can answer preflights.
             self.add_middleware(service.guard.middleware, _error_reply_for)
-        self.add_middleware(console.middleware, self._has_route)
+        self.add_middleware(console_middleware, self._has_route)
         self._own_middleware = list(self.user_middleware)
 
     def _has_route(self, scope: Scope) -> bool:
@@ -133,10 +135,10 @@ def router(graphs: Any, **settings: Any) -> APIRouter:
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
-    if (app := request.scope.get("app", respond)) not in _traffic_of:
-        _traffic_of[app] = Traffic(Settings())
-    exchange = Exchange(request.scope, request.receive, _traffic_of[app])
-    reply = await answer(exchange, lambda _: reply_to(exchange, outcome), problem_reply)
+    if (app := request.scope.get("app", respond)) not in _tracker_of:
+        _tracker_of[app] = InflightTracker(Settings())
+    context = RequestContext(request.scope, request.receive, _tracker_of[app])
+    reply = await answer(context, lambda _: reply_to(context, outcome), problem_reply)
     if reply.status_code != 200:
         if isinstance(outcome, asyncio.Future):
             outcome.cancel()

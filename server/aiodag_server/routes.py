@@ -7,13 +7,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server import examples, formats, metrics, problems
-from aiodag_server.arguments import json_or_text
-from aiodag_server.problems import Problem
-from aiodag_server.protocols.inference import Inference
-from aiodag_server.protocols.openai import OpenAI
-from aiodag_server.replies import json_reply, problem_reply
-from aiodag_server.service import ServedGraph, Service
+from aiodag_server.http import problems, prometheus
+from aiodag_server.http.arguments import json_or_text
+from aiodag_server.http.payloads import examples, formats
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import json_reply, problem_reply
+from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.protocols.inference.routes import Inference
+from aiodag_server.protocols.openai.routes import OpenAI
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _PROBLEM: dict[str, Any] = {
@@ -50,7 +51,7 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs/{name}/timeline", summary="Record a timeline for Perfetto", responses={"default": _PROBLEM})
     async def record_timeline(name: str, request: Request, seconds: str = "2") -> Response:
-        # It is not traffic, so it has no deadline, and a drain does not wait for it.
+        # A recording is not tracked as a request, so it has no deadline, and a drain does not wait for it.
         try:
             if type(number := json_or_text(seconds)) not in (int, float):
                 raise Problem(422, f"seconds: it must be a number, not {seconds[:40]!r}")
@@ -66,7 +67,7 @@ def make_router(service: Service) -> APIRouter:
     ):
         add_probe(path, probe, name=path[1:], summary=summary, responses={"default": _PROBLEM})
     add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
-    metrics.add_route(router, service)
+    prometheus.add_route(router, service)
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
     for route in [each for each in router.routes if isinstance(each, APIRoute) and "GET" in (each.methods or ())]:

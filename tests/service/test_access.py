@@ -13,8 +13,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 import aiodag_server
 from aiodag.client import Client
-from aiodag_server.cli.listening import exposure_warning, tls_context
-from aiodag_server.cli.targets import UsageError
+from aiodag_server.errors import UsageError
+from aiodag_server.http.server.listening import exposure_warning, tls_context
 from aiodag_server.settings import Settings
 from tests.service.graphs import shout
 from tests.service.serving import WAYS, app_of, run_command, serve_command, serving, status

@@ -15,9 +15,11 @@ import psutil
 import pytest
 
 import aiodag
-from aiodag_server import create_app, formats, streaming
+from aiodag_server import create_app
 from aiodag_server.cli import serve
-from aiodag_server.cli.listening import reserve_port
+from aiodag_server.http import streaming
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.server.listening import reserve_port
 from tests.service.graphs import graph, served
 from tests.service.serving import connection, post_head, read_reply, serve_command, serving, session_with, status
 from tests.service.serving import status_becomes as becomes

@@ -17,7 +17,7 @@ from PIL import Image
 from pydantic import Field
 
 import aiodag
-from aiodag_server import examples, schemas
+from aiodag_server.http.payloads import examples, schemas
 from tests.service.serving import serve_command, session_with
 from tests.support import ROOT
 

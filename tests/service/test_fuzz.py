@@ -24,9 +24,9 @@ from hypothesis.extra import numpy as arrays
 import aiodag
 import aiodag_server
 from aiodag.client import wire
-from aiodag_server import formats
-from aiodag_server.decoding import Decoder
-from aiodag_server.problems import Problem
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.payloads.decoding import Decoder
+from aiodag_server.http.problems import Problem
 from tests.service.graphs import Document, shout
 from tests.service.serving import serving, status
 from tests.support import PATIENCE

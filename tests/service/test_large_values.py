@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 
 import aiodag
 from aiodag.client import wire
-from aiodag_server import create_app, encoding, formats, large_json, large_msgpack, offloading, schemas
-from aiodag_server.decoding import Decoder
-from aiodag_server.problems import Problem
+from aiodag_server import create_app
+from aiodag_server.http import offloading
+from aiodag_server.http.payloads import encoding, formats, large_json, large_msgpack, schemas
+from aiodag_server.http.payloads.decoding import Decoder
+from aiodag_server.http.problems import Problem
 from tests.service.graphs import graph
 from tests.service.serving import serving
 from tests.support import until

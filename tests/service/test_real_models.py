@@ -16,8 +16,8 @@ import aiodag
 from aiodag.client import Client
 from aiodag_server import cli
 from aiodag_server.app import App
+from aiodag_server.http.service import Service
 from aiodag_server.models.catalog import load_models
-from aiodag_server.service import Service
 from aiodag_server.settings import Settings
 from tests.service.serving import serve_command, serving
 from tests.service.tiny import one_thread  # noqa: F401

@@ -18,8 +18,9 @@ from yarl import URL
 
 import aiodag
 from aiodag.client import Client, wire
-from aiodag_server import create_app, formats
-from aiodag_server.problems import Problem
+from aiodag_server import create_app
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.problems import Problem
 from tests.kit import Kit
 from tests.service.graphs import graph
 from tests.service.serving import serving, status, status_becomes

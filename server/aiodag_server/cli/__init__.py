@@ -10,7 +10,8 @@ import typer
 
 import aiodag
 from aiodag_server.cli.output import say
-from aiodag_server.cli.targets import UsageError, load_target
+from aiodag_server.cli.targets import load_target
+from aiodag_server.errors import UsageError
 from aiodag_server.settings import Settings
 
 app = typer.Typer(
@@ -143,8 +144,9 @@ def serve(
     ] = "warning",
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
-    from aiodag_server.cli import listening, serving
-    from aiodag_server.service import Service
+    from aiodag_server.cli.serving import run_service
+    from aiodag_server.http.server import listening
+    from aiodag_server.http.service import Service
 
     os.environ.update(AIODAG_LOG_FORMAT=log_format, AIODAG_LOG_LEVEL=log_level)  # Launchers read them there.
     with _errors_as_messages(ValueError):
@@ -171,7 +173,7 @@ def serve(
         tls = listening.tls_context(tls_cert, tls_key)
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
         graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens, launcher)
-        serving.run(Service(graphs, settings, aliases), listener, tls, keep_alive_timeout)
+        run_service(Service(graphs, settings, aliases), listener, tls, keep_alive_timeout)
 
 
 @app.command()
@@ -197,7 +199,7 @@ def call(
     api_key: Annotated[str | None, _flag("api-key", "The server's API key.")] = None,
 ) -> None:
     """Call a served graph, and print its result or its items as they come."""
-    from aiodag_server.cli import calling
+    from aiodag_server.cli.calling import run_call
 
     with _errors_as_messages(ConnectionError, PermissionError, TimeoutError):
-        calling.run(url, name, inputs or [], api_key)
+        run_call(url, name, inputs or [], api_key)

@@ -9,12 +9,12 @@ import aiohttp
 import msgspec
 
 from aiodag.client import Client
-from aiodag_server.arguments import json_or_text
-from aiodag_server.cli.targets import UsageError
-from aiodag_server.formats import encode_json
+from aiodag_server.errors import UsageError
+from aiodag_server.http.arguments import json_or_text
+from aiodag_server.http.payloads.formats import encode_json
 
 
-def run(url: str, name: str, words: list[str], api_key: str | None) -> None:
+def run_call(url: str, name: str, words: list[str], api_key: str | None) -> None:
     if "/graphs/" in name:
         url, _, name = name.rpartition("/graphs/")
     asyncio.run(_call(url.rstrip("/") if "://" in url else f"http://{url}", name, words, api_key))

@@ -15,13 +15,13 @@ import time
 
 import uvloop
 
-from aiodag_server import examples
 from aiodag_server.app import App
-from aiodag_server.cli.connections import Server
-from aiodag_server.cli.listening import exposure_warning
 from aiodag_server.cli.output import say, set_up_logging
-from aiodag_server.service import ServedGraph, Service
-from aiodag_server.streaming import StreamAborted
+from aiodag_server.http.payloads import examples
+from aiodag_server.http.server.connections import Server
+from aiodag_server.http.server.listening import exposure_warning
+from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.streaming import StreamAborted
 
 _PROGRESS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
@@ -29,7 +29,7 @@ _ABORT_SECONDS = 1.0
 """How long a second signal leaves for an orderly stop. Actors do not outlive this process."""
 
 
-def run(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:
+def run_service(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:
     set_up_logging(ignored=StreamAborted)  # Its cause has been logged already.
     uvloop.run(_serve(service, listener, tls, keep_alive))
 
@@ -102,5 +102,5 @@ def _curl(served: ServedGraph, url: str) -> str:
     example = examples.request(served.arguments.body_schema(), served.arguments.query_schemas())
     body, query = (json.dumps(example["body"]), examples.query_string(example)) if example else ("@body.json", "")
     target = shlex.quote(f"{url}/graphs/{served.name}{query}")
-    key = "" if served.traffic.settings.api_key is None else ' -H "Authorization: Bearer $AIODAG_API_KEY"'
+    key = "" if served.tracker.settings.api_key is None else ' -H "Authorization: Bearer $AIODAG_API_KEY"'
     return f"curl {'-N ' if served.dag.plan.streams else ''}{target}{key} -d {shlex.quote(body)}"

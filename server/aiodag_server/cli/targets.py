@@ -7,9 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-
-class UsageError(Exception):
-    """The command line is at fault, so the message is all that the user needs."""
+from aiodag_server.errors import UsageError
 
 
 def load_target(target: str) -> dict[str, Any]:

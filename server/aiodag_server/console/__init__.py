@@ -8,7 +8,7 @@ from pathlib import PurePath
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aiodag_server.access import route_path
+from aiodag_server.http.access import route_path
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (

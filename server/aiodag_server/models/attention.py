@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-NAME = "aiodag_packed"
+ATTENTION_NAME = "aiodag_packed"
 
 
 @dataclass(frozen=True)
@@ -61,4 +61,4 @@ def _visible(position: int, start: int, end: int, window: int | None, device: to
     return (distance >= 0) & (distance < (window or end))
 
 
-AttentionInterface.register(NAME, packed_attention)
+AttentionInterface.register(ATTENTION_NAME, packed_attention)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiodag_server.models import checkpoints
+from aiodag_server.models.checkpoints import Kind, fetch, kind_of, weight_files
 from aiodag_server.models.encoding import embedding_flow, reranking_flow
 from aiodag_server.models.generation import LanguageModel
 from aiodag_server.models.hardware import Allotment, Resources, find_resources
@@ -14,7 +14,7 @@ def load_models(
     models: Sequence[str], stages: int, dtype: str, kv_cache_tokens: int | None, launcher: str = "auto"
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The flows, numbered on repeats of a kind, and the name of the flow that each model's own name stands for."""
-    kinds = {model: checkpoints.kind_of(model) for model in models}
+    kinds = {model: kind_of(model) for model in models}
     actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
     allotments = _allot(kinds, actors, find_resources(launcher))
     graphs: dict[str, Any] = {}
@@ -36,15 +36,13 @@ def load_models(
     return graphs, aliases
 
 
-def _allot(
-    kinds: Mapping[str, checkpoints.Kind], actors: Mapping[str, int], resources: Resources
-) -> dict[str, Allotment]:
+def _allot(kinds: Mapping[str, Kind], actors: Mapping[str, int], resources: Resources) -> dict[str, Allotment]:
     """`actors` counts each model's."""
     if not resources.gpus:  # Sizes matter only on GPUs, and reading them asks the Hub once more.
         return {model: Allotment(resources, [Share(0, 0)] * count) for model, count in actors.items()}
     demands = []
     for model, kind in kinds.items():
-        size = sum(path.stat().st_size for path in checkpoints.weight_files(checkpoints.fetch(model, kind)))
+        size = sum(path.stat().st_size for path in weight_files(fetch(model, kind)))
         demands += [Demand(max(1, size) / actors[model], kind == "language")] * actors[model]
     spread = shares_in_any_order if resources.is_on_ray else shares_in_order
     shares = iter(spread(demands, resources.gpus))

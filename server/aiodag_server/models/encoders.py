@@ -9,7 +9,7 @@ from tokenizers import normalizers
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import aiodag
-from aiodag_server.models import checkpoints
+from aiodag_server.models.checkpoints import BUILDING
 from aiodag_server.models.hardware import Hardware, avoid_cudnn_attention
 from aiodag_server.models.prompts import load_tokenizer
 from aiodag_server.models.recipes import Reading, Recipe
@@ -67,7 +67,7 @@ class _Encoder:
             tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
                 [normalizers.Lowercase(), *filter(None, [own])]
             )
-        with checkpoints.BUILDING:
+        with BUILDING:
             model, report = auto_class.from_pretrained(folder, dtype=hardware.dtype, output_loading_info=True)
         # They would be random. Only an embedding model's pooler has this prefix, and it is not used.
         if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:

@@ -11,9 +11,10 @@ from pydantic import Field
 from transformers import AutoConfig
 
 import aiodag
-from aiodag_server.models import checkpoints, recipes
+from aiodag_server.models.checkpoints import fetch
 from aiodag_server.models.encoders import BATCH_TEXTS, Embedder, Reranker
 from aiodag_server.models.hardware import Allotment, choose_hardware
+from aiodag_server.models.recipes import embedding_recipe, reranking_recipe
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Cats purr.", "Paris is in France."]])]
 Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
@@ -26,8 +27,8 @@ def embedding_flow(
     model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
 ) -> Any:
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
-    folder = checkpoints.fetch(model, "embedding")
-    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allotment, recipes.embedding_recipe(model, folder))
+    folder = fetch(model, "embedding")
+    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allotment, embedding_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_text = embedder.embed.bind(inp)
 
@@ -43,8 +44,8 @@ def reranking_flow(
     model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
 ) -> Any:
     """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
-    folder = checkpoints.fetch(model, "reranking")
-    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allotment, *recipes.reranking_recipe(model, folder))
+    folder = fetch(model, "reranking")
+    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allotment, *reranking_recipe(model, folder))
     with aiodag.InputNode() as inp:
         one_pair = reranker.score.bind(inp[0], inp[1])
 

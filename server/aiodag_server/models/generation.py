@@ -12,13 +12,13 @@ from pydantic import ConfigDict, Field, ValidationError, validate_call
 from transformers import AutoConfig
 
 import aiodag
-from aiodag_server.models import checkpoints
-from aiodag_server.models.budget import Budget
+from aiodag_server.models.block_allocator import BlockAllocator
+from aiodag_server.models.checkpoints import fetch
 from aiodag_server.models.hardware import Allotment, choose_hardware
 from aiodag_server.models.prompts import Prompts
 from aiodag_server.models.rules import end_tokens, read_rules
 from aiodag_server.models.sampling import Sampling
-from aiodag_server.models.stage import BATCH_TOKENS, Memory, Stage, Step
+from aiodag_server.models.stage import BATCH_TOKENS, KVCache, Stage, Step
 from aiodag_server.models.text import TextStream
 
 StopText = Annotated[str, Field(max_length=1000)]
@@ -52,11 +52,11 @@ class LanguageModel:
         actors_in_all: int | None = None,
         _allotment: Allotment | None = None,
     ) -> None:
-        folder = checkpoints.fetch(model, "language")
+        folder = fetch(model, "language")
         config = AutoConfig.from_pretrained(folder)
         self._ends = set(end_tokens(read_rules(folder)))
         self._prompts = Prompts(folder, _context(model, config), config.vocab_size)
-        self.budget = Budget()
+        self.budget = BlockAllocator()
         self.budget.total = kv_cache_tokens
         cuts = itertools.pairwise(_cuts(config, stages))
         each_stage = choose_hardware(config, dtype, actors_in_all or stages, stages, _allotment)
@@ -69,7 +69,7 @@ class LanguageModel:
         with aiodag.InputNode() as inp:
             hidden = inp.tokens
             for stage in self._stages:
-                hidden = stage.forward.bind(hidden, inp.step, aiodag.State(Memory))
+                hidden = stage.forward.bind(hidden, inp.step, aiodag.State(KVCache))
         self.generate = aiodag.flow(_checking(self._generate_function()), step=hidden)
         self.chat = aiodag.flow(_checking(self._chat_function()), step=hidden)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import aiodag
-from aiodag_server.models import cgroups
+from aiodag_server.models.cgroups import cpu_quota, memory_limit
 from aiodag_server.models.cluster import ray_cluster
 from aiodag_server.models.spreading import Share
 
@@ -88,7 +88,7 @@ def _share(cores: int, parts: int, actors: int) -> int:
 def usable_cores() -> int:
     """A quota is rounded down, because one thread that is throttled holds up all the others."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, cgroups.cpu_quota())))
+    return max(1, int(min(cores, cpu_quota())))
 
 
 def _threads_asked_for() -> int | None:
@@ -102,4 +102,4 @@ def _threads_asked_for() -> int | None:
 
 def host_memory() -> int:
     """In bytes: the machine's, or its container's if that is less."""
-    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit()))
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()))

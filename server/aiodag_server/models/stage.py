@@ -10,7 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import aiodag
-from aiodag_server.models import attention, checkpoints
+from aiodag_server.models.attention import ATTENTION_NAME, Span
+from aiodag_server.models.checkpoints import BUILDING
 from aiodag_server.models.hardware import Hardware, avoid_cudnn_attention, host_memory
 from aiodag_server.models.linear import pack_linear_layers
 from aiodag_server.models.rotary import Rotary
@@ -39,15 +40,15 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Memory:
-    """What a stage keeps of one sequence."""
+class KVCache:
+    """The keys and values that a stage keeps for one sequence. The last stage also keeps its sampler here."""
 
-    cache: Any = None
+    tensor: Any = None
     length: int = 0
     sampler: Sampler | None = None
 
 
-def _share_of_a_batch(inputs: Any, step: Step, memory: Memory) -> float:
+def _share_of_a_batch(inputs: Any, step: Step, cache: KVCache) -> float:
     return max(step.count / BATCH_TOKENS, 1 / (step.peers or 1))
 
 
@@ -62,9 +63,9 @@ class Stage:
         config.num_hidden_layers = len(layers)
         if getattr(config, "layer_types", None):
             config.layer_types = config.layer_types[layers.start : layers.stop]
-        with checkpoints.BUILDING, torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=hardware.dtype).eval()
-        model.config._attn_implementation = attention.NAME
+        model.config._attn_implementation = ATTENTION_NAME
         body = model.model
         if not is_first:
             body.embed_tokens = None
@@ -95,14 +96,14 @@ class Stage:
 
     @aiodag.batch(max_size=BATCH_TOKENS, max_cost=1, cost=_share_of_a_batch)
     @torch.inference_mode()
-    def forward(self, inputs: list[Any], steps: list[Step], memories: list[Memory]) -> list[Any]:
+    def forward(self, inputs: list[Any], steps: list[Step], caches: list[KVCache]) -> list[Any]:
         """From new tokens, or the stage before's hidden states, to this stage's or to the next token."""
         body, device = self._body, self._hardware.device
         # A lone sequence is in one stage at a time, which can then have the others' cores too.
         threads = self._hardware.threads if steps[0].peers else self._hardware.threads_alone
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        spans = [self._extend(memory, step) for memory, step in zip(memories, steps, strict=True)]
+        spans = [self._extend(cache, step) for cache, step in zip(caches, steps, strict=True)]
         if body.embed_tokens is None:
             hidden = torch.cat(inputs).to(device)[None]
         else:
@@ -112,30 +113,30 @@ class Stage:
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotations, spans=spans)
         outputs = list(hidden[0].split([step.count for step in steps]))
-        return outputs if self._head is None else self._sample(outputs, steps, memories)
+        return outputs if self._head is None else self._sample(outputs, steps, caches)
 
-    def _extend(self, memory: Memory, step: Step) -> attention.Span:
-        if memory.cache is None:
+    def _extend(self, cache: KVCache, step: Step) -> Span:
+        if cache.tensor is None:
             *outer, width = self._cache_shape
-            memory.cache = torch.empty(
+            cache.tensor = torch.empty(
                 *outer, step.capacity, width, dtype=self._hardware.dtype, device=self._hardware.device
             )
-        memory.length += step.count
-        return attention.Span(memory.cache, memory.length - step.count, step.count)
+        cache.length += step.count
+        return Span(cache.tensor, cache.length - step.count, step.count)
 
-    def _sample(self, outputs: list[torch.Tensor], steps: list[Step], memories: list[Memory]) -> list[Any]:
+    def _sample(self, outputs: list[torch.Tensor], steps: list[Step], caches: list[KVCache]) -> list[Any]:
         tokens: list[Any] = [None] * len(steps)
         if sampled := [index for index, step in enumerate(steps) if step.samples]:
             logits = self._head(self._body.norm(torch.stack([outputs[index][-1] for index in sampled]))).float()
             for index, row in zip(sampled, logits, strict=True):
-                step, memory = steps[index], memories[index]
+                step, cache = steps[index], caches[index]
                 if step.sampling is not None:
-                    memory.sampler = Sampler(
+                    cache.sampler = Sampler(
                         step.sampling, self._rules, step.prompt, step.capacity, self._hardware.device
                     )
-                assert memory.sampler is not None
+                assert cache.sampler is not None
                 try:
-                    tokens[index] = memory.sampler.pick(row)
+                    tokens[index] = cache.sampler.pick(row)
                 except RuntimeError as error:  # Its logits overflowed, which need not fail the others.
                     tokens[index] = error
         return tokens

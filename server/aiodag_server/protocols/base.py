@@ -8,27 +8,29 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Request, Response
 
-from aiodag_server import encoding, formats
-from aiodag_server.access import ErrorReply
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
-from aiodag_server.replies import answer
-from aiodag_server.traffic import Traffic
+from aiodag_server.http.access import ErrorReply
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.payloads import encoding, formats
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import answer
 
 Body = TypeVar("Body")
-Handler = Callable[[Exchange], Awaitable[Response]]
+Handler = Callable[[RequestContext], Awaitable[Response]]
 
 _ELEMENTS_AT_ONCE = 1 << 14
 """So many take Python a few milliseconds."""
 
 
-def endpoint(handle: Handler, traffic: Traffic, error_reply: ErrorReply) -> Callable[[Request], Awaitable[Response]]:
-    """Gives `handle` the request as an exchange with its deadline, and answers its errors."""
+def endpoint(
+    handle: Handler, tracker: InflightTracker, error_reply: ErrorReply
+) -> Callable[[Request], Awaitable[Response]]:
+    """Gives `handle` the request as an context with its deadline, and answers its errors."""
 
     async def run(request: Request) -> Response:
         # A dependency, such as a signature check, may have read the body already.
-        exchange = Exchange(request.scope, request.receive, traffic, getattr(request, "_body", None))
-        return await answer(exchange, handle, error_reply)
+        context = RequestContext(request.scope, request.receive, tracker, getattr(request, "_body", None))
+        return await answer(context, handle, error_reply)
 
     return run
 
@@ -48,8 +50,8 @@ def converted(value: Any, kind: type[Body]) -> Body:
         raise Problem(400, f"{path.rstrip('`') or 'body'}: {message}"[:1000]) from None
 
 
-async def json_object(exchange: Exchange, body: bytes) -> dict[str, Any]:
-    value = await exchange.compute(exchange.traffic.decoder.decode, body, formats.JSON)
+async def json_object(context: RequestContext, body: bytes) -> dict[str, Any]:
+    value = await context.compute(context.tracker.decoder.decode, body, formats.JSON)
     if not isinstance(value, dict):
         raise Problem(400, f"the body must be a JSON object, not {type(value).__name__}")
     if len(value) > _ELEMENTS_AT_ONCE:
@@ -87,19 +89,19 @@ async def in_slices(elements: Any, weight: int = 1) -> AsyncIterator[Any]:
         yield elements[start : start + size]
 
 
-class Gathered:
+class BufferedItems:
     """Counts the items of streams that are kept for one reply, because a stream may have no end."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._size = exchange.held_bytes
+    def __init__(self, context: RequestContext) -> None:
+        self._context = context
+        self._size = context.held_bytes
 
     def add(self, item: Any) -> None:
         self._size += encoding.size_of(item)
-        traffic = self._exchange.traffic
+        tracker = self._context.tracker
         try:
-            traffic.hold(self._exchange, self._size)
+            tracker.hold(self._context, self._size)
         except Problem:
-            limit = traffic.settings.max_queued_bytes
+            limit = tracker.settings.max_queued_bytes
             detail = f"the items that wait for a stream's end have reached the limit of {limit} bytes: ask for a stream"
             raise Problem(429, detail, started=True) from None

@@ -13,9 +13,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy
 
-from aiodag_server import formats
-from aiodag_server.decoding import Decoder, check_shape
-from aiodag_server.problems import Problem
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.payloads.decoding import Decoder, check_shape
+from aiodag_server.http.problems import Problem
 from aiodag_server.protocols.base import in_slices
 from aiodag_server.protocols.inference.tensors import DTYPES, LENGTH, Tensor, element_schema, filled, flattened
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from aiodag.client import wire
-from aiodag_server import formats
+from aiodag_server.http.payloads import formats
 from aiodag_server.protocols.base import in_slices
 from aiodag_server.protocols.inference.tensors import DTYPES, Tensor, filled, flattened
 

@@ -11,12 +11,15 @@ import msgspec
 from fastapi import APIRouter, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server import formats
-from aiodag_server.access import PROBES
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
+from aiodag_server.http.access import PROBES
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.payloads.results import Items
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import Reply, encoded, json_reply, result_reply, stream_reply
+from aiodag_server.http.service import ServedGraph, Service
 from aiodag_server.protocols.base import (
-    Gathered,
+    BufferedItems,
     Handler,
     as_dict,
     converted,
@@ -30,9 +33,6 @@ from aiodag_server.protocols.base import (
 from aiodag_server.protocols.inference import tensors
 from aiodag_server.protocols.inference.inputs import Input, read_input, to_argument
 from aiodag_server.protocols.inference.outputs import from_result
-from aiodag_server.replies import Reply, encoded, json_reply, result_reply, stream_reply
-from aiodag_server.results import Items
-from aiodag_server.service import ServedGraph, Service
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _VERSION = "1"
@@ -87,75 +87,75 @@ class Inference:
             routes += [("POST", f"{model}/generate_stream", self._generate_stream)]
         guarded = self._service.guard.route_class(error_reply)
         for method, path, handle in routes:
-            run = endpoint(handle, self._service.traffic, error_reply)
+            run = endpoint(handle, self._service.tracker, error_reply)
             kind = APIRoute if path in PROBES else guarded
             router.add_api_route(path, run, methods=[method], include_in_schema=False, route_class_override=kind)
 
-    def _find(self, exchange: Exchange) -> ServedGraph:
-        asked = exchange.scope["path_params"]
+    def _find(self, context: RequestContext) -> ServedGraph:
+        asked = context.scope["path_params"]
         served = self._service.find(asked["name"])
         if asked.get("version", _VERSION) != _VERSION:
             raise Problem(404, f"{served.name} has only version {_VERSION}")
         return served
 
-    async def _server(self, exchange: Exchange) -> Response:
+    async def _server(self, context: RequestContext) -> Response:
         extensions = ["binary_tensor_data", "generate"]
         return json_reply({"name": "aiodag", "version": version("aiodag-serve"), "extensions": extensions})
 
-    async def _live(self, exchange: Exchange) -> Response:
+    async def _live(self, context: RequestContext) -> Response:
         self._service.check_alive()
         return json_reply({"live": True})
 
-    async def _ready(self, exchange: Exchange) -> Response:
+    async def _ready(self, context: RequestContext) -> Response:
         self._service.check_ready()
         return json_reply({"ready": True})
 
-    async def _model_ready(self, exchange: Exchange) -> Response:
-        self._service.traffic.check_open()
-        if not (served := self._find(exchange)).dag.stats().ready:
+    async def _model_ready(self, context: RequestContext) -> Response:
+        self._service.tracker.check_open()
+        if not (served := self._find(context)).dag.stats().ready:
             raise Problem(503, f"not ready: {served.name}")
         return json_reply({"name": served.name, "ready": True})
 
-    async def _metadata(self, exchange: Exchange) -> Response:
-        served = self._find(exchange)
+    async def _metadata(self, context: RequestContext) -> Response:
+        served = self._find(context)
         inputs = [tensors.describe(name, served.arguments.schemas[each.name]) for name, each in _inputs(served).items()]
         outputs = list(self._outputs[served.name].values())
         return json_reply(
             {"name": served.name, "versions": [_VERSION], "platform": "aiodag", "inputs": inputs, "outputs": outputs}
         )
 
-    async def _infer(self, exchange: Exchange) -> Response:
-        served = self._find(exchange)
-        served.admit(exchange)
-        request, outcome = await _start_inference(served, exchange, *await _split(exchange, await exchange.read_body()))
-        with exchange:
+    async def _infer(self, context: RequestContext) -> Response:
+        served = self._find(context)
+        served.admit(context)
+        request, outcome = await _start_inference(served, context, *await _split(context, await context.read_body()))
+        with context:
             result = await outcome
         declared = self._outputs[served.name]
         if served.dag.plan.streams:
             result = {name: [] for name in declared} if declared and not result else await _stacked(result)
-        return await _reply(exchange, _head(served, request.id), request, _named(result), declared)
+        return await _reply(context, _head(served, request.id), request, _named(result), declared)
 
-    async def _generate(self, exchange: Exchange) -> Response:
-        served, head, args, kwargs = await self._text_request(exchange)
-        outcome = _start(served, exchange, args, kwargs)
+    async def _generate(self, context: RequestContext) -> Response:
+        served, head, args, kwargs = await self._text_request(context)
+        outcome = _start(served, context, args, kwargs)
         del args, kwargs  # The request has its own copy.
-        with exchange:
+        with context:
             result = await outcome
         fields = await _joined(result) if served.dag.plan.streams else _text_fields(result)
-        return await result_reply(exchange, fields | head)
+        return await result_reply(context, fields | head)
 
-    async def _generate_stream(self, exchange: Exchange) -> Response:
-        served, head, args, kwargs = await self._text_request(exchange)
-        events = _events(served.stream(exchange, args, kwargs), head)
+    async def _generate_stream(self, context: RequestContext) -> Response:
+        served, head, args, kwargs = await self._text_request(context)
+        events = _events(served.stream(context, args, kwargs), head)
         del args, kwargs
-        return await stream_reply(exchange, events, _EVENTS)
+        return await stream_reply(context, events, _EVENTS)
 
-    async def _text_request(self, exchange: Exchange) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
-        served = self._find(exchange)
-        served.admit(exchange)
-        body = await json_object(exchange, await exchange.read_body())
+    async def _text_request(self, context: RequestContext) -> tuple[ServedGraph, dict[str, Any], Any, Any]:
+        served = self._find(context)
+        served.admit(context)
+        body = await json_object(context, await context.read_body())
         request, inputs = converted(without_nulls(body), _TextRequest), _inputs(served)
-        _set_deadline(exchange, request.parameters)
+        _set_deadline(context, request.parameters)
         fields, parameters = without_nulls(body), without_nulls(request.parameters)
         for name in fields.keys() & parameters.keys() & inputs.keys():
             if fields[name] != parameters[name]:
@@ -172,38 +172,38 @@ class Inference:
             if "prompt" in inputs and values.get("prompt") is not None:
                 raise Problem(400, "prompt: it is given twice, because text_input goes to it")
             values["prompt" if "prompt" in inputs else others[0]] = values.pop("text_input")
-        return served, _head(served, request.id), *await exchange.compute(_arguments, served, values)
+        return served, _head(served, request.id), *await context.compute(_arguments, served, values)
 
 
 async def _start_inference(
-    served: ServedGraph, exchange: Exchange, request: _Request, binary: memoryview
+    served: ServedGraph, context: RequestContext, request: _Request, binary: memoryview
 ) -> tuple[_Request, Awaitable[Any]]:
     """Gives the request without its inputs, so that they are in memory once while it waits."""
     parts: list[Any] = [request, *request.inputs, *request.outputs]
     for part in parts:
         _refuse_unsupported(part.parameters or {})
-    _set_deadline(exchange, request.parameters)
+    _set_deadline(context, request.parameters)
     values = await _read_inputs(served, request, binary)
     for name in (without_nulls(request.parameters).keys() & served.keywords).difference(_OWN_PARAMETERS):
         if name in values:
             raise Problem(400, f"{name}: it is given twice, as a tensor and as a parameter")
         values[name] = request.parameters[name]
     request.inputs = []
-    return request, _start(served, exchange, *await exchange.compute(_arguments, served, values))
+    return request, _start(served, context, *await context.compute(_arguments, served, values))
 
 
-def _start(served: ServedGraph, exchange: Exchange, args: Any, kwargs: Any) -> Awaitable[Any]:
+def _start(served: ServedGraph, context: RequestContext, args: Any, kwargs: Any) -> Awaitable[Any]:
     """The result, or the list of a stream's items."""
     if served.dag.plan.streams:
-        return _gather(served.stream(exchange, args, kwargs), exchange)
-    return served.execute(exchange, args, kwargs)
+        return _gather(served.stream(context, args, kwargs), context)
+    return served.execute(context, args, kwargs)
 
 
-async def _gather(stream: Items, exchange: Exchange) -> list[Any]:
-    items, gathered = [], Gathered(exchange)
+async def _gather(stream: Items, context: RequestContext) -> list[Any]:
+    items, buffered = [], BufferedItems(context)
     async with contextlib.aclosing(stream):
         async for item in stream:
-            gathered.add(item)
+            buffered.add(item)
             items.append(as_dict(item))
     return items
 
@@ -237,25 +237,25 @@ def _refuse_unsupported(parameters: dict[str, Any]) -> None:
             raise Problem(400, f"parameters.{name}: it is not supported")
 
 
-def _set_deadline(exchange: Exchange, parameters: dict[str, Any]) -> None:
+def _set_deadline(context: RequestContext, parameters: dict[str, Any]) -> None:
     if microseconds := parameters.get("timeout"):
         if type(microseconds) is not int or not 0 < microseconds < 2**63:
             raise Problem(400, "parameters.timeout: it must be a whole number of microseconds")
-        exchange.shorten_deadline(microseconds / 1e6)
+        context.shorten_deadline(microseconds / 1e6)
 
 
-async def _split(exchange: Exchange, body: bytes) -> tuple[_Request, memoryview]:
-    length = exchange.headers.get(_HEADER_LENGTH, b"%d" % len(body))
+async def _split(context: RequestContext, body: bytes) -> tuple[_Request, memoryview]:
+    length = context.headers.get(_HEADER_LENGTH, b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
         raise Problem(
             400, f"Inference-Header-Content-Length: it must be a number of bytes, up to the body's {len(body)}"
         )
-    head = await json_object(exchange, body[: int(length)])
+    head = await json_object(context, body[: int(length)])
     return converted(without_nulls(head), _Request), memoryview(body)[int(length) :]
 
 
 async def _read_inputs(served: ServedGraph, request: _Request, binary: memoryview) -> dict[str, Any]:
-    inputs, values, decoder = _inputs(served), {}, served.traffic.decoder
+    inputs, values, decoder = _inputs(served), {}, served.tracker.decoder
     for given in request.inputs:
         name = "input_0" if served.dag.plan.inputs.bare and given.name not in inputs else given.name
         if name not in inputs or name in values:
@@ -318,7 +318,7 @@ async def _joined(items: list[Any]) -> dict[str, Any]:
 
 
 async def _reply(
-    exchange: Exchange, head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]
+    context: RequestContext, head: dict[str, Any], request: _Request, named: dict[str, Any], declared: dict[str, Any]
 ) -> Response:
     outputs: list[dict[str, Any]] = []
     binaries: list[bytes] = []
@@ -336,8 +336,8 @@ async def _reply(
         else:
             outputs.append(output | {"data": await tensor.json(wanted.name)})
     if not binaries:
-        return await result_reply(exchange, head | {"outputs": outputs})
-    header = await encoded(exchange, head | {"outputs": outputs})
+        return await result_reply(context, head | {"outputs": outputs})
+    header = await encoded(context, head | {"outputs": outputs})
     reply = Reply(200, formats.RAW, b"".join([header, *binaries]))
     reply.raw_headers.append((_HEADER_LENGTH, b"%d" % len(header)))
     return reply

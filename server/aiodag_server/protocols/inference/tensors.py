@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
 from aiodag_server.protocols.base import in_slices
 
 DTYPES = {

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from aiodag_server import schemas
+from aiodag_server.http.payloads import schemas
 from aiodag_server.protocols.base import Body, converted, without_nulls
 
 MOST_CHOICES = 128

@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiodag_server import formats
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.payloads.results import Items
 from aiodag_server.protocols.base import as_dict, merge_fields, without_nulls
-from aiodag_server.results import Items
 from aiodag_server.stops import StopFilter
 
 logger = logging.getLogger("aiodag.server")

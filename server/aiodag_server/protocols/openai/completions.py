@@ -7,10 +7,10 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from aiodag_server import formats
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
-from aiodag_server.protocols.base import Gathered
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.payloads import formats
+from aiodag_server.http.problems import Problem
+from aiodag_server.protocols.base import BufferedItems
 from aiodag_server.protocols.openai import bodies, contents, shapes
 from aiodag_server.protocols.openai.choices import Choice, Delta, Whole
 from aiodag_server.protocols.openai.fields import Fields
@@ -19,8 +19,8 @@ from aiodag_server.protocols.openai.fields import Fields
 class Completion:
     options: bodies.Generation
 
-    def __init__(self, exchange: Exchange, model: str, fields: Fields, is_chat: bool) -> None:
-        self._exchange = exchange
+    def __init__(self, context: RequestContext, model: str, fields: Fields, is_chat: bool) -> None:
+        self._context = context
         self._fields = fields
         self._is_chat = is_chat
         self._head = {
@@ -48,7 +48,7 @@ class Completion:
                     await asyncio.sleep(0)  # Converting a run's inputs takes as long as a whole request's.
                 seed = {"seed": options.seed + index} if options.seed is not None and "seed" in shared else {}
                 self._choices.append(choice := Choice(served.name, stops, self._is_chat))
-                self._keywords[choice] = await self._exchange.compute(self._fields.checked, shared | start | seed)
+                self._keywords[choice] = await self._context.compute(self._fields.checked, shared | start | seed)
 
     async def _read_chat(self, body: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         self.options = bodies.read(body, bodies.Chat)
@@ -75,22 +75,22 @@ class Completion:
 
     def _hold_copies(self, shared: dict[str, Any], starts: list[dict[str, Any]]) -> None:
         """Each run has a copy of its inputs, so a request is as large as all of them."""
-        traffic, n = self._exchange.traffic, self.options.n
+        tracker, n = self._context.tracker, self.options.n
         size = n * (len(starts) * len(formats.encode_json(shared)) + len(formats.encode_json(starts)))
-        if size > traffic.largest_body:
+        if size > tracker.largest_body:
             raise Problem(
                 413,
                 f"{'n' if n > 1 else 'prompt'}: the inputs of its {n * len(starts)} choices come to {size} bytes, "
-                f"and the limit is {traffic.largest_body} bytes",
+                f"and the limit is {tracker.largest_body} bytes",
             )
-        traffic.hold(self._exchange, size)
+        tracker.hold(self._context, size)
 
     def _start(self, choice: Choice) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
-        items = self._fields.served.stream(self._exchange, (), self._keywords.pop(choice))
+        items = self._fields.served.stream(self._context, (), self._keywords.pop(choice))
         return contextlib.aclosing(choice.deltas(items))
 
     async def whole(self) -> dict[str, Any]:
-        gathered = Gathered(self._exchange)
+        buffered = BufferedItems(self._context)
 
         async def run(choice: Choice, turn: int) -> Whole:
             for _ in range(turn):
@@ -98,9 +98,9 @@ class Completion:
             whole = Whole()
             async with self._start(choice) as deltas:
                 async for delta in deltas:
-                    gathered.add(delta.text)
+                    buffered.add(delta.text)
                     if delta.tool_calls or delta.logprobs or delta.further:
-                        gathered.add([delta.tool_calls, delta.logprobs, delta.further])
+                        buffered.add([delta.tool_calls, delta.logprobs, delta.further])
                     whole.add(delta)
             return whole
 

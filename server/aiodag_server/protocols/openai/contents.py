@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
 from aiodag_server.protocols.base import in_slices
 from aiodag_server.protocols.openai import shapes
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy
 
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.problems import Problem
 from aiodag_server.protocols.base import as_dict, in_slices
 from aiodag_server.protocols.openai import bodies, contents, shapes
 from aiodag_server.protocols.openai.fields import Fields
@@ -13,20 +13,20 @@ from aiodag_server.protocols.openai.fields import Fields
 _USUAL_DIMENSIONS = 1024
 
 
-async def embed(exchange: Exchange, model: str, fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
+async def embed(context: RequestContext, model: str, fields: Fields, body: dict[str, Any]) -> dict[str, Any]:
     """Empties `body`, whose ignored fields can be large, before it waits."""
     request = bodies.read(body, bodies.Embedding)
     texts = await contents.texts_or_tokens("input", request.input, bodies.MOST_TEXTS)
     # Clients that send tokens make them with OpenAI's tokenizer, so an input must ask for them.
     if any(type(each) is list for each in texts) and not shapes.names(shapes.items_of(fields.schema("texts")), list):
         raise Problem(400, "input: this model takes text, not tokens")
-    keywords, count = await exchange.compute(fields.checked, fields.keywords(body) | {"texts": texts}), len(texts)
+    keywords, count = await context.compute(fields.checked, fields.keywords(body) | {"texts": texts}), len(texts)
     dimensions = None if "dimensions" in keywords else request.dimensions
-    future = fields.served.execute(exchange, (), keywords)
+    future = fields.served.execute(context, (), keywords)
     request.input = None
     body.clear()
     del texts, keywords
-    with exchange:
+    with context:
         result = as_dict(await future)
     further = dict(result) if isinstance(result, dict) else {"embeddings": result}
     if "embeddings" not in further:

@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.service import ServedGraph
 from aiodag_server.protocols.base import without_nulls
 from aiodag_server.protocols.openai import shapes
-from aiodag_server.service import ServedGraph
 
 logger = logging.getLogger("aiodag.server")
 

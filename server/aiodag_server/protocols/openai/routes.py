@@ -9,16 +9,16 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from aiodag_server import examples, formats
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.payloads import examples, formats
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import json_reply, result_reply, stream_reply
+from aiodag_server.http.service import ServedGraph, Service
 from aiodag_server.protocols.base import endpoint, json_object, status_of
 from aiodag_server.protocols.openai import bodies
 from aiodag_server.protocols.openai.completions import Completion
 from aiodag_server.protocols.openai.embeddings import embed
 from aiodag_server.protocols.openai.fields import Fields
-from aiodag_server.replies import json_reply, result_reply, stream_reply
-from aiodag_server.service import ServedGraph, Service
 
 _MAIN_INPUTS = {"messages", "prompt", "texts"}
 
@@ -63,7 +63,7 @@ class OpenAI:
         ):
             router.add_api_route(
                 path,
-                endpoint(handle, self._service.traffic, error_reply),
+                endpoint(handle, self._service.tracker, error_reply),
                 methods=[method],
                 name=handle.__name__.lstrip("_"),
                 tags=["OpenAI"],
@@ -99,39 +99,39 @@ class OpenAI:
     def _card(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "aiodag"}
 
-    async def _list_models(self, exchange: Exchange) -> Response:
+    async def _list_models(self, context: RequestContext) -> Response:
         return json_reply({"object": "list", "data": [self._card(name) for name in self._models]})
 
-    async def _describe_model(self, exchange: Exchange) -> Response:
-        return json_reply(self._card(self._find(exchange.scope["path_params"]["name"])[0]))
+    async def _describe_model(self, context: RequestContext) -> Response:
+        return json_reply(self._card(self._find(context.scope["path_params"]["name"])[0]))
 
-    async def _read(self, exchange: Exchange, needed: str) -> tuple[str, Fields, dict[str, Any]]:
+    async def _read(self, context: RequestContext, needed: str) -> tuple[str, Fields, dict[str, Any]]:
         """The model's name, its graph and the body."""
-        self._service.traffic.check_open()
+        self._service.tracker.check_open()
         able = [served for served in self._models.values() if needed in served.keywords]
         if able and all(served.dag.is_full for served in able):
-            able[0].admit(exchange)  # Whichever the body names, it need not be read.
-        body = await json_object(exchange, await exchange.read_body())
+            able[0].admit(context)  # Whichever the body names, it need not be read.
+        body = await json_object(context, await context.read_body())
         model, served = self._find(body.get("model"), needed)
-        exchange.tally = served.tally
+        context.metrics = served.metrics
         return model, self._fields[served.name], body
 
-    async def _chat(self, exchange: Exchange) -> Response:
-        return await self._generate(exchange, "messages")
+    async def _chat(self, context: RequestContext) -> Response:
+        return await self._generate(context, "messages")
 
-    async def _complete(self, exchange: Exchange) -> Response:
-        return await self._generate(exchange, "prompt")
+    async def _complete(self, context: RequestContext) -> Response:
+        return await self._generate(context, "prompt")
 
-    async def _generate(self, exchange: Exchange, needed: str) -> Response:
-        model, fields, body = await self._read(exchange, needed)
-        completion = Completion(exchange, model, fields, is_chat=needed == "messages")
+    async def _generate(self, context: RequestContext, needed: str) -> Response:
+        model, fields, body = await self._read(context, needed)
+        completion = Completion(context, model, fields, is_chat=needed == "messages")
         await completion.prepare(body)
         del body  # Fields that are ignored can be large.
         if completion.options.stream:
-            return await stream_reply(exchange, completion.chunks(), _CHUNKS)
-        with exchange:
+            return await stream_reply(context, completion.chunks(), _CHUNKS)
+        with context:
             whole = await completion.whole()
-        return await result_reply(exchange, whole)
+        return await result_reply(context, whole)
 
-    async def _embed(self, exchange: Exchange) -> Response:
-        return await result_reply(exchange, await embed(exchange, *await self._read(exchange, "texts")))
+    async def _embed(self, context: RequestContext) -> Response:
+        return await result_reply(context, await embed(context, *await self._read(context, "texts")))

@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 import aiodag
-from aiodag_server import encoding, formats
-from aiodag_server.exchange import Exchange
-from aiodag_server.offloading import offload
-from aiodag_server.problems import Disconnected, Headers, Problem, problem_for
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.offloading import offload
+from aiodag_server.http.payloads import encoding, formats
+from aiodag_server.http.problems import Disconnected, Headers, Problem, problem_for
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies cut a connection that is silent for a minute or so."""
@@ -49,18 +49,18 @@ async def framed(framing: formats.Framing, item: Any) -> bytes:
 class _PacedReply(Response):
     background = None
 
-    def __init__(self, exchange: Exchange, status: int, headers: Headers) -> None:
+    def __init__(self, context: RequestContext, status: int, headers: Headers) -> None:
         self.status_code = status
         self.raw_headers = headers
-        self._exchange = exchange
+        self._context = context
 
     async def _start(self, send: Send) -> None:
         start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-        await self._exchange.send_in_time(send, start)
+        await self._context.send_in_time(send, start)
 
     async def _write_in_pieces(self, send: Send, data: bytes) -> None:
         for start in range(0, len(data), _PIECE_BYTES):
-            await self._exchange.send_in_time(send, _part(data[start : start + _PIECE_BYTES]))
+            await self._context.send_in_time(send, _part(data[start : start + _PIECE_BYTES]))
             await asyncio.sleep(0)
 
     async def _end(self, send: Send, data: bytes) -> None:
@@ -69,20 +69,20 @@ class _PacedReply(Response):
             await self.background()
 
     def __del__(self) -> None:
-        self._exchange.count_reply(0)  # Middleware may drop a reply without sending it.
+        self._context.count_reply(0)  # Middleware may drop a reply without sending it.
 
 
 class LargeReply(_PacedReply):
-    def __init__(self, exchange: Exchange, reply: Response) -> None:
-        super().__init__(exchange, reply.status_code, reply.raw_headers)
+    def __init__(self, context: RequestContext, reply: Response) -> None:
+        super().__init__(context, reply.status_code, reply.raw_headers)
         self.body = reply.body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self._exchange
-        exchange.drop_deadline()  # The request has ended in time.
-        exchange.traffic.enter(exchange)
+        context = self._context
+        context.drop_deadline()  # The request has ended in time.
+        context.tracker.enter(context)
         try:
-            with exchange:
+            with context:
                 await self._start(send)
                 await self._write_in_pieces(send, bytes(self.body))
         except Disconnected:
@@ -90,8 +90,8 @@ class LargeReply(_PacedReply):
         except Problem as problem:
             await _abort(send, problem)
         finally:
-            exchange.count_reply(0)
-            exchange.traffic.leave(exchange)
+            context.count_reply(0)
+            context.tracker.leave(context)
         await self._end(send, b"")
 
 
@@ -100,15 +100,17 @@ class StreamReply(_PacedReply):
     _is_mid_item = False
     _keep_alive: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    def __init__(self, exchange: Exchange, framing: formats.Framing, first: bytes, rest: AsyncIterator[Any]) -> None:
-        super().__init__(exchange, 200, list(framing.headers))
+    def __init__(
+        self, context: RequestContext, framing: formats.Framing, first: bytes, rest: AsyncIterator[Any]
+    ) -> None:
+        super().__init__(context, 200, list(framing.headers))
         self._framing = framing
         self._first = first
         self._rest = rest
-        self._written_at = exchange.loop.time()
+        self._written_at = context.loop.time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        token = aiodag.request_id.set(self._exchange.request_id or aiodag.request_id.get())
+        token = aiodag.request_id.set(self._context.request_id or aiodag.request_id.get())
         try:
             await self._send(scope, send)
         finally:
@@ -118,10 +120,10 @@ class StreamReply(_PacedReply):
         framing = self._framing
         try:
             await self._send_items(send)
-            self._exchange.count(None)
+            self._context.count(None)
             ending = framing.end
         except Exception as error:
-            self._exchange.count(problem := problem_for(error, scope["path"]))
+            self._context.count(problem := problem_for(error, scope["path"]))
             if isinstance(problem, Disconnected):
                 return
             if not self._has_begun:
@@ -135,17 +137,17 @@ class StreamReply(_PacedReply):
         await self._end(send, ending)
 
     async def _send_items(self, send: Send) -> None:
-        exchange = self._exchange
+        context = self._context
         stream = self._rest if isinstance(self._rest, aiodag.Stream) else None
-        exchange.traffic.enter(exchange)
+        context.tracker.enter(context)
         try:
-            with exchange:
+            with context:
                 await self._start(send)
                 self._has_begun = True
                 await self._write(send, self._first)
                 self._first = b""
                 if self._framing.comment:
-                    self._keep_alive = exchange.loop.call_later(KEEP_ALIVE_SECONDS, self._keep_open, send)
+                    self._keep_alive = context.loop.call_later(KEEP_ALIVE_SECONDS, self._keep_open, send)
                 async for item in self._rest:
                     first = await framed(self._framing, item)
                     del item
@@ -155,8 +157,8 @@ class StreamReply(_PacedReply):
             if self._keep_alive is not None:
                 self._keep_alive.cancel()
                 self._keep_alive = None
-            exchange.count_reply(0)
-            exchange.traffic.leave(exchange)
+            context.count_reply(0)
+            context.tracker.leave(context)
             await close_stream(self._rest)
 
     async def _send_together(self, send: Send, first: bytes, others: Iterable[Any]) -> None:
@@ -173,24 +175,24 @@ class StreamReply(_PacedReply):
                 await self._write(send, b"".join(parts))
 
     async def _write(self, send: Send, data: bytes) -> None:
-        exchange = self._exchange
+        context = self._context
         if len(data) < _SMALL_BYTES:
-            await exchange.send_in_time(send, _part(data))
+            await context.send_in_time(send, _part(data))
         else:
             # While this waits for the client, the items behind it pile up. They are taken to be of its size.
-            exchange.count_reply(len(data) + min(_WINDOW_ITEMS * len(data), _WINDOW_BYTES))
+            context.count_reply(len(data) + min(_WINDOW_ITEMS * len(data), _WINDOW_BYTES))
             if len(data) <= _PIECE_BYTES:
-                await exchange.send_in_time(send, _part(data))
+                await context.send_in_time(send, _part(data))
             else:
                 self._is_mid_item = True
                 await self._write_in_pieces(send, data)
                 self._is_mid_item = False
-            exchange.count_reply(0)
-        self._written_at = exchange.loop.time()
+            context.count_reply(0)
+        self._written_at = context.loop.time()
 
     def _keep_open(self, send: Send) -> None:
-        loop = self._exchange.loop
-        if self._is_mid_item or self._exchange.waits_for_reader:
+        loop = self._context.loop
+        if self._is_mid_item or self._context.waits_for_reader:
             self._written_at = loop.time()
         if (due := self._written_at + KEEP_ALIVE_SECONDS) > loop.time() + 0.01:
             self._keep_alive = loop.call_at(due, self._keep_open, send)
@@ -201,7 +203,7 @@ class StreamReply(_PacedReply):
         if not self._is_mid_item:
             with contextlib.suppress(OSError):  # The client has gone, which the stream's own task will find.
                 await send(_part(self._framing.comment))
-        self._written_at = self._exchange.loop.time()
+        self._written_at = self._context.loop.time()
         self._keep_open(send)
 
 

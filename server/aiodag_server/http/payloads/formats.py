@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from aiodag.client import wire
-from aiodag_server.problems import Headers, Problem
+from aiodag_server.http.problems import Headers, Problem
 
 JSON = "application/json"
 MSGPACK = wire.MEDIA_TYPE

@@ -7,7 +7,7 @@ from typing import Any
 import msgpack
 import msgspec
 
-from aiodag_server.offloading import pause, slices
+from aiodag_server.http.offloading import pause, slices
 
 _PIECE_BYTES = 128 << 10
 _MOST_PROBED_BYTES = 32 << 20

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from aiodag_server.offloading import slices
+from aiodag_server.http.offloading import slices
 
 _NOT_NUMBERS = "expected nested lists of numbers, of equal lengths"
 

@@ -16,8 +16,8 @@ from typing import Any
 import msgpack
 
 from aiodag.client import wire
-from aiodag_server import formats
-from aiodag_server.offloading import pause
+from aiodag_server.http.offloading import pause
+from aiodag_server.http.payloads import formats
 
 _LIGHT = 1 << 15
 """So many numbers take an encoder a few milliseconds."""

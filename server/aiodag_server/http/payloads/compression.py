@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Callable
 
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
 
 _CODINGS = (b"gzip", b"x-gzip", b"deflate")
 _EITHER_HEADER = zlib.MAX_WBITS | 32

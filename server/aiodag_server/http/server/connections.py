@@ -13,11 +13,11 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from aiodag_server.cli.accepting import Acceptor
-from aiodag_server.cli.gathering import Gatherer, GatheringTransport
-from aiodag_server.cli.http10 import serve_without_chunks
-from aiodag_server.cli.refusals import refusal
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.server.accepting import Acceptor
+from aiodag_server.http.server.coalescing import Gatherer, GatheringTransport
+from aiodag_server.http.server.http10 import serve_without_chunks
+from aiodag_server.http.server.refusals import refusal
 
 MAX_HEADER_BYTES = 64 << 10
 _MOST_PIPELINED = 128

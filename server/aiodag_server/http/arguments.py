@@ -13,12 +13,12 @@ from pydantic.fields import FieldInfo
 
 import aiodag
 from aiodag.client import wire
-from aiodag_server import formats, large_msgpack, schemas
-from aiodag_server.decoding import Decoder
-from aiodag_server.exchange import Exchange
-from aiodag_server.offloading import is_offloaded
-from aiodag_server.prepickling import prepickled
-from aiodag_server.problems import Problem
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.offloading import is_offloaded
+from aiodag_server.http.payloads import formats, large_msgpack, schemas
+from aiodag_server.http.payloads.decoding import Decoder
+from aiodag_server.http.payloads.prepickling import prepickled
+from aiodag_server.http.problems import Problem
 
 _ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
 _MOST_ERRORS = 10
@@ -56,23 +56,23 @@ class Arguments:
             return {}
         return {name: self.schemas[name] for name, each in self._keywords.items() if each.position is None}
 
-    def is_slow_to_parse(self, exchange: Exchange, body: bytes) -> bool:
+    def is_slow_to_parse(self, context: RequestContext, body: bytes) -> bool:
         """For a large body. A file, or a few tensors in binary, only has to be copied."""
-        media_type = formats.body_format(exchange.content_type)
+        media_type = formats.body_format(context.content_type)
         if media_type == formats.MSGPACK:
             return self._takes_lists or large_msgpack.holds_many_values(body)
         return media_type == formats.JSON
 
-    def parse(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = self._from_body(exchange, body)
-        if self._keywords and (query := exchange.scope["query_string"]):
+    def parse(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = self._from_body(context, body)
+        if self._keywords and (query := context.scope["query_string"]):
             for keyword, value in self._from_query(query):
                 if keyword in kwargs:
                     raise Problem(422, f"{keyword!r} is given in both the body and the query")
                 self._decoder.check_nesting(value)
                 kwargs[keyword] = value
         # The Python client sends a model's fields under their own names.
-        return self.checked(args, kwargs, by_name=_ARGUMENTS_HEADER in exchange.headers)
+        return self.checked(args, kwargs, by_name=_ARGUMENTS_HEADER in context.headers)
 
     def checked(
         self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
@@ -91,8 +91,8 @@ class Arguments:
             return list(map(prepickled, args)), {keyword: prepickled(value) for keyword, value in kwargs.items()}
         return args, kwargs
 
-    def _from_body(self, exchange: Exchange, body: bytes) -> tuple[list[Any], dict[str, Any]]:
-        media_type = formats.body_format(exchange.content_type)
+    def _from_body(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+        media_type = formats.body_format(context.content_type)
         # aiohttp, for one, labels a request that has no body as raw.
         if media_type == formats.RAW and (body or self.raw_input is not None):
             if self.raw_input is None:
@@ -104,7 +104,7 @@ class Arguments:
                 raise Problem(400, "the body is empty, but it is this graph's argument")
             return [], {}
         value = self._decoder.decode(body, media_type)
-        if _ARGUMENTS_HEADER in exchange.headers:
+        if _ARGUMENTS_HEADER in context.headers:
             if type(value) is list and [type(each) for each in value] == [list, dict]:
                 return value[0], value[1]
             raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the body must be [args, kwargs]")

@@ -7,8 +7,8 @@ import socket
 import ssl
 from collections.abc import Callable
 
-from aiodag_server.cli.refusals import refusal
-from aiodag_server.problems import Problem, logger
+from aiodag_server.http.problems import Problem, logger
+from aiodag_server.http.server.refusals import refusal
 
 _WANTED_DESCRIPTORS = 16384
 _BACKLOG = 2048

@@ -3,8 +3,8 @@
 import pickle
 from typing import Any
 
-from aiodag_server import encoding
-from aiodag_server.offloading import pause
+from aiodag_server.http.offloading import pause
+from aiodag_server.http.payloads import encoding
 
 
 class _Pickled:

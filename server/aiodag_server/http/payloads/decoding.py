@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from aiodag.client import wire
-from aiodag_server import large_json, large_msgpack
-from aiodag_server.formats import JSON
-from aiodag_server.offloading import is_offloaded, pause, slices
-from aiodag_server.problems import Problem
+from aiodag_server.http.offloading import is_offloaded, pause, slices
+from aiodag_server.http.payloads import large_json, large_msgpack
+from aiodag_server.http.payloads.formats import JSON
+from aiodag_server.http.problems import Problem
 
 _CONTAINERS = frozenset((list, dict, tuple))
 _LISTS_PER_ELEMENT = 8

@@ -14,8 +14,8 @@ import pydantic
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 import aiodag
-from aiodag_server import encoding, schemas
-from aiodag_server.offloading import offload, slices
+from aiodag_server.http.offloading import offload, slices
+from aiodag_server.http.payloads import encoding, schemas
 
 _WITH_FIELDS = ("model", "dataclass", "typed-dict")
 

@@ -14,8 +14,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from aiodag_server.service import ServedGraph, Service
-from aiodag_server.tally import BOUNDS, Times
+from aiodag_server.http.metrics import BOUNDS, LatencyHistogram
+from aiodag_server.http.service import ServedGraph, Service
 
 _GRAPH, _OUTCOME, _NODE, _ACTOR = ["graph"], ["graph", "outcome"], ["graph", "node"], ["graph", "actor"]
 _FAMILIES: dict[str, tuple[Any, list[str], str]] = {
@@ -101,12 +101,12 @@ class _Graphs(Collector):
 
 def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
     """A family's name, the labels after the graph's, and the value."""
-    stats, tally = served.dag.stats(), served.tally
-    assert tally is not None
-    for outcome, count in tally.outcomes().items():
+    stats, metrics = served.dag.stats(), served.metrics
+    assert metrics is not None
+    for outcome, count in metrics.outcomes().items():
         yield "requests", [outcome], count
-    yield "request_duration_seconds", [], _buckets(tally.latency), tally.latency.seconds
-    yield "first_item_seconds", [], _buckets(tally.first_item), tally.first_item.seconds
+    yield "request_duration_seconds", [], _buckets(metrics.latency), metrics.latency.seconds
+    yield "first_item_seconds", [], _buckets(metrics.first_item), metrics.first_item.seconds
     yield "requests_queued", [], stats.queued
     yield "requests_inflight", [], stats.inflight
     yield "graph_ready", [], stats.ready
@@ -125,5 +125,5 @@ def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
         yield "edge_bytes", [edge.source, edge.receiver, edge.transport], edge.bytes
 
 
-def _buckets(times: Times) -> list[tuple[str, int]]:
+def _buckets(times: LatencyHistogram) -> list[tuple[str, int]]:
     return list(zip([*map(floatToGoString, BOUNDS), "+Inf"], itertools.accumulate(times.counts), strict=True))

@@ -3,8 +3,8 @@
 import email.utils
 from http import HTTPStatus
 
-from aiodag_server.problems import Problem
-from aiodag_server.replies import problem_reply
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import problem_reply
 
 
 def refusal(problem: Problem) -> bytes:

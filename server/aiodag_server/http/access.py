@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aiodag_server.problems import Problem
+from aiodag_server.http.problems import Problem
 
 ErrorReply = Callable[[Problem], Response]
 

@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
-from aiodag_server import compression, formats
-from aiodag_server.offloading import offload
-from aiodag_server.problems import Disconnected, Problem
-from aiodag_server.tally import Tally
-from aiodag_server.traffic import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, Traffic
+from aiodag_server.http.inflight import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, InflightTracker
+from aiodag_server.http.metrics import RequestMetrics
+from aiodag_server.http.offloading import offload
+from aiodag_server.http.payloads import compression, formats
+from aiodag_server.http.problems import Disconnected, Problem
 
 REQUEST_ID = b"x-request-id"
 _LONGEST_ID = 200
@@ -23,8 +23,8 @@ _LARGE_BODY_BYTES = 128 << 10
 Result = TypeVar("Result")
 
 
-class Exchange:
-    """Inside `with exchange:`, a disconnect or the deadline cancels what is awaited and raises a Problem."""
+class RequestContext:
+    """Inside `with context:`, a disconnect or the deadline cancels what is awaited and raises a Problem."""
 
     held_bytes = 0
     reply_bytes = 0
@@ -32,7 +32,7 @@ class Exchange:
     """Its requests that actors still hold. They are counted only for a large body."""
     is_large = False
     """Whether its body is too large to be decoded and checked on the loop."""
-    tally: Tally | None = None
+    metrics: RequestMetrics | None = None
     """That of its graph, once that is known."""
     _task: asyncio.Task[Any]
     _timeout: float | None = None
@@ -43,11 +43,11 @@ class Exchange:
     _awaited_since: float | None = None
     """Noted by the first sweep that finds it waiting, which spares the others a look at the clock."""
 
-    def __init__(self, scope: Scope, receive: Receive, traffic: Traffic, received: bytes | None = None) -> None:
+    def __init__(self, scope: Scope, receive: Receive, tracker: InflightTracker, received: bytes | None = None) -> None:
         """`received` is the body, if something else has read it already."""
         self.since = perf_counter()
         self.scope = scope
-        self.traffic = traffic
+        self.tracker = tracker
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
             self._join_repeated_lists()
@@ -67,12 +67,12 @@ class Exchange:
 
     def count(self, problem: Problem | None) -> None:
         """Once, as it ends."""
-        if self.tally is None:
+        if self.metrics is None:
             return
         if problem is None:
-            self.tally.latency.add(perf_counter() - self.since)
+            self.metrics.latency.add(perf_counter() - self.since)
         else:
-            self.tally.add_failure(problem)
+            self.metrics.add_failure(problem)
 
     def set_deadline(self) -> None:
         """Take the shorter of the service's timeout and the Request-Timeout header."""
@@ -84,7 +84,7 @@ class Exchange:
             if not 0 < asked < math.inf:
                 raise Problem(400, f"Request-Timeout must be a number of seconds above 0, not {header[:40]!r}")
             self.shorten_deadline(asked)
-        if (longest := self.traffic.settings.timeout) is not None:
+        if (longest := self.tracker.settings.timeout) is not None:
             self.shorten_deadline(longest)
 
     def shorten_deadline(self, seconds: float) -> None:
@@ -108,19 +108,19 @@ class Exchange:
         return body
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
-        """For work that grows with the body. Not inside `with exchange:`."""
+        """For work that grows with the body. Not inside `with context:`."""
         if not self.is_large:
             return function(*args)
         with self:
             return await offload(function, *args)
 
     async def _receive_body(self) -> bytes:
-        traffic = self.traffic
-        if (announced := int(self.headers.get(b"content-length", 0))) > traffic.largest_body:
+        tracker = self.tracker
+        if (announced := int(self.headers.get(b"content-length", 0))) > tracker.largest_body:
             raise self._too_large()
         if announced >= SMALL_BODY_BYTES:
             # Only bytes that arrive are counted, or a few idle connections could fill the budget.
-            traffic.check_room(self, announced)
+            tracker.check_room(self, announced)
         chunks, size = [], 0
         self._task = asyncio.current_task(self.loop)  # type: ignore[assignment]
         self._awaited = "body"
@@ -128,7 +128,7 @@ class Exchange:
             while (message := await self._receive())["type"] != "http.disconnect":
                 chunks.append(message.get("body", b""))
                 size += len(chunks[-1])
-                if size >= SMALL_BODY_BYTES or size > traffic.largest_body:
+                if size >= SMALL_BODY_BYTES or size > tracker.largest_body:
                     self._hold(size)
                 if not message.get("more_body"):
                     if not size and b"upgrade" in self.headers and (announced or b"transfer-encoding" in self.headers):
@@ -144,24 +144,24 @@ class Exchange:
             self._awaited = self._interruption = None
 
     def _hold(self, size: int, when: str = "") -> None:
-        if size > self.traffic.largest_body:
+        if size > self.tracker.largest_body:
             raise self._too_large(when)
-        self.traffic.hold(self, size)
+        self.tracker.hold(self, size)
 
     def _too_large(self, when: str = "") -> Problem:
-        return Problem(413, f"{when}the body is larger than the limit of {self.traffic.largest_body} bytes")
+        return Problem(413, f"{when}the body is larger than the limit of {self.tracker.largest_body} bytes")
 
     def reserve_reply(self, size: int) -> None:
         """Count a large reply until its client has taken it. One that is alone may be larger than the budget."""
         if size >= SMALL_BODY_BYTES:
-            others, budget = self.traffic.reply_bytes - self.reply_bytes, self.traffic.settings.max_queued_bytes
+            others, budget = self.tracker.reply_bytes - self.reply_bytes, self.tracker.settings.max_queued_bytes
             if others and others + size > budget:
                 detail = f"the replies that wait for their clients have reached the limit of {budget} bytes"
                 raise Problem(429, detail, started=True)
             self.count_reply(size)
 
     def count_reply(self, size: int) -> None:
-        self.traffic.reply_bytes += size - self.reply_bytes
+        self.tracker.reply_bytes += size - self.reply_bytes
         self.reply_bytes = size
 
     @property
@@ -169,7 +169,7 @@ class Exchange:
         return self._awaited == "reader"
 
     async def send_in_time(self, send: Send, message: dict[str, Any]) -> None:
-        """For use inside `with exchange:`, which raises a Problem if the reader stalls."""
+        """For use inside `with context:`, which raises a Problem if the reader stalls."""
         self._awaited, self._awaited_since = "reader", None
         try:
             await send(message)
@@ -179,14 +179,14 @@ class Exchange:
     def check_client(self, now: float) -> None:
         if self._awaited is None:
             return
-        settings = self.traffic.settings
+        settings = self.tracker.settings
         if self._awaited_since is None:
             self._awaited_since = now
         elif self._awaited == "body" and now - self._awaited_since >= settings.body_timeout:
             self._interrupt(Problem(408, f"the body did not arrive within {settings.body_timeout:g} s"))
         elif self._awaited == "reader" and now - self._awaited_since >= settings.stall_timeout:
             self._interrupt(Problem(408, f"the stream was not read for {settings.stall_timeout:g} s", started=True))
-        elif self.reply_bytes and self.traffic.reply_bytes - self.reply_bytes > settings.max_queued_bytes:
+        elif self.reply_bytes and self.tracker.reply_bytes - self.reply_bytes > settings.max_queued_bytes:
             # Only a stream's later items can take the replies past their budget.
             limit = settings.max_queued_bytes
             detail = f"the stream was not being read, and unread replies are past their limit of {limit} bytes"
@@ -197,10 +197,10 @@ class Exchange:
         if self._deadline is not None and self._deadline < self.loop.time() + 2 * WATCH_AFTER_SECONDS:
             self.start_watching()
         else:
-            self.traffic.watch_soon(self)
+            self.tracker.watch_soon(self)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.traffic.unwatched.pop(self, None)
+        self.tracker.unwatched.pop(self, None)
         if self._watcher is not None:
             self._watcher.cancel()
             self._watcher = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from aiodag_server.problems import Disconnected, Problem
+from aiodag_server.http.problems import Disconnected, Problem
 
 BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2, 3, 5, 7)][:-2]
 """From 0.1 ms to 300 s."""
@@ -19,7 +19,7 @@ def is_usage(item: Any) -> bool:
     return type(item) is dict and bool(item) and item.keys() <= _USAGE_KEYS
 
 
-class Times:
+class LatencyHistogram:
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS) + 1)
         self.seconds = 0.0
@@ -32,11 +32,11 @@ class Times:
         return {"bounds": BOUNDS, "counts": self.counts, "seconds": self.seconds}
 
 
-class Tally:
+class RequestMetrics:
     def __init__(self) -> None:
-        self.latency = Times()
+        self.latency = LatencyHistogram()
         """Of the requests that succeeded."""
-        self.first_item = Times()
+        self.first_item = LatencyHistogram()
         self._failures = dict.fromkeys(["invalid", "disconnected", *_OUTCOMES.values()], 0)
 
     def timing_first_item(self, encode: Callable[[Any], bytes], since: float) -> Callable[[Any], bytes]:

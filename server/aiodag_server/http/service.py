@@ -15,16 +15,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 import aiodag
-from aiodag_server import examples, schemas
-from aiodag_server.access import Guard
-from aiodag_server.arguments import Arguments
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
-from aiodag_server.replies import answer, problem_reply, reply_to
-from aiodag_server.results import Items, ModelledStream, ResultModel
+from aiodag_server.http.access import Guard
+from aiodag_server.http.arguments import Arguments
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.metrics import RequestMetrics
+from aiodag_server.http.payloads import examples, schemas
+from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import answer, problem_reply, reply_to
 from aiodag_server.settings import Settings
-from aiodag_server.tally import Tally
-from aiodag_server.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -32,46 +32,46 @@ class ServedGraph:
     name: str
     dag: aiodag.Dag
     arguments: Arguments
-    traffic: Traffic
-    tally: Tally | None
+    tracker: InflightTracker
+    metrics: RequestMetrics | None
     result_model: ResultModel | None
 
     def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Awaitable[Response]:
-        exchange = Exchange(scope, receive, self.traffic, received)
-        exchange.tally = self.tally
-        return answer(exchange, self._run, problem_reply)
+        context = RequestContext(scope, receive, self.tracker, received)
+        context.metrics = self.metrics
+        return answer(context, self._run, problem_reply)
 
-    async def _run(self, exchange: Exchange) -> Response:
-        self.admit(exchange)
-        body = await exchange.read_body()
-        if exchange.held_bytes:
+    async def _run(self, context: RequestContext) -> Response:
+        self.admit(context)
+        body = await context.read_body()
+        if context.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
-        if exchange.is_large and self.arguments.is_slow_to_parse(exchange, body):
-            arguments = await exchange.compute(self.arguments.parse, exchange, body)
+        if context.is_large and self.arguments.is_slow_to_parse(context, body):
+            arguments = await context.compute(self.arguments.parse, context, body)
         else:
-            arguments = self.arguments.parse(exchange, body)
-        outcome = (self.stream if self.dag.plan.streams else self.execute)(exchange, *arguments)
+            arguments = self.arguments.parse(context, body)
+        outcome = (self.stream if self.dag.plan.streams else self.execute)(context, *arguments)
         del body, arguments  # So that a request that waits is in memory once.
-        return await reply_to(exchange, outcome)
+        return await reply_to(context, outcome)
 
-    def execute(self, exchange: Exchange, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
+    def execute(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         """Every protocol starts its requests here or in `stream`."""
         future = self.open_dag().execute(*args, **kwargs)
-        if exchange.held_bytes:
-            self.traffic.hold_while_running(exchange, self.dag, future)
+        if context.held_bytes:
+            self.tracker.hold_while_running(context, self.dag, future)
         return future if self.result_model is None else self.result_model.apply_to(future, self.dag.plan.streams)
 
-    def stream(self, exchange: Exchange, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Items:
+    def stream(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Items:
         stream = self.open_dag().stream(*args, **kwargs)
-        if exchange.held_bytes:
-            self.traffic.hold_while_running(exchange, self.dag, stream)
+        if context.held_bytes:
+            self.tracker.hold_while_running(context, self.dag, stream)
         return stream if self.result_model is None else ModelledStream(stream, self.result_model)
 
-    def admit(self, exchange: Exchange) -> None:
+    def admit(self, context: RequestContext) -> None:
         """Before the body is read, so that a refusal costs next to nothing."""
-        exchange.tally = self.tally
-        if self.traffic.draining or self.dag.is_full:
-            self.traffic.check_open()
+        context.metrics = self.metrics
+        if self.tracker.draining or self.dag.is_full:
+            self.tracker.check_open()
             self._check_queue()
 
     def _check_queue(self) -> None:
@@ -109,8 +109,8 @@ class ServedGraph:
             "mermaid": plan.mermaid(),
             "diagram": plan.diagram(),
             "clock": time.monotonic(),
-            "stopping": self.traffic.draining,
-            "requests": self.tally and self.tally.describe(),
+            "stopping": self.tracker.draining,
+            "requests": self.metrics and self.metrics.describe(),
             "stats": dataclasses.asdict(self.dag.stats()),
         }
 
@@ -125,8 +125,8 @@ class Service:
             raise aiodag.GraphError("there is nothing to serve: the dict of graphs is empty")
         self.settings = settings
         self.guard = Guard(settings.api_key)
-        self.traffic = Traffic(settings)
-        self.graphs = {name: _served(name, each, self.traffic) for name, each in graphs.items()}
+        self.tracker = InflightTracker(settings)
+        self.graphs = {name: _served(name, each, self.tracker) for name, each in graphs.items()}
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
@@ -135,11 +135,11 @@ class Service:
 
     def check_alive(self) -> None:
         """Only a restart of the server brings back a graph that is lost, so that is what this asks for."""
-        if not self.traffic.draining:
+        if not self.tracker.draining:
             self._fail_for("lost for good", [name for name, each in self.graphs.items() if each.dag.stats().lost])
 
     def check_ready(self) -> None:
-        self.traffic.check_open()
+        self.tracker.check_open()
         self._fail_for("not ready", [name for name, each in self.graphs.items() if not each.dag.stats().ready])
 
     def _fail_for(self, state: str, names: list[str]) -> None:
@@ -154,14 +154,14 @@ class Service:
         own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
         grace = 0.0
-        self.traffic.draining = False
+        self.tracker.draining = False
         try:
             await asyncio.gather(*opening)
             yield
             # The graphs stay open meanwhile, for a body that is still arriving and for a request of several runs.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.settings.drain_timeout) as limit:
-                    await self.traffic.drain()
+                    await self.tracker.drain()
                 grace = max(0.0, (limit.when() or 0.0) - asyncio.get_running_loop().time())
         finally:
             for task in opening:
@@ -170,8 +170,8 @@ class Service:
             await asyncio.gather(*(dag.close(grace) for dag in own), return_exceptions=True)
 
 
-def _served(name: Any, thing: Any, traffic: Traffic) -> ServedGraph:
-    settings = traffic.settings
+def _served(name: Any, thing: Any, tracker: InflightTracker) -> ServedGraph:
+    settings = tracker.settings
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
         raise aiodag.GraphError(f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}")
     dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
@@ -184,5 +184,5 @@ def _served(name: Any, thing: Any, traffic: Traffic) -> ServedGraph:
             retries=options.retries if options.retries or options.ordered else settings.retries,
             call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
         )
-    arguments, tally = Arguments(dag.plan, traffic.decoder), Tally() if settings.metrics else None
-    return ServedGraph(name, dag, arguments, traffic, tally, ResultModel.of(dag.plan.result_annotation))
+    arguments, metrics = Arguments(dag.plan, tracker.decoder), RequestMetrics() if settings.metrics else None
+    return ServedGraph(name, dag, arguments, tracker, metrics, ResultModel.of(dag.plan.result_annotation))

@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 from typing import NoReturn
 
-from aiodag_server.cli.targets import UsageError
+from aiodag_server.errors import UsageError
 
 _LONGEST_MILLISECONDS = 2**31 - 1
 _MOST_UNSENT_BYTES = 256 << 10

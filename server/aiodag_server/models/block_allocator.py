@@ -1,4 +1,7 @@
-"""Admission by KV-cache tokens. A sequence reserves all that it could need before it starts, so none runs out later."""
+"""Hands out room in the KV cache, in blocks of one token.
+
+A sequence reserves all that it could need before it starts, so none runs out later.
+"""
 
 import asyncio
 import contextlib
@@ -6,24 +9,24 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 
-class Budget:
+class BlockAllocator:
     def __init__(self) -> None:
         self.total: int | None = None
         self.used = 0
         self.holders = 0
-        self._line: deque[asyncio.Event] = deque()
+        self._waiters: deque[asyncio.Event] = deque()
 
     @contextlib.asynccontextmanager
     async def reserve(self, tokens: int) -> AsyncIterator[None]:
-        """In order, so that short requests cannot starve a long one. `tokens` must be within `total`."""
+        """Sequences are served in order, so short ones cannot starve a long one. `tokens` must be within `total`."""
         assert self.total is not None
-        self._line.append(turn := asyncio.Event())
+        self._waiters.append(turn := asyncio.Event())
         try:
-            while self._line[0] is not turn or self.used + tokens > self.total:
+            while self._waiters[0] is not turn or self.used + tokens > self.total:
                 await turn.wait()
                 turn.clear()
         finally:
-            self._line.remove(turn)
+            self._waiters.remove(turn)
             self._wake_first()
         self.used += tokens
         self.holders += 1
@@ -35,5 +38,5 @@ class Budget:
             self._wake_first()
 
     def _wake_first(self) -> None:
-        if self._line:
-            self._line[0].set()
+        if self._waiters:
+            self._waiters[0].set()

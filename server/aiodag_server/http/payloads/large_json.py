@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from aiodag_server.offloading import pause
+from aiodag_server.http.offloading import pause
 
 _PIECE_BYTES = 128 << 10
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

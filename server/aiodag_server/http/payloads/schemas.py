@@ -16,8 +16,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import SchemaValidator, core_schema
 
 from aiodag.client import wire
-from aiodag_server import arrays
-from aiodag_server.offloading import is_offloaded, pause, slices
+from aiodag_server.http.offloading import is_offloaded, pause, slices
+from aiodag_server.http.payloads import arrays
 
 logger = logging.getLogger("aiodag.server")
 

@@ -1,0 +1,1 @@
+"""The web server of `aiodag serve`. It is uvicorn, with limits on connections that no ASGI app can set."""
