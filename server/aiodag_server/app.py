@@ -21,8 +21,9 @@ from aiodag_server.http import docs
 from aiodag_server.http.access import ErrorReply, route_path
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import answer, problem_reply, reply_to
+from aiodag_server.http.replies import answer, problem_reply, result_reply, stream_reply
 from aiodag_server.http.service import ServedGraph, Service
 from aiodag_server.http.streaming import close_stream
 from aiodag_server.protocols.inference import routes as inference
@@ -51,6 +52,7 @@ class App(FastAPI):
         self.router.redirect_slashes = False
         docs.add_routes(self)
         self._service = service
+        self._restricts_access = service.settings.api_key is not None or bool(service.settings.cors_origins)
         self.include_router(make_router(service))
         self.add_exception_handler(HTTPException, self._http_problem)
         if service.settings.api_key is not None:
@@ -92,7 +94,7 @@ class App(FastAPI):
         return stack
 
     @functools.cached_property
-    def _shortcuts(self) -> dict[str, ServedGraph]:
+    def _direct_routes(self) -> dict[str, ServedGraph]:
         """Requests to graphs skip the framework, which is most of their cost, unless something there must see them."""
         providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
         has_sdk = not all(type(each).__module__.startswith(_API_MODULES) for each in providers)
@@ -101,17 +103,20 @@ class App(FastAPI):
         return {f"/graphs/{name}": served for name, served in self._service.graphs.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (served := self._shortcuts.get(scope["path"])) and self._is_plain(scope):
-            await (await served.answer(scope, receive))(scope, receive, send)
-        else:
+        served = self._direct_routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        if served is None or (self._restricts_access and self._needs_middleware(scope)):
             await super().__call__(scope, receive, send)
+        else:
+            context = RequestContext(scope, receive, served.tracker, served.metrics)
+            reply = await answer(context, served.handle, problem_reply)
+            await reply(scope, receive, send)
 
-    def _is_plain(self, scope: Scope) -> bool:
-        """Whether neither the guard nor CORS has anything to say."""
+    def _needs_middleware(self, scope: Scope) -> bool:
+        """The middleware must see a request that CORS applies to, and one that lacks the API key."""
         service = self._service
         if service.settings.cors_origins and any(name == b"origin" for name, _ in scope["headers"]):
-            return False
-        return service.guard.admits(scope)
+            return True
+        return not service.guard.admits(scope)
 
 
 def _error_reply_for(scope: Scope) -> ErrorReply:
@@ -138,9 +143,15 @@ async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]
     if (app := request.scope.get("app", respond)) not in _tracker_of:
         _tracker_of[app] = InflightTracker(Settings())
     context = RequestContext(request.scope, request.receive, _tracker_of[app])
-    reply = await answer(context, lambda _: reply_to(context, outcome), problem_reply)
+    reply = await answer(context, lambda _: _reply_with(context, outcome), problem_reply)
     if reply.status_code != 200:
         if isinstance(outcome, asyncio.Future):
             outcome.cancel()
         await close_stream(outcome)
     return reply
+
+
+async def _reply_with(context: RequestContext, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
+    if not isinstance(outcome, asyncio.Future) and isinstance(outcome, AsyncIterator):
+        return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
+    return await result_reply(context, await context.wait(outcome), context.reply_format)

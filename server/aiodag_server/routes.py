@@ -11,7 +11,7 @@ from aiodag_server.http import problems, prometheus
 from aiodag_server.http.arguments import json_or_text
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import json_reply, problem_reply
+from aiodag_server.http.replies import endpoint, json_reply, problem_reply
 from aiodag_server.http.service import ServedGraph, Service
 from aiodag_server.protocols.inference.routes import Inference
 from aiodag_server.protocols.openai.routes import OpenAI
@@ -28,7 +28,7 @@ def make_router(service: Service) -> APIRouter:
     for name, served in service.graphs.items():
         router.add_api_route(
             f"/graphs/{name}",
-            _endpoint(served),
+            endpoint(served.handle, service.tracker, problem_reply, served.metrics),
             methods=["POST"],
             name=name,
             summary=f"Run {name}",
@@ -55,7 +55,9 @@ def make_router(service: Service) -> APIRouter:
         try:
             if type(number := json_or_text(seconds)) not in (int, float):
                 raise Problem(422, f"seconds: it must be a number, not {seconds[:40]!r}")
-            return json_reply(await service.find(name).open_dag().record(number))
+            if not (served := service.find(name)).dag.is_open:
+                raise served.not_running()
+            return json_reply(await served.dag.record(number))
         except Exception as error:
             return problem_reply(problems.problem_for(error, request.scope["path"]))
 
@@ -86,14 +88,6 @@ def _probe(check: Callable[[], None]) -> Callable[[], Awaitable[Response]]:
         return json_reply({"status": "ok"})
 
     return probe
-
-
-def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:
-    async def run(request: Request) -> Response:
-        # A dependency, such as a signature check, may have read the body already.
-        return await served.answer(request.scope, request.receive, getattr(request, "_body", None))
-
-    return run
 
 
 def _operation(served: ServedGraph) -> dict[str, Any]:

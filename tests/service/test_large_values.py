@@ -44,7 +44,7 @@ def random_value(rng, depth=0):
 def tiny_steps(monkeypatch):
     monkeypatch.setattr(large_json, "_PIECE_BYTES", 7)
     monkeypatch.setattr(large_msgpack, "_PIECE_BYTES", 7)
-    monkeypatch.setattr(encoding, "_LIGHT", 12)
+    monkeypatch.setattr(encoding, "LIGHT", 12)
     monkeypatch.setattr(encoding, "_BASE64_PIECE", 6)
 
 
@@ -208,7 +208,10 @@ ROWS = [[float(n)] * 500 for n in range(1000)]
 )
 @pytest.mark.parametrize("media_type", [formats.JSON, formats.MSGPACK])
 async def test_the_loop_gets_turns_during_a_large_request(http, turns, name, body, expected, media_type):
-    data, headers = encoding.of(media_type).encode(body), {"content-type": media_type, "accept": formats.JSON}
+    data, headers = (
+        encoding.BY_MEDIA_TYPE[media_type].encode(body),
+        {"content-type": media_type, "accept": formats.JSON},
+    )
     async with http.post(f"/graphs/{name}", data=gzip.compress(data, 1), headers=headers | GZIP) as response:
         assert await response.json() == expected
     assert len(turns) > 20

@@ -32,7 +32,10 @@ class Arguments:
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
         self.schemas = {each.name: _input_schema(each) for each in inputs}
         validators = {each.name: _validator(each, decoder) for each in inputs}
-        self._validators = {name: validate for name, validate in validators.items() if validate}
+        self._validators = {
+            key: validators[each.name] for key, each in [*enumerate(self._positional), *self._keywords.items()]
+        }
+        """An input's validator is found under its position and under its keyword."""
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         self._takes_lists = any(map(_holds_list, self.schemas.values()))
         """Whether an array that is sent in binary may have to be taken apart."""
@@ -64,57 +67,79 @@ class Arguments:
         return media_type == formats.JSON
 
     def parse(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
-        args, kwargs = self._from_body(context, body)
+        """Return the checked arguments that a request's body and query give."""
+        media_type = formats.body_format(context.content_type)
+        is_from_python_client = _ARGUMENTS_HEADER in context.headers
+        if media_type == formats.RAW or not body:
+            args, kwargs = self._from_undecoded(body, media_type)
+        else:
+            value = self._decoder.decode(body, media_type)
+            if is_from_python_client:
+                args, kwargs = _from_pair(value)
+            elif self._inputs.bare:
+                args, kwargs = [value], {}
+            elif type(value) in (dict, list):
+                args, kwargs = ([], value) if type(value) is dict else (value, {})
+            else:
+                raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self._inputs})")
         if self._keywords and (query := context.scope["query_string"]):
-            for keyword, value in self._from_query(query):
-                if keyword in kwargs:
-                    raise Problem(422, f"{keyword!r} is given in both the body and the query")
-                self._decoder.check_nesting(value)
-                kwargs[keyword] = value
+            self._add_query(kwargs, query)
         # The Python client sends a model's fields under their own names.
-        return self.checked(args, kwargs, by_name=_ARGUMENTS_HEADER in context.headers)
+        return self.checked(args, kwargs, by_name=is_from_python_client)
 
     def checked(
         self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Converts them in place, or raises a Problem that names the field."""
-        for alias in self._aliases.keys() & kwargs.keys() if self._aliases else ():
-            if self._aliases[alias] not in kwargs and alias not in self._keywords:
-                kwargs[self._aliases[alias]] = kwargs.pop(alias)
+        """Convert the arguments in place to their annotated types, or raise a Problem that names the wrong fields."""
+        if self._aliases:
+            self._resolve_aliases(kwargs)
         try:
             self._inputs.match(args, kwargs)
         except TypeError as error:
             raise Problem(422, str(error)[:1000]) from None
-        if self._validators:
-            self._convert(args, kwargs, by_name)
+        errors: list[dict[str, str]] = []
+        for key in (*range(len(args)), *kwargs):
+            if validate := self._validators.get(key):
+                values: Any = args if type(key) is int else kwargs
+                try:
+                    values[key] = validate(values[key], by_name)
+                except pydantic.ValidationError as error:
+                    errors += self._field_errors(key, error)
+        if errors:
+            raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
         if is_offloaded():
             return list(map(prepickled, args)), {keyword: prepickled(value) for keyword, value in kwargs.items()}
         return args, kwargs
 
-    def _from_body(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
-        media_type = formats.body_format(context.content_type)
-        # aiohttp, for one, labels a request that has no body as raw.
-        if media_type == formats.RAW and (body or self.raw_input is not None):
-            if self.raw_input is None:
-                raise Problem(415, "a raw body needs a graph whose only required input is annotated as bytes")
+    def _resolve_aliases(self, kwargs: dict[str, Any]) -> None:
+        for alias in self._aliases.keys() & kwargs.keys():
+            if self._aliases[alias] not in kwargs and alias not in self._keywords:
+                kwargs[self._aliases[alias]] = kwargs.pop(alias)
+
+    def _field_errors(self, key: int | str, error: pydantic.ValidationError) -> Iterator[dict[str, str]]:
+        field = key if isinstance(key, str) else "body" if self._inputs.bare else self._positional[key].name
+        for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
+            path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
+            yield {"field": path, "detail": each["msg"][:1000]}
+
+    def _from_undecoded(self, body: bytes, media_type: str) -> tuple[list[Any], dict[str, Any]]:
+        """Return the arguments that a raw body or an empty one gives."""
+        if media_type == formats.RAW and self.raw_input is not None:
             keyword = self.raw_input.keyword
             return ([body], {}) if keyword is None else ([], {keyword: body})
-        if not body:
-            if self._inputs.bare:
-                raise Problem(400, "the body is empty, but it is this graph's argument")
-            return [], {}
-        value = self._decoder.decode(body, media_type)
-        if _ARGUMENTS_HEADER in context.headers:
-            if type(value) is list and [type(each) for each in value] == [list, dict]:
-                return value[0], value[1]
-            raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the body must be [args, kwargs]")
+        # An empty body passes whatever its type, because aiohttp, for one, labels it as raw.
+        if body:
+            raise Problem(415, "a raw body needs a graph whose only required input is annotated as bytes")
         if self._inputs.bare:
-            return [value], {}
-        if type(value) is dict:
-            return [], value
-        if type(value) is list:
-            return value, {}
-        raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self._inputs})")
+            raise Problem(400, "the body is empty, but it is this graph's argument")
+        return [], {}
+
+    def _add_query(self, kwargs: dict[str, Any], query: bytes) -> None:
+        for keyword, value in self._from_query(query):
+            if keyword in kwargs:
+                raise Problem(422, f"{keyword!r} is given in both the body and the query")
+            self._decoder.check_nesting(value)
+            kwargs[keyword] = value
 
     def _from_query(self, query: bytes) -> Iterator[tuple[str, Any]]:
         try:
@@ -128,21 +153,11 @@ class Arguments:
             else:
                 yield keyword, texts[0] if _admits(schema, "type", "string") else json_or_text(texts[0])
 
-    def _convert(self, args: list[Any], kwargs: dict[str, Any], by_name: bool) -> None:
-        errors = []
-        given: list[tuple[Any, Any, str]] = [(args, at, self._positional[at].name) for at in range(len(args))]
-        given += [(kwargs, keyword, keyword) for keyword in kwargs]
-        for values, key, name in given:
-            if validate := self._validators.get(name):
-                try:
-                    values[key] = validate(values[key], by_name)
-                except pydantic.ValidationError as error:
-                    field = "body" if self._inputs.bare and values is args else name
-                    for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
-                        path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
-                        errors.append({"field": path, "detail": each["msg"][:1000]})
-        if errors:
-            raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
+
+def _from_pair(value: Any) -> tuple[list[Any], dict[str, Any]]:
+    if type(value) is not list or list(map(type, value)) != [list, dict]:
+        raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the body must be [args, kwargs]")
+    return value[0], value[1]
 
 
 def json_or_text(text: str) -> Any:

@@ -1,22 +1,24 @@
-"""One HTTP request while it is served: its headers, its body, its deadline and its client's presence."""
+"""Holds the state of one HTTP request while it is served: its headers, its body, its deadline and its bytes."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any, Literal, TypeVar
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+import aiodag
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.http.offloading import offload
 from aiodag_server.http.payloads import compression, formats
-from aiodag_server.http.problems import Disconnected, Problem
+from aiodag_server.http.problems import Disconnected, Problem, problem_for
 
 REQUEST_ID = b"x-request-id"
+REQUEST_TIMEOUT = b"request-timeout"
 _LONGEST_ID = 200
 _LARGE_BODY_BYTES = 128 << 10
 
@@ -24,30 +26,40 @@ Result = TypeVar("Result")
 
 
 class RequestContext:
-    """Inside `with context:`, a disconnect or the deadline cancels what is awaited and raises a Problem."""
+    """A handler passes whatever may take long to `wait`, so that a disconnect or the deadline can interrupt it."""
 
     held_bytes = 0
+    """The request counts for this many bytes in the budget for bodies."""
     reply_bytes = 0
-    running = 0
-    """Its requests that actors still hold. They are counted only for a large body."""
+    """The request counts for this many bytes in the budget for replies."""
     is_large = False
-    """Whether its body is too large to be decoded and checked on the loop."""
-    metrics: RequestMetrics | None = None
-    """That of its graph, once that is known."""
-    _task: asyncio.Task[Any]
+    """This is true if the body is too large to be decoded and checked on the loop."""
+    _running = 0
+    """Actors still hold this many of the request's graph runs. The runs are counted only for a large body."""
     _timeout: float | None = None
     _deadline: float | None = None
+    _task: asyncio.Task[Any] | None = None
+    """This task is inside `wait`, and an interruption cancels it."""
     _watcher: asyncio.Task[None] | None = None
     _interruption: Problem | None = None
     _awaited: Literal["body", "reader"] | None = None
+    """The request is waiting for its client to do this part."""
     _awaited_since: float | None = None
-    """Noted by the first sweep that finds it waiting, which spares the others a look at the clock."""
+    """The first sweep that finds the request waiting sets this, so a short wait never reads the clock."""
 
-    def __init__(self, scope: Scope, receive: Receive, tracker: InflightTracker, received: bytes | None = None) -> None:
-        """`received` is the body, if something else has read it already."""
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        tracker: InflightTracker,
+        metrics: RequestMetrics | None = None,
+        received: bytes | None = None,
+    ) -> None:
+        """`metrics` are those of the graph, if it is known yet. `received` is the body, if it has been read already."""
         self.since = perf_counter()
         self.scope = scope
         self.tracker = tracker
+        self.metrics = metrics
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         if len(self.headers) < len(scope["headers"]):
             self._join_repeated_lists()
@@ -55,7 +67,9 @@ class RequestContext:
         self.reply_format = formats.reply_format(self.headers.get(b"accept", b""), self.content_type)
         self.loop = asyncio.get_running_loop()
         self._receive = receive
-        self._received = received
+        self._received: Message | None = None if received is None else {"type": "http.request", "body": received}
+        if tracker.settings.timeout is not None:
+            self.shorten_deadline(tracker.settings.timeout)
 
     def _join_repeated_lists(self) -> None:
         for name in self.headers.keys() & (b"accept", b"content-encoding"):
@@ -65,27 +79,27 @@ class RequestContext:
     def request_id(self) -> str | None:
         return self.headers.get(REQUEST_ID, b"")[:_LONGEST_ID].decode("ascii", "backslashreplace") or None
 
-    def count(self, problem: Problem | None) -> None:
-        """Once, as it ends."""
-        if self.metrics is None:
-            return
-        if problem is None:
-            self.metrics.latency.add(perf_counter() - self.since)
-        else:
-            self.metrics.add_failure(problem)
+    def count_in(self, metrics: RequestMetrics | None) -> None:
+        """A protocol calls this once it knows which graph the request is for."""
+        self.metrics = metrics
 
-    def set_deadline(self) -> None:
-        """Take the shorter of the service's timeout and the Request-Timeout header."""
-        if (header := self.headers.get(b"request-timeout")) is not None:
-            try:
-                asked = float(header)
-            except ValueError:
-                asked = math.nan
-            if not 0 < asked < math.inf:
-                raise Problem(400, f"Request-Timeout must be a number of seconds above 0, not {header[:40]!r}")
-            self.shorten_deadline(asked)
-        if (longest := self.tracker.settings.timeout) is not None:
-            self.shorten_deadline(longest)
+    def record_failure(self, error: Exception) -> Problem:
+        """Count the request as failed, and return the problem that its client is told."""
+        problem = problem_for(error, self.scope["path"])
+        if self.metrics is not None:
+            self.metrics.add_failure(problem)
+        return problem
+
+    def apply_timeout_header(self) -> None:
+        """The Request-Timeout header can shorten the service's timeout, but cannot lengthen it."""
+        header = self.headers[REQUEST_TIMEOUT]
+        try:
+            asked = float(header)
+        except ValueError:
+            asked = math.nan
+        if not 0 < asked < math.inf:
+            raise Problem(400, f"Request-Timeout must be a number of seconds above 0, not {header[:40]!r}")
+        self.shorten_deadline(asked)
 
     def shorten_deadline(self, seconds: float) -> None:
         if self._timeout is None or seconds < self._timeout:
@@ -96,63 +110,69 @@ class RequestContext:
         self._deadline = None
 
     async def read_body(self) -> bytes:
-        """The limits hold before and after inflating."""
-        is_compressed = b"content-encoding" in self.headers and compression.is_used(self.headers[b"content-encoding"])
-        if (body := self._received) is None:
-            body = await self._receive_body()
-        else:
-            self._hold(len(body))
+        """Return the whole body, inflated. The limits on its size hold both before and after inflating."""
+        headers, unchecked = self.headers, self.tracker.largest_unchecked_body
+        is_compressed = b"content-encoding" in headers and compression.is_used(headers[b"content-encoding"])
+        if (announced := int(headers.get(b"content-length", 0))) > unchecked:
+            # Only bytes that arrive are counted, or a few idle connections could fill the budget.
+            self._check_size(announced)
+            self.tracker.check_room(announced)
+        chunks, size, has_more = [], 0, True
+        while has_more:
+            message = self._received or await self.wait(self._receive(), is_body=True)
+            if message["type"] == "http.disconnect":
+                raise Disconnected
+            chunks.append(message.get("body", b""))
+            if (size := size + len(chunks[-1])) > unchecked:
+                self._hold_body(size)
+            has_more = message.get("more_body", False)
+        if not size and b"upgrade" in headers and (announced or b"transfer-encoding" in headers):
+            # Plain uvicorn drops such a body, and a graph whose inputs have defaults would run without it.
+            raise Problem(400, "a request with an Upgrade header loses its body: send it as plain HTTP/1.1")
+        body = b"".join(chunks)
         if is_compressed:
-            body = await compression.inflate(body, lambda size: self._hold(size, "once inflated, "))
+            del chunks, message  # Inflating takes a while, and these are a second copy.
+            body = await compression.inflate(body, lambda size: self._hold_body(size, "once inflated, "))
         self.is_large = len(body) >= _LARGE_BODY_BYTES
         return body
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
-        """For work that grows with the body. Not inside `with context:`."""
-        if not self.is_large:
-            return function(*args)
-        with self:
-            return await offload(function, *args)
+        """Call a function whose work grows with the body. If the body is large, the call is offloaded under `wait`."""
+        return await self.wait(offload(function, *args)) if self.is_large else function(*args)
 
-    async def _receive_body(self) -> bytes:
-        tracker = self.tracker
-        if (announced := int(self.headers.get(b"content-length", 0))) > tracker.largest_body:
-            raise self._too_large()
-        if announced >= SMALL_BODY_BYTES:
-            # Only bytes that arrive are counted, or a few idle connections could fill the budget.
-            tracker.check_room(self, announced)
-        chunks, size = [], 0
-        self._task = asyncio.current_task(self.loop)  # type: ignore[assignment]
-        self._awaited = "body"
-        try:
-            while (message := await self._receive())["type"] != "http.disconnect":
-                chunks.append(message.get("body", b""))
-                size += len(chunks[-1])
-                if size >= SMALL_BODY_BYTES or size > tracker.largest_body:
-                    self._hold(size)
-                if not message.get("more_body"):
-                    if not size and b"upgrade" in self.headers and (announced or b"transfer-encoding" in self.headers):
-                        # Plain uvicorn drops such a body, and a graph whose inputs have defaults would run without it.
-                        raise Problem(400, "a request with an Upgrade header loses its body: send it as plain HTTP/1.1")
-                    return b"".join(chunks)
-            raise Disconnected
-        except asyncio.CancelledError:
-            if self._interruption is not None and not self._task.uncancel():
-                raise self._interruption from None
-            raise
-        finally:
-            self._awaited = self._interruption = None
-
-    def _hold(self, size: int, when: str = "") -> None:
+    def _check_size(self, size: int, when: str = "") -> None:
         if size > self.tracker.largest_body:
-            raise self._too_large(when)
-        self.tracker.hold(self, size)
+            raise Problem(413, f"{when}the body is larger than the limit of {self.tracker.largest_body} bytes")
 
-    def _too_large(self, when: str = "") -> Problem:
-        return Problem(413, f"{when}the body is larger than the limit of {self.tracker.largest_body} bytes")
+    def _hold_body(self, size: int, when: str = "") -> None:
+        self._check_size(size, when)
+        self.hold(size)
+
+    def hold(self, size: int) -> None:
+        """Count the request as `size` bytes in the budget for bodies, or raise a Problem if they do not fit."""
+        if size >= SMALL_BODY_BYTES and size > self.held_bytes:
+            self.tracker.check_room(size - self.held_bytes)
+            self.tracker.add_body_bytes(size - self.held_bytes)
+            self.held_bytes = size
+
+    def hold_while_running(self, dag: aiodag.Dag, outcome: Any) -> None:
+        """A body stays in memory until the actors have released it, which can be long after its client has left."""
+
+        def on_release() -> None:
+            self._running -= 1
+            self.release_body()
+
+        self._running += 1
+        dag.on_release(outcome, on_release)
+
+    def release_body(self) -> None:
+        """Take the body out of the budget, unless the request is still in flight or an actor still holds it."""
+        if not self._running and self not in self.tracker:
+            self.tracker.add_body_bytes(-self.held_bytes)
+            self.held_bytes = 0
 
     def reserve_reply(self, size: int) -> None:
-        """Count a large reply until its client has taken it. One that is alone may be larger than the budget."""
+        """Count a large reply until its client has taken it. A reply that is alone may be larger than the budget."""
         if size >= SMALL_BODY_BYTES:
             others, budget = self.tracker.reply_bytes - self.reply_bytes, self.tracker.settings.max_queued_bytes
             if others and others + size > budget:
@@ -161,7 +181,8 @@ class RequestContext:
             self.count_reply(size)
 
     def count_reply(self, size: int) -> None:
-        self.tracker.reply_bytes += size - self.reply_bytes
+        """Count the reply as `size` bytes from now on, whether or not they fit the budget."""
+        self.tracker.add_reply_bytes(size - self.reply_bytes)
         self.reply_bytes = size
 
     @property
@@ -169,7 +190,7 @@ class RequestContext:
         return self._awaited == "reader"
 
     async def send_in_time(self, send: Send, message: dict[str, Any]) -> None:
-        """For use inside `with context:`, which raises a Problem if the reader stalls."""
+        """Send a part of the reply. The caller must be under `wait`, which raises a Problem if the reader stalls."""
         self._awaited, self._awaited_since = "reader", None
         try:
             await send(message)
@@ -177,6 +198,7 @@ class RequestContext:
             self._awaited = None
 
     def check_client(self, now: float) -> None:
+        """Interrupt the request if its client is too slow in sending the body or in reading the reply."""
         if self._awaited is None:
             return
         settings = self.tracker.settings
@@ -192,27 +214,38 @@ class RequestContext:
             detail = f"the stream was not being read, and unread replies are past their limit of {limit} bytes"
             self._interrupt(Problem(429, detail, started=True))
 
-    def __enter__(self) -> None:
-        self._task = asyncio.current_task(self.loop)  # type: ignore[assignment]
-        if self._deadline is not None and self._deadline < self.loop.time() + 2 * WATCH_AFTER_SECONDS:
-            self.start_watching()
-        else:
-            self.tracker.watch_soon(self)
+    async def wait(self, work: Awaitable[Result], *, is_body: bool = False) -> Result:
+        """Await `work`. A disconnect, the deadline or a stalled client cancels it, and a Problem is raised instead.
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.tracker.unwatched.pop(self, None)
-        if self._watcher is not None:
-            self._watcher.cancel()
-            self._watcher = None
-        if (interruption := self._interruption) is not None:
-            self._interruption = None
-            if not self._task.uncancel() and error_type is asyncio.CancelledError:
-                raise interruption from None
-        if error_type is asyncio.CancelledError and not self._task.cancelling():
-            raise Problem(503, "the request was cancelled, because its graph is stopping", started=True) from None
+        Calls must not be nested. With `is_body`, the body's own timeout applies in place of the deadline.
+        """
+        task = self._task = asyncio.current_task(self.loop)
+        assert task is not None
+        self._awaited = "body" if is_body else None
+        is_due_soon = self._deadline is not None and self._deadline < self.loop.time() + 2 * WATCH_AFTER_SECONDS
+        if is_due_soon or self not in self.tracker.recent:
+            self.start_watching()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            # If something else has cancelled the task too, that cancellation must go on.
+            if self._interruption is not None and task.cancelling() <= 1:
+                raise self._interruption from None
+            if not task.cancelling():
+                raise Problem(503, "the request was cancelled, because its graph is stopping", started=True) from None
+            raise
+        finally:
+            if self._watcher is not None:
+                self._watcher.cancel()
+            if self._interruption is not None:
+                task.uncancel()
+            self._task = self._watcher = self._interruption = self._awaited = None
 
     def start_watching(self) -> None:
-        self._watcher = self.loop.create_task(self._watch())
+        """Watch for a disconnect and for the deadline until the current `wait` ends, if there is one."""
+        # A watcher reads from the client, so it would take away the parts of a body.
+        if self._task is not None and self._watcher is None and self._awaited != "body":
+            self._watcher = self.loop.create_task(self._watch())
 
     async def _watch(self) -> None:
         try:
@@ -227,6 +260,6 @@ class RequestContext:
             self._interrupt(interruption)
 
     def _interrupt(self, problem: Problem) -> None:
-        if self._interruption is None:
+        if self._task is not None and self._interruption is None:
             self._interruption = problem
             self._task.cancel()

@@ -24,7 +24,9 @@ class LatencyHistogram:
         self.counts = [0] * (len(BOUNDS) + 1)
         self.seconds = 0.0
 
-    def add(self, seconds: float) -> None:
+    def add_since(self, start: float) -> None:
+        """Record the time that has passed since `start`, which is a reading of `perf_counter`."""
+        seconds = perf_counter() - start
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.seconds += seconds
 
@@ -47,7 +49,7 @@ class RequestMetrics:
             nonlocal is_timed
             if not (is_timed or is_usage(item)):
                 is_timed = True
-                self.first_item.add(perf_counter() - since)
+                self.first_item.add_since(since)
             return encode(item)
 
         return timing

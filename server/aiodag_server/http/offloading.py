@@ -28,6 +28,10 @@ _threads = ThreadPoolExecutor(4, "offloading")
 """Few, because a decoded body can take many times its size. Further work waits its turn as bytes."""
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("aiodag_job", default=None)
+_offloaded = contextvars.ContextVar("aiodag_offloaded", default=False)
+
+is_offloaded: Callable[[], bool] = _offloaded.get
+"""Says whether the calling code runs under `offload`."""
 
 
 class _Abandoned(BaseException):
@@ -42,6 +46,7 @@ class _Job:
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         _job.set(self)
+        _offloaded.set(True)
         self.pause_at = perf_counter() + _STEP_SECONDS
         return function(*args)
 
@@ -79,10 +84,6 @@ async def offload(function: Callable[..., Result], *args: Any) -> Result:
             return await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, job.run, function, *args))
     finally:
         job.is_wanted = False
-
-
-def is_offloaded() -> bool:
-    return _job.get() is not None
 
 
 def pause() -> None:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope
 
 import aiodag
 from aiodag_server.http.access import Guard
@@ -21,9 +20,10 @@ from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.http.payloads import examples, schemas
+from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import answer, problem_reply, reply_to
+from aiodag_server.http.replies import result_reply, stream_reply
 from aiodag_server.settings import Settings
 
 
@@ -36,13 +36,10 @@ class ServedGraph:
     metrics: RequestMetrics | None
     result_model: ResultModel | None
 
-    def answer(self, scope: Scope, receive: Receive, received: bytes | None = None) -> Awaitable[Response]:
-        context = RequestContext(scope, receive, self.tracker, received)
-        context.metrics = self.metrics
-        return answer(context, self._run, problem_reply)
-
-    async def _run(self, context: RequestContext) -> Response:
-        self.admit(context)
+    async def handle(self, context: RequestContext) -> Response:
+        """Serve one `POST /graphs/{name}`."""
+        if self.tracker.draining or self.dag.is_full:
+            self.check_admission()
         body = await context.read_body()
         if context.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
@@ -50,41 +47,49 @@ class ServedGraph:
             arguments = await context.compute(self.arguments.parse, context, body)
         else:
             arguments = self.arguments.parse(context, body)
-        outcome = (self.stream if self.dag.plan.streams else self.execute)(context, *arguments)
-        del body, arguments  # So that a request that waits is in memory once.
-        return await reply_to(context, outcome)
+        outcome: Any = (self.stream if self.dag.plan.streams else self.execute)(context, *arguments)
+        del body, arguments  # The graph has its own copy, and a request that waits should be in memory once.
+        if self.dag.plan.streams:
+            return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
+        return await result_reply(context, await context.wait(outcome), context.reply_format)
 
     def execute(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         """Every protocol starts its requests here or in `stream`."""
-        future = self.open_dag().execute(*args, **kwargs)
+        if not self.dag.is_open:
+            raise self.not_running()
+        future = self.dag.execute(*args, **kwargs)
         if context.held_bytes:
-            self.tracker.hold_while_running(context, self.dag, future)
+            context.hold_while_running(self.dag, future)
         return future if self.result_model is None else self.result_model.apply_to(future, self.dag.plan.streams)
 
     def stream(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Items:
-        stream = self.open_dag().stream(*args, **kwargs)
+        if not self.dag.is_open:
+            raise self.not_running()
+        stream = self.dag.stream(*args, **kwargs)
         if context.held_bytes:
-            self.tracker.hold_while_running(context, self.dag, stream)
+            context.hold_while_running(self.dag, stream)
         return stream if self.result_model is None else ModelledStream(stream, self.result_model)
 
     def admit(self, context: RequestContext) -> None:
-        """Before the body is read, so that a refusal costs next to nothing."""
-        context.metrics = self.metrics
-        if self.tracker.draining or self.dag.is_full:
-            self.tracker.check_open()
-            self._check_queue()
+        """A protocol calls this when it has found a request's graph. From then on the request is in its metrics."""
+        context.count_in(self.metrics)
+        self.check_admission()
+
+    def check_admission(self) -> None:
+        """Refuse a request if the server is stopping or the queue is full. That is cheap while its body is unread."""
+        self.tracker.check_open()
+        self._check_queue()
 
     def _check_queue(self) -> None:
-        if self.dag.is_full:
-            options = self.open_dag().options
-            raise Problem(
-                429, f"the queue is full (max_inflight={options.max_inflight}, max_queued={options.max_queued})"
-            )
-
-    def open_dag(self) -> aiodag.Dag:
+        if not self.dag.is_full:
+            return
         if not self.dag.is_open:
-            raise Problem(503, f"{self.name} is not running: the server is starting or stopping")
-        return self.dag
+            raise self.not_running()
+        options = self.dag.options
+        raise Problem(429, f"the queue is full (max_inflight={options.max_inflight}, max_queued={options.max_queued})")
+
+    def not_running(self) -> Problem:
+        return Problem(503, f"{self.name} is not running: the server is starting or stopping")
 
     @property
     def keywords(self) -> set[str]:
@@ -154,7 +159,7 @@ class Service:
         own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
         grace = 0.0
-        self.tracker.draining = False
+        self.tracker.accept_requests()
         try:
             await asyncio.gather(*opening)
             yield

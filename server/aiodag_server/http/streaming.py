@@ -15,7 +15,7 @@ import aiodag
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.offloading import offload
 from aiodag_server.http.payloads import encoding, formats
-from aiodag_server.http.problems import Disconnected, Headers, Problem, problem_for
+from aiodag_server.http.problems import Disconnected, Headers, Problem
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies cut a connection that is silent for a minute or so."""
@@ -36,14 +36,16 @@ async def close_stream(items: Any) -> None:
 
 
 def _is_heavy(framing: formats.Framing, item: Any) -> bool:
-    return framing.item_format != formats.RAW and encoding.is_heavy(item, encoding.of(framing.item_format).array_cost)
+    chosen = encoding.BY_MEDIA_TYPE.get(framing.item_format)
+    return chosen is not None and encoding.is_heavy(item, chosen.array_cost)
 
 
 async def framed(framing: formats.Framing, item: Any) -> bytes:
     if not _is_heavy(framing, item):
         return framing.item(item)
+    chosen = encoding.BY_MEDIA_TYPE[framing.item_format]
     # An encoder passes a Raw on as it is.
-    return await offload(lambda: framing.item(msgspec.Raw(encoding.of(framing.item_format).encode_in_steps(item))))
+    return await offload(lambda: framing.item(msgspec.Raw(chosen.encode_in_steps(item))))
 
 
 class _PacedReply(Response):
@@ -80,19 +82,19 @@ class LargeReply(_PacedReply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = self._context
         context.drop_deadline()  # The request has ended in time.
-        context.tracker.enter(context)
         try:
-            with context:
-                await self._start(send)
-                await self._write_in_pieces(send, bytes(self.body))
+            await context.tracker.track(context, context.wait(self._send_body(send)))
         except Disconnected:
             return
         except Problem as problem:
             await _abort(send, problem)
         finally:
             context.count_reply(0)
-            context.tracker.leave(context)
         await self._end(send, b"")
+
+    async def _send_body(self, send: Send) -> None:
+        await self._start(send)
+        await self._write_in_pieces(send, bytes(self.body))
 
 
 class StreamReply(_PacedReply):
@@ -112,18 +114,19 @@ class StreamReply(_PacedReply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = aiodag.request_id.set(self._context.request_id or aiodag.request_id.get())
         try:
-            await self._send(scope, send)
+            await self._send(send)
         finally:
             aiodag.request_id.reset(token)
 
-    async def _send(self, scope: Scope, send: Send) -> None:
-        framing = self._framing
+    async def _send(self, send: Send) -> None:
+        context, framing = self._context, self._framing
         try:
-            await self._send_items(send)
-            self._context.count(None)
+            await self._send_and_close(send)
+            if context.metrics is not None:
+                context.metrics.latency.add_since(context.since)
             ending = framing.end
         except Exception as error:
-            self._context.count(problem := problem_for(error, scope["path"]))
+            problem = context.record_failure(error)
             if isinstance(problem, Disconnected):
                 return
             if not self._has_begun:
@@ -136,30 +139,30 @@ class StreamReply(_PacedReply):
                 await _abort(send, problem)
         await self._end(send, ending)
 
-    async def _send_items(self, send: Send) -> None:
+    async def _send_and_close(self, send: Send) -> None:
         context = self._context
-        stream = self._rest if isinstance(self._rest, aiodag.Stream) else None
-        context.tracker.enter(context)
         try:
-            with context:
-                await self._start(send)
-                self._has_begun = True
-                await self._write(send, self._first)
-                self._first = b""
-                if self._framing.comment:
-                    self._keep_alive = context.loop.call_later(KEEP_ALIVE_SECONDS, self._keep_open, send)
-                async for item in self._rest:
-                    first = await framed(self._framing, item)
-                    del item
-                    others = stream.read_ready() if stream and len(first) < _SMALL_BYTES else ()
-                    await self._send_together(send, first, others)
+            await context.tracker.track(context, context.wait(self._send_items(send)))
         finally:
             if self._keep_alive is not None:
                 self._keep_alive.cancel()
                 self._keep_alive = None
             context.count_reply(0)
-            context.tracker.leave(context)
             await close_stream(self._rest)
+
+    async def _send_items(self, send: Send) -> None:
+        await self._start(send)
+        self._has_begun = True
+        await self._write(send, self._first)
+        self._first = b""
+        if self._framing.comment:
+            self._keep_alive = self._context.loop.call_later(KEEP_ALIVE_SECONDS, self._keep_open, send)
+        stream = self._rest if isinstance(self._rest, aiodag.Stream) else None
+        async for item in self._rest:
+            first = await framed(self._framing, item)
+            del item
+            others = stream.read_ready() if stream and len(first) < _SMALL_BYTES else ()
+            await self._send_together(send, first, others)
 
     async def _send_together(self, send: Send, first: bytes, others: Iterable[Any]) -> None:
         """Small items share a write."""

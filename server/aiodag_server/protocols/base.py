@@ -2,37 +2,19 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import Request, Response
 
-from aiodag_server.http.access import ErrorReply
 from aiodag_server.http.context import RequestContext
-from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.payloads import encoding, formats
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import answer
 
 Body = TypeVar("Body")
-Handler = Callable[[RequestContext], Awaitable[Response]]
 
 _ELEMENTS_AT_ONCE = 1 << 14
 """So many take Python a few milliseconds."""
-
-
-def endpoint(
-    handle: Handler, tracker: InflightTracker, error_reply: ErrorReply
-) -> Callable[[Request], Awaitable[Response]]:
-    """Gives `handle` the request as an context with its deadline, and answers its errors."""
-
-    async def run(request: Request) -> Response:
-        # A dependency, such as a signature check, may have read the body already.
-        context = RequestContext(request.scope, request.receive, tracker, getattr(request, "_body", None))
-        return await answer(context, handle, error_reply)
-
-    return run
 
 
 def status_of(problem: Problem) -> int:
@@ -98,10 +80,9 @@ class BufferedItems:
 
     def add(self, item: Any) -> None:
         self._size += encoding.size_of(item)
-        tracker = self._context.tracker
         try:
-            tracker.hold(self._context, self._size)
+            self._context.hold(self._size)
         except Problem:
-            limit = tracker.settings.max_queued_bytes
+            limit = self._context.tracker.settings.max_queued_bytes
             detail = f"the items that wait for a stream's end have reached the limit of {limit} bytes: ask for a stream"
             raise Problem(429, detail, started=True) from None

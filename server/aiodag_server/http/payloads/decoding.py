@@ -51,7 +51,10 @@ class Decoder:
             else:
                 self._allowance.spare_lists = _SPARE_LISTS
                 value = self._decode_msgpack(body)
-            if len(body) > self._max_nesting or len(body) > self._max_containers:  # Each takes a byte.
+            # Each container takes a byte, which in JSON is a bracket. Counting brackets pays only in a short text.
+            is_short_json = media_type == JSON and len(body) <= _SMALL_BYTES
+            most_containers = body.count(b"[") + body.count(b"{") if is_short_json else len(body)
+            if most_containers > self._max_nesting or most_containers > self._max_containers:
                 self.check_nesting(value)
             return value
         except RecursionError:

@@ -19,7 +19,7 @@ from aiodag.client import wire
 from aiodag_server.http.offloading import pause
 from aiodag_server.http.payloads import formats
 
-_LIGHT = 1 << 15
+LIGHT = 1 << 15
 """So many numbers take an encoder a few milliseconds."""
 _NUMBERS = frozenset((int, float, bool, type(None)))
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -30,16 +30,16 @@ _BINARY_PIECE = 1 << 20
 
 
 def is_heavy(value: Any, array_cost: float = 1) -> bool:
-    return _weight(value, _LIGHT, array_cost) > _LIGHT
+    return weight_of(value, LIGHT, array_cost) > LIGHT
 
 
-def _weight(value: Any, limit: float, array_cost: float) -> float:
+def weight_of(value: Any, limit: float, array_cost: float) -> float:
     """How many numbers take as long to encode. It stops counting once it is past `limit`."""
     if (kind := type(value)) in _NUMBERS:
         return 1
     if kind is str or kind is bytes or kind is bytearray:
         return 1 + len(value) / _BYTES_PER_NUMBER
-    if (parts := value.values() if kind is dict else _parts(value)) is None:
+    if (parts := value.values() if kind is dict else value if kind is list else _parts(value)) is None:
         shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
         return array_cost * sum(itertools.accumulate(shape, operator.mul)) if isinstance(shape, tuple) else 1
     total: float = 4 + len(parts)
@@ -47,7 +47,7 @@ def _weight(value: Any, limit: float, array_cost: float) -> float:
         if total > limit:
             break
         if type(part) not in _NUMBERS:
-            total += _weight(part, limit - total, array_cost)
+            total += weight_of(part, limit - total, array_cost)
     return total
 
 
@@ -147,13 +147,13 @@ class Encoding:
             pause()
             some = entries[start : start + count]
             some = {key: container[key] for key in some} if is_map else some
-            weight = _weight(some, _LIGHT, self.array_cost)
-            if weight > _LIGHT and len(some) > 1:
+            weight = weight_of(some, LIGHT, self.array_cost)
+            if weight > LIGHT and len(some) > 1:
                 count = math.ceil(len(some) / 2)
                 continue
             yield some
             start += len(some)
-            count *= 2 if 2 * weight < _LIGHT else 1
+            count *= 2 if 2 * weight < LIGHT else 1
 
 
 def _extension_pieces(code: int, dtype: str, shape: tuple[int, ...], data: memoryview) -> Iterator[bytes]:
@@ -172,7 +172,4 @@ def _msgpack_head(is_map: bool, count: int) -> bytes:
 
 JSON = Encoding(formats.encode_json, 1, lambda is_map, _: b"{" if is_map else b"[", (b"]", b"}"), b",")
 MSGPACK = Encoding(wire.encode, 4 / _BYTES_PER_NUMBER, _msgpack_head, (b"", b""), b"")
-
-
-def of(media_type: str) -> Encoding:
-    return MSGPACK if media_type == formats.MSGPACK else JSON
+BY_MEDIA_TYPE = {formats.JSON: JSON, formats.MSGPACK: MSGPACK}

@@ -15,7 +15,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.server.accepting import Acceptor
-from aiodag_server.http.server.coalescing import Gatherer, GatheringTransport
+from aiodag_server.http.server.coalescing import CoalescingTransport
 from aiodag_server.http.server.http10 import serve_without_chunks
 from aiodag_server.http.server.refusals import refusal
 
@@ -42,14 +42,10 @@ class _Connection(HttpToolsProtocol):
     _earlier: tuple[Any, ...] = ()
     """The unanswered requests before the latest, which is the only one that uvicorn tells of a disconnect."""
 
-    def __init__(self, gatherer: Gatherer, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._gatherer = gatherer
-
     def connection_made(self, transport: Any) -> None:
         HttpToolsProtocol.connection_made(self, transport)
-        gathering: Any = GatheringTransport(transport, self._gatherer)
-        self.transport, self._flush = gathering, gathering.flush
+        coalescing: Any = CoalescingTransport(transport)
+        self.transport, self._flush = coalescing, coalescing.flush
 
     def connection_lost(self, error: Exception | None) -> None:
         for cycle in self._earlier:
@@ -170,8 +166,10 @@ class Server(uvicorn.Server):
         self._keep_alive = keep_alive
 
     async def serve_on(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        arguments = {"config": self.config, "server_state": self.server_state, "app_state": {}}
-        self._acceptor = Acceptor(listener, functools.partial(_Connection, Gatherer(), **arguments), tls)
+        new_connection = functools.partial(
+            _Connection, config=self.config, server_state=self.server_state, app_state={}
+        )
+        self._acceptor = Acceptor(listener, new_connection, tls)
         await self.serve([])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -16,14 +16,12 @@ from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import formats
 from aiodag_server.http.payloads.results import Items
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import Reply, encoded, json_reply, result_reply, stream_reply
+from aiodag_server.http.replies import Handler, Reply, endpoint, json_reply, result_reply, stream_reply
 from aiodag_server.http.service import ServedGraph, Service
 from aiodag_server.protocols.base import (
     BufferedItems,
-    Handler,
     as_dict,
     converted,
-    endpoint,
     in_slices,
     json_object,
     merge_fields,
@@ -128,8 +126,7 @@ class Inference:
         served = self._find(context)
         served.admit(context)
         request, outcome = await _start_inference(served, context, *await _split(context, await context.read_body()))
-        with context:
-            result = await outcome
+        result = await context.wait(outcome)
         declared = self._outputs[served.name]
         if served.dag.plan.streams:
             result = {name: [] for name in declared} if declared and not result else await _stacked(result)
@@ -139,8 +136,7 @@ class Inference:
         served, head, args, kwargs = await self._text_request(context)
         outcome = _start(served, context, args, kwargs)
         del args, kwargs  # The request has its own copy.
-        with context:
-            result = await outcome
+        result = await context.wait(outcome)
         fields = await _joined(result) if served.dag.plan.streams else _text_fields(result)
         return await result_reply(context, fields | head)
 
@@ -335,9 +331,10 @@ async def _reply(
             outputs.append(output | {"parameters": {"binary_data_size": sum(map(len, parts))}})
         else:
             outputs.append(output | {"data": await tensor.json(wanted.name)})
+    reply = await result_reply(context, head | {"outputs": outputs})
     if not binaries:
-        return await result_reply(context, head | {"outputs": outputs})
-    header = await encoded(context, head | {"outputs": outputs})
+        return reply
+    header = reply.body
     reply = Reply(200, formats.RAW, b"".join([header, *binaries]))
     reply.raw_headers.append((_HEADER_LENGTH, b"%d" % len(header)))
     return reply

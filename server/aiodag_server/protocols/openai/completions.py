@@ -75,15 +75,15 @@ class Completion:
 
     def _hold_copies(self, shared: dict[str, Any], starts: list[dict[str, Any]]) -> None:
         """Each run has a copy of its inputs, so a request is as large as all of them."""
-        tracker, n = self._context.tracker, self.options.n
+        limit, n = self._context.tracker.largest_body, self.options.n
         size = n * (len(starts) * len(formats.encode_json(shared)) + len(formats.encode_json(starts)))
-        if size > tracker.largest_body:
+        if size > limit:
             raise Problem(
                 413,
                 f"{'n' if n > 1 else 'prompt'}: the inputs of its {n * len(starts)} choices come to {size} bytes, "
-                f"and the limit is {tracker.largest_body} bytes",
+                f"and the limit is {limit} bytes",
             )
-        tracker.hold(self._context, size)
+        self._context.hold(size)
 
     def _start(self, choice: Choice) -> contextlib.aclosing[AsyncGenerator[Delta, None]]:
         items = self._fields.served.stream(self._context, (), self._keywords.pop(choice))

@@ -26,8 +26,7 @@ async def embed(context: RequestContext, model: str, fields: Fields, body: dict[
     request.input = None
     body.clear()
     del texts, keywords
-    with context:
-        result = as_dict(await future)
+    result = as_dict(await context.wait(future))
     further = dict(result) if isinstance(result, dict) else {"embeddings": result}
     if "embeddings" not in further:
         raise TypeError(f"a graph behind /v1/embeddings gives vectors, or a dict with `embeddings`, not {[*further]}")

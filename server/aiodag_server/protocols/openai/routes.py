@@ -12,9 +12,9 @@ from fastapi import APIRouter, Response
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import json_reply, result_reply, stream_reply
+from aiodag_server.http.replies import endpoint, json_reply, result_reply, stream_reply
 from aiodag_server.http.service import ServedGraph, Service
-from aiodag_server.protocols.base import endpoint, json_object, status_of
+from aiodag_server.protocols.base import json_object, status_of
 from aiodag_server.protocols.openai import bodies
 from aiodag_server.protocols.openai.completions import Completion
 from aiodag_server.protocols.openai.embeddings import embed
@@ -113,7 +113,7 @@ class OpenAI:
             able[0].admit(context)  # Whichever the body names, it need not be read.
         body = await json_object(context, await context.read_body())
         model, served = self._find(body.get("model"), needed)
-        context.metrics = served.metrics
+        context.count_in(served.metrics)
         return model, self._fields[served.name], body
 
     async def _chat(self, context: RequestContext) -> Response:
@@ -129,9 +129,7 @@ class OpenAI:
         del body  # Fields that are ignored can be large.
         if completion.options.stream:
             return await stream_reply(context, completion.chunks(), _CHUNKS)
-        with context:
-            whole = await completion.whole()
-        return await result_reply(context, whole)
+        return await result_reply(context, await context.wait(completion.whole()))
 
     async def _embed(self, context: RequestContext) -> Response:
         return await result_reply(context, await embed(context, *await self._read(context, "texts")))
