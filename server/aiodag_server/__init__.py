@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     # On first use, because a model's actors import this package too, and have no use for FastAPI.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from aiodag_server import app
+    import aiodag_server.app as app
 
     return getattr(app, name)

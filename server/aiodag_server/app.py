@@ -1,4 +1,4 @@
-"""The three ways in: a whole app, a router for your own app, and `respond` for your own route."""
+"""Offers three ways to serve graphs: a whole app, a router for your own app, and `respond` for your own route."""
 
 import asyncio
 import functools
@@ -32,11 +32,11 @@ from aiodag_server.routes import make_router
 from aiodag_server.settings import Settings
 
 _tracker_of: weakref.WeakKeyDictionary[Any, InflightTracker] = weakref.WeakKeyDictionary()
-"""For `respond`, by app, so that all of an app's replies share one budget."""
+"""`respond` keeps one tracker for each app, so that all of an app's replies share one budget."""
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
 _API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")
-"""Where the providers come from that stand in while no SDK is set up."""
+"""The providers that stand in while no SDK is set up come from these modules."""
 _EXPOSED_HEADERS = (
     "retry-after",
     "x-request-id",
@@ -76,7 +76,10 @@ class App(FastAPI):
         return reply
 
     def _other_spelling(self, scope: Scope) -> str | None:
-        """The path with a final slash removed or added. It is relative, so it keeps a proxy's prefix and scheme."""
+        """Return the path with a final slash removed or added, if that has a route.
+
+        The result is relative, so it keeps a proxy's prefix and scheme.
+        """
         path = scope["path"]
         other = path.rstrip("/") if path.endswith("/") else f"{path}/"
         if not other or all(each.matches({**scope, "path": other})[0] is Match.NONE for each in self.routes):

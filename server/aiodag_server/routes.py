@@ -1,4 +1,4 @@
-"""A service's routes, and their OpenAPI descriptions."""
+"""Builds a service's routes and their OpenAPI descriptions."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -41,7 +41,7 @@ def make_router(service: Service) -> APIRouter:
         return json_reply({"graphs": [served.describe() for served in service.graphs.values()]})
 
     @router.post("/graphs/{name}", include_in_schema=False)
-    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures", responses={"default": _PROBLEM})
+    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live metrics", responses={"default": _PROBLEM})
     async def describe_graph(name: str) -> Response:
         """A POST gets here only with a name that is not served."""
         try:

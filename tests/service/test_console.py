@@ -27,7 +27,7 @@ KEY = "open-sesame"
 LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 660}
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 HASTE = "{ const later = setTimeout; window.setTimeout = (call, ms) => later(call, ms / 5); }"
-"""The page polls five times a second. Its figures go by the server's clock."""
+"""The page polls five times a second. Its metrics go by the server's clock."""
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -123,7 +123,7 @@ def total(page, name):
     return page.locator(f'[data-total="{name}"] .value')
 
 
-async def figure(locator):
+async def metric(locator):
     return float(re.search(r"[\d.]+", await locator.text_content())[0])
 
 
@@ -333,12 +333,12 @@ async def test_the_busiest_actors_heaviest_node_is_marked_inside_a_flow(page, sh
         await expect(page.locator(".marked")).to_have_count(1)
         await expect(page.locator("#verdict")).to_contain_text("The bottleneck is stages/back.heavy")
         # A call takes 20 ms or a little more, so there are at most 50 a second.
-        await expect(heavy.locator("[data-figure=latency]")).to_have_text(re.compile(r"^[2-9]\d(\.\d)? ms$"))
-        await expect(heavy.locator("[data-figure=rate]")).to_have_text(re.compile(r"^[1-4]\d(\.\d)?/s$"))
+        await expect(heavy.locator("[data-metric=latency]")).to_have_text(re.compile(r"^[2-9]\d(\.\d)? ms$"))
+        await expect(heavy.locator("[data-metric=rate]")).to_have_text(re.compile(r"^[1-4]\d(\.\d)?/s$"))
         await expect(total(page, "capacity")).to_have_text(re.compile(r"^≈ [1-4]\d(\.\d)?/s$"))
-        await expect(page.locator("[data-figure=queue]", has_text=re.compile("^[1-6]$")).first).to_be_visible()
-        await expect(node(page, "stages/front.light").locator("[data-figure=busy]")).to_have_text(re.compile(r"^\d%$"))
-    await expect(node(page, "inner/hold/holder.hold").locator("[data-figure=rate]")).to_have_text("0/s")
+        await expect(page.locator("[data-metric=queue]", has_text=re.compile("^[1-6]$")).first).to_be_visible()
+        await expect(node(page, "stages/front.light").locator("[data-metric=busy]")).to_have_text(re.compile(r"^\d%$"))
+    await expect(node(page, "inner/hold/holder.hold").locator("[data-metric=rate]")).to_have_text("0/s")
     await expect(page.locator("#drawing text", has_text="in process")).to_have_count(1)
 
 
@@ -366,8 +366,8 @@ async def test_an_overload_shows_its_losses_and_the_true_capacity_and_its_report
         await expect(page.locator("[data-total=errors].bad")).to_contain_text("disconnected")
 
         async def is_what_the_node_does():
-            answered, capacity = await figure(total(page, "rate")), await figure(total(page, "capacity"))
-            calls = await figure(page.locator("[data-figure=rate]"))
+            answered, capacity = await metric(total(page, "rate")), await metric(total(page, "capacity"))
+            calls = await metric(page.locator("[data-metric=rate]"))
             return 2 * answered < capacity == pytest.approx(calls, rel=0.3)
 
         await until(is_what_the_node_does)
@@ -406,7 +406,7 @@ async def test_one_slow_call_raises_no_alarm(page, show, journal):
     await page.locator("#verdict").evaluate(NOTE_VERDICTS)
     await send(page, "Running", input=str(journal.path))
     await expect(page.locator("#waiting tbody")).to_contain_text("apart.block")
-    await expect(page.locator("[data-figure=busy]")).to_have_text(re.compile(r"^([7-9]\d|100)%$"))
+    await expect(page.locator("[data-metric=busy]")).to_have_text(re.compile(r"^([7-9]\d|100)%$"))
     await expect(page.locator("#verdict")).to_contain_text("One request is running")
     journal.write("go")
     await expect(total(page, "capacity")).to_contain_text("≈")
@@ -414,13 +414,13 @@ async def test_one_slow_call_raises_no_alarm(page, show, journal):
 
 
 JUDGE = """async (samples) => {
-    const history = new (await import("./console/figures.js")).History();
+    const history = new (await import("./console/metrics.js")).History();
     const { verdictOn } = await import("./console/verdict.js");
     const { capacityOf } = await import("./console/capacity.js");
-    const figures = samples.map((each) => history.add(each)).at(-1);
-    const verdict = verdictOn(figures);
-    const capacity = capacityOf(figures, verdict).value;
-    return { ...figures, ...verdict, capacity, nodes: Object.fromEntries(figures.nodes) };
+    const metrics = samples.map((each) => history.add(each)).at(-1);
+    const verdict = verdictOn(metrics);
+    const capacity = capacityOf(metrics, verdict).value;
+    return { ...metrics, ...verdict, capacity, nodes: Object.fromEntries(metrics.nodes) };
 }"""
 
 
@@ -450,7 +450,7 @@ def computing(calls, seconds):
     return {"node": {"calls": calls, "seconds": seconds}, "actor": {"busy_seconds": seconds}, "took": seconds / calls}
 
 
-async def test_figures_and_verdicts_follow_from_the_differences_of_the_last_seconds(page, show, http):
+async def test_metrics_and_verdicts_follow_from_the_differences_of_the_last_seconds(page, show, http):
     await show("narrow")
     async with http.get("/graphs/narrow") as response:
         start = zeroed(await response.json())
@@ -564,7 +564,7 @@ async def test_it_works_without_metrics_and_says_when_the_server_stops(page, jou
     with serve_command(f"{GRAPHS}:few", "--no-metrics", log=tmp_path / "log", cwd=ROOT) as (process, url):
         await page.goto(url)
         async with session_with(url) as http, load(http, "echo", 1, clients=1):
-            await expect(page.locator("[data-figure=rate]")).to_have_text(re.compile("^[1-9]"))
+            await expect(page.locator("[data-metric=rate]")).to_have_text(re.compile("^[1-9]"))
         await expect(page.locator("#totals")).to_contain_text("not counted: --no-metrics")
         await expect(page.locator("[data-total=errors]")).to_be_hidden()
         await expect(page.locator("#offline")).to_be_hidden()

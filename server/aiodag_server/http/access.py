@@ -1,4 +1,4 @@
-"""The API key: reading it from a request, and refusing the requests that lack it."""
+"""Reads the API key from a request, and refuses the requests that lack it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ ErrorReply = Callable[[Problem], Response]
 PROBES = frozenset(("/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready"))
 
 _SCHEME = Depends(HTTPBearer(scheme_name="apiKey", description="The server's API key", auto_error=False))
-"""It only shows the key in OpenAPI."""
+"""This dependency checks nothing. It only shows the key in OpenAPI."""
 
 
 class Guard:
-    """With no key, it admits everyone."""
+    """A guard checks requests for the API key. If it has no key, it admits everyone."""
 
     def __init__(self, key: str | None) -> None:
         # Digests are compared, so that the time taken does not even tell the key's length.
@@ -44,7 +44,7 @@ class Guard:
         return False
 
     def route_class(self, error_reply: ErrorReply) -> type[APIRoute]:
-        """Routes that check the key themselves, in whichever app they end up."""
+        """Return a class of routes that check the key themselves, so that they are safe in any app."""
         if self._digest is None:
             return APIRoute
         admits = self.admits
@@ -64,7 +64,7 @@ class Guard:
         return GuardedRoute
 
     def middleware(self, app: ASGIApp, error_reply_for: Callable[[Scope], ErrorReply]) -> ASGIApp:
-        """Guards a whole app but for its probes: the docs, routes that are added later, and paths that lead nowhere."""
+        """Guard a whole app except its probes. That covers the docs, routes that are added later, and unknown paths."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "lifespan" or route_path(scope) in PROBES or self.admits(scope):
@@ -78,7 +78,7 @@ class Guard:
 
 
 def route_path(scope: Scope) -> str:
-    """The path within the app, wherever that is mounted."""
+    """Return the path within the app, wherever the app is mounted."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path[len(root) :] if path.startswith(f"{root}/") else path

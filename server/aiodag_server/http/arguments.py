@@ -1,4 +1,4 @@
-"""From a request's body and query to the arguments of a graph, converted to their annotated types."""
+"""Turns a request's body and query into the arguments of a graph, converted to their annotated types."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Arguments:
         """An input's validator is found under its position and under its keyword."""
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         self._takes_lists = any(map(_holds_list, self.schemas.values()))
-        """Whether an array that is sent in binary may have to be taken apart."""
+        """This is true if an array that is sent in binary may have to be taken apart."""
         required = [each for each in inputs if each.required]
         takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
         self.raw_input = required[0] if takes_bytes else None
@@ -54,13 +54,13 @@ class Arguments:
         return {"type": "array", "prefixItems": items, "minItems": least, "maxItems": len(items)}
 
     def query_schemas(self) -> dict[str, Any]:
-        """The keywords that have no place in the body."""
+        """Return the schemas of the keywords that have no place in the body."""
         if len(self._keywords) == len(self._inputs):
             return {}
         return {name: self.schemas[name] for name, each in self._keywords.items() if each.position is None}
 
     def is_slow_to_parse(self, context: RequestContext, body: bytes) -> bool:
-        """For a large body. A file, or a few tensors in binary, only has to be copied."""
+        """Say whether a large body is worth offloading. A file, or a few tensors in binary, only has to be copied."""
         media_type = formats.body_format(context.content_type)
         if media_type == formats.MSGPACK:
             return self._takes_lists or large_msgpack.holds_many_values(body)

@@ -1,4 +1,4 @@
-"""/docs and /redoc. They need no internet, and their URLs are relative, so they work behind any path prefix."""
+"""Serves /docs and /redoc. They need no internet, and their URLs are relative, so they work behind any path prefix."""
 
 from importlib import resources
 

@@ -1,4 +1,7 @@
-"""One graph's requests, counted as they end. Plain numbers, because a locked metric would cost each request more."""
+"""Counts one graph's requests as they end.
+
+The counts are plain numbers, because a Prometheus metric would take a lock for each request.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -8,14 +11,17 @@ from typing import Any
 from aiodag_server.http.problems import Disconnected, Problem
 
 BOUNDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 1.5, 2, 3, 5, 7)][:-2]
-"""From 0.1 ms to 300 s."""
+"""The buckets' upper bounds run from 0.1 ms to 300 s."""
 
 _OUTCOMES = {408: "timeout", 429: "overloaded", 500: "failed", 502: "actor_died", 503: "unavailable", 504: "timeout"}
 _USAGE_KEYS = {"finish_reason", "prompt_tokens", "completion_tokens"}
 
 
 def is_usage(item: Any) -> bool:
-    """A language model's graph yields these around its text, and the first comes before the model has run."""
+    """Say whether an item reports token usage.
+
+    A language model's graph yields such items around its text. The first one comes before the model has run.
+    """
     return type(item) is dict and bool(item) and item.keys() <= _USAGE_KEYS
 
 
@@ -37,12 +43,15 @@ class LatencyHistogram:
 class RequestMetrics:
     def __init__(self) -> None:
         self.latency = LatencyHistogram()
-        """Of the requests that succeeded."""
+        """Only the requests that succeeded are counted here."""
         self.first_item = LatencyHistogram()
         self._failures = dict.fromkeys(["invalid", "disconnected", *_OUTCOMES.values()], 0)
 
     def timing_first_item(self, encode: Callable[[Any], bytes], since: float) -> Callable[[Any], bytes]:
-        """`encode`, for a stream that has begun with usage: it notes when an item of another kind passes."""
+        """Wrap `encode` for a stream that has begun with usage.
+
+        The wrapper records when the first item of another kind passes.
+        """
         is_timed = False
 
         def timing(item: Any) -> bytes:

@@ -23,19 +23,19 @@ _STEP_SECONDS = 0.004
 _LOOK_SECONDS = 0.1
 _NEVER = 1 << 30
 _MOST_PUT_OFF = 200
-"""Collections of the middle generation, after which a full one is no longer put off."""
+"""After this many collections of the middle generation, a full collection is no longer put off."""
 _threads = ThreadPoolExecutor(4, "offloading")
-"""Few, because a decoded body can take many times its size. Further work waits its turn as bytes."""
+"""The threads are few, because a decoded body can take many times its size. Further work waits its turn as bytes."""
 
 _job: contextvars.ContextVar[_Job | None] = contextvars.ContextVar("aiodag_job", default=None)
 _offloaded = contextvars.ContextVar("aiodag_offloaded", default=False)
 
 is_offloaded: Callable[[], bool] = _offloaded.get
-"""Says whether the calling code runs under `offload`."""
+"""This says whether the calling code runs under `offload`."""
 
 
 class _Abandoned(BaseException):
-    """Ends a job whose request has ended."""
+    """A pause raises this to end a job whose request has ended."""
 
 
 class _Job:
@@ -77,7 +77,7 @@ def _no_full_collection() -> Iterator[None]:
 
 
 async def offload(function: Callable[..., Result], *args: Any) -> Result:
-    """If this is cancelled, `function` stops at its next pause."""
+    """Run `function` in a thread. If the wait is cancelled, `function` stops at its next pause."""
     job = _Job()
     try:
         with _no_full_collection():
@@ -87,13 +87,13 @@ async def offload(function: Callable[..., Result], *args: Any) -> Result:
 
 
 def pause() -> None:
-    """Does nothing unless it is called under `offload`, and a step's time is up."""
+    """Let the loop have a turn if this step's time is up. Outside `offload`, this does nothing."""
     if (job := _job.get()) is not None and perf_counter() > job.pause_at:
         job.wait_for_the_loop()
 
 
 def slices(elements: Iterable[Any], size: int = 8192) -> Iterator[list[Any]]:
-    """With a pause before each."""
+    """Yield the elements in lists of `size`, and pause before each list."""
     rest = iter(elements)
     while some := list(itertools.islice(rest, size)):
         pause()

@@ -1,4 +1,4 @@
-"""Errors as RFC 9457 problems. What a method raised stays in the log, unless it is an InvalidInputError."""
+"""Turns errors into RFC 9457 problems. What a method raised stays in the log, unless it is an InvalidInputError."""
 
 import logging
 import uuid

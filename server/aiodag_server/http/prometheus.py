@@ -1,4 +1,4 @@
-"""/metrics. Every label's values come from the plans, and none from a request."""
+"""Serves /metrics. Every label's values come from the plans, and none from a request."""
 
 import asyncio
 import itertools
@@ -43,10 +43,10 @@ def add_route(router: APIRouter, service: Service) -> None:
         return
     graphs = _Graphs(service.graphs)
 
-    @router.get("/metrics", summary="Figures for Prometheus", response_class=Response)
+    @router.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        # The default registry has the process's own figures, and any that flows keep.
+        # The default registry has the process's own metrics, and any that flows keep.
         others = _merged(REGISTRY.collect(), await _actors_families(service.graphs))
         return Response(encode(_Collected([*graphs.collect(), *others])), headers={"content-type": media_type})
 
@@ -100,7 +100,7 @@ class _Graphs(Collector):
 
 
 def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
-    """A family's name, the labels after the graph's, and the value."""
+    """Yield each sample as its family's name, the labels that follow the graph's, and its value."""
     stats, metrics = served.dag.stats(), served.metrics
     assert metrics is not None
     for outcome, count in metrics.outcomes().items():

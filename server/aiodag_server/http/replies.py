@@ -26,7 +26,7 @@ _NO_ITEM = object()
 
 
 class Reply(Response):
-    """A Response without the header handling that these have no use for."""
+    """This Response skips Starlette's handling of headers, which the server's replies do not need."""
 
     background = None
 

@@ -1,4 +1,4 @@
-"""The graphs that one app serves: opening and closing them, and answering requests to them."""
+"""Opens and closes the graphs that one app serves, and answers requests to them."""
 
 from __future__ import annotations
 

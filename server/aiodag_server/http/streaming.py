@@ -1,4 +1,4 @@
-"""Replies that take more than one write: streams, and large results. Both are sent as fast as the client reads."""
+"""Sends the replies that take more than one write: streams and large results. Both go as fast as the client reads."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ _SMALL_BYTES = 1024
 _PIECE_BYTES = 64 << 10
 """Each piece that a client takes counts as progress."""
 _WINDOW_ITEMS, _WINDOW_BYTES = 64, 8 << 20
-"""How far the runtime lets a producer get ahead of the item that is being sent."""
+"""The runtime lets a producer get this far ahead of the item that is being sent."""
 
 
 class StreamAborted(Exception):
-    """Raised to the web server, which then breaks the connection: the only way to mark unframed bytes as cut."""
+    """This is raised to the web server, which then breaks the connection.
+
+    There is no other way to tell a client that unframed bytes were cut short.
+    """
 
 
 async def close_stream(items: Any) -> None:

@@ -1,7 +1,7 @@
 // Estimates how many requests a second a graph can take, and says what the estimate rests on.
 
 import { isNotable, sum } from "./counts.js";
-import { ENOUGH_REQUESTS } from "./figures.js";
+import { ENOUGH_REQUESTS } from "./metrics.js";
 import { amount, counted, rate } from "./format.js";
 import { AWAITING_FACTOR, busiestActor, CLEARLY_BUSY, heaviestNode, longestWait } from "./limits.js";
 
@@ -16,41 +16,41 @@ const about = (value, basis) => ({ value: `≈ ${rate(value)}`, basis });
 const atLeast = (value, basis) => (value ? { value: `≥ ${rate(value)}`, basis } : unknown("needs some answers"));
 const unknown = (basis) => ({ value: rate(null), basis });
 
-export function capacityOf(figures, verdict) {
-  if (!figures.ready || figures.stopping) return unknown("it takes no requests");
-  return (figures.ended >= ENOUGH_REQUESTS && fromLoad(figures, verdict)) || fromCosts(figures);
+export function capacityOf(metrics, verdict) {
+  if (!metrics.ready || metrics.stopping) return unknown("it takes no requests");
+  return (metrics.ended >= ENOUGH_REQUESTS && fromLoad(metrics, verdict)) || fromCosts(metrics);
 }
 
 /** Whether much of the work goes into requests that are never answered. */
 const isWasteful = ({ requests }) => requests && isNotable(requests.midwayRate, requests.rate);
 
-function fromLoad(figures, verdict) {
-  const [actor, wait] = [busiestActor(figures), longestWait(figures)];
+function fromLoad(metrics, verdict) {
+  const [actor, wait] = [busiestActor(metrics), longestWait(metrics)];
   const busy = actor?.busy ?? 0;
   const openShare = Math.min(1, wait?.open ?? 0);
   if (verdict.kind === "entrance" || (busy < CLEARLY_BUSY && openShare > busy)) {
-    if (!figures.requests) return null;
-    if (isWasteful(figures)) return atLeast(figures.highestRate, "the highest rate seen");
-    const answered = figures.requests.rate;
+    if (!metrics.requests) return null;
+    if (isWasteful(metrics)) return atLeast(metrics.highestRate, "the highest rate seen");
+    const answered = metrics.requests.rate;
     if (verdict.kind === "entrance") return about(answered, "at this max_inflight");
     // It could take that many even if it served them one at a time.
     const serial = answered / openShare;
     if (!wait.isLimit) return atLeast(serial, "more load would tell");
     return about(serial, wait.node ? `as ${wait.node.name} awaits` : "held back outside the actors");
   }
-  return busy >= MEASURABLY_BUSY ? fromBusyShare(figures, actor) : null;
+  return busy >= MEASURABLY_BUSY ? fromBusyShare(metrics, actor) : null;
 }
 
 /** The rate at which `actor` would never rest. It works for more requests than are answered, if some end midway. */
-function fromBusyShare(figures, actor) {
-  const { requests, costs } = figures;
+function fromBusyShare(metrics, actor) {
+  const { requests, costs } = metrics;
   const basis = `with ${actor.name} at 100%`;
   const least = (requests?.rate ?? 0) / actor.busy;
-  if (requests && !isWasteful(figures)) return about(least, basis);
+  if (requests && !isWasteful(metrics)) return about(least, basis);
 
   const most = requests ? least + requests.midwayRate / actor.busy : Infinity;
   const within = (value) => Math.min(most, Math.max(least, value));
-  const node = heaviestNode(figures, actor);
+  const node = heaviestNode(metrics, actor);
   if (node?.isCalledOnce) return about(within(node.rate / actor.busy), basis);
   if (!requests) return null;
   if (costs.requests >= ENOUGH_REQUESTS) return about(within(1 / computingSeconds(costs)), basis);

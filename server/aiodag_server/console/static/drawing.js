@@ -1,7 +1,7 @@
-// Draws a diagram once, and then keeps the figures on its nodes and arrows current.
+// Draws a diagram once, and then keeps the metrics on its nodes and arrows current.
 
 import { element, setText, shape } from "./dom.js";
-import { edgeKey } from "./figures.js";
+import { edgeKey } from "./metrics.js";
 import { amount, bytes, duration, percent, rate } from "./format.js";
 import { layOut } from "./layout.js";
 
@@ -11,7 +11,7 @@ const SMALLEST_ZOOM = 0.7;
 const HEAD_LENGTH = 7;
 /** Arrows that end on one node keep this share of their distance from its middle, so that their heads stay apart. */
 const SPREAD = 0.3;
-const NODE_FIGURES = {
+const NODE_METRICS = {
   rate: "Calls a second",
   latency: "How long a call runs, on average",
   queue: "Calls that are ready, and wait for the actor",
@@ -29,8 +29,8 @@ export class Drawing {
     container.scrollTo((container.scrollWidth - container.clientWidth) / 2, 0);
   }
 
-  show(figures, verdict) {
-    for (const update of this.#updates) update(figures, verdict);
+  show(metrics, verdict) {
+    for (const update of this.#updates) update(metrics, verdict);
   }
 
   #diagram(diagram) {
@@ -74,8 +74,8 @@ export class Drawing {
       ),
     );
     const label = shape("text", middle);
-    this.#updates.push((figures) => {
-      const edge = arrow.kind === "after" ? null : figures.edges.get(edgeKey(arrow.source, receiver));
+    this.#updates.push((metrics) => {
+      const edge = arrow.kind === "after" ? null : metrics.edges.get(edgeKey(arrow.source, receiver));
       const transport = edge?.transports.join(", ") ?? arrow.transport ?? "after";
       setText(label, edge?.byteRate ? `${transport} · ${bytes(edge.byteRate)}/s` : transport);
     });
@@ -87,8 +87,8 @@ export class Drawing {
     const notes = element("p", { class: "muted" });
     const bar = element("div", { class: "bar" });
     const values = {};
-    const cells = Object.entries(NODE_FIGURES).map(([figure, title]) =>
-      element("div", { title }, element("dt", {}, figure), (values[figure] = element("dd", { "data-figure": figure }))),
+    const cells = Object.entries(NODE_METRICS).map(([metric, title]) =>
+      element("div", { title }, element("dt", {}, metric), (values[metric] = element("dd", { "data-metric": metric }))),
     );
     const heading = element("div", { class: "heading" }, element("strong", { title: label }, label), badge);
     const card = element(
@@ -100,13 +100,13 @@ export class Drawing {
       bar,
     );
 
-    this.#updates.push((figures, verdict) => {
-      const [node, actor] = [figures.nodes.get(name), figures.actors.get(actorName)];
+    this.#updates.push((metrics, verdict) => {
+      const [node, actor] = [metrics.nodes.get(name), metrics.actors.get(actorName)];
       const state = actor?.state ?? "starting";
       const isMarked = verdict.node === name;
       card.classList.toggle("down", state === "restarting" || state === "lost");
       card.classList.toggle("marked", isMarked);
-      setText(badge, state !== "up" ? (figures.stopping ? "stopped" : state) : isMarked ? verdict.mark : "");
+      setText(badge, state !== "up" ? (metrics.stopping ? "stopped" : state) : isMarked ? verdict.mark : "");
       setText(values.rate, rate(node?.rate ?? null));
       setText(values.latency, duration(node?.latency ?? null));
       setText(values.queue, amount(node?.queued ?? null));

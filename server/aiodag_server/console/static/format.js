@@ -1,4 +1,4 @@
-// Figures as short text. A figure that is not known is null.
+// Metrics as short text. A metric that is not known is null.
 
 const UNKNOWN = "–";
 const known = (format) => (value) => (value === null ? UNKNOWN : format(value));

@@ -1,7 +1,7 @@
 // Finds what could limit a graph: the actor that computes most, and the place in which requests wait longest.
 
 import { highest, sum } from "./counts.js";
-import { ENOUGH_REQUESTS } from "./figures.js";
+import { ENOUGH_REQUESTS } from "./metrics.js";
 
 export const CLEARLY_BUSY = 0.7;
 /** A call's seconds are counted at its end, so those of a `def` can exceed its actor's busy time a little. */
@@ -24,12 +24,12 @@ export function heaviestNode({ nodes, waiting }, actor = null) {
  * Where requests spend the most time that no busy share shows: in a `node` that awaits, or outside the actors if that
  * is null. `open` is how many are there on average, for each replica. `isLimit` says that they queue there.
  */
-export function longestWait(figures) {
-  const places = [...awaitingNodes(figures), ...outsideActors(figures)];
+export function longestWait(metrics) {
+  const places = [...awaitingNodes(metrics), ...outsideActors(metrics)];
   const place = highest(places, (each) => each.open);
   if (!place) return null;
   // An actor runs one batch of a method at a time.
-  const isLimit = place.node?.batchSize ? place.open >= CLEARLY_BUSY : isQueueing(place, figures);
+  const isLimit = place.node?.batchSize ? place.open >= CLEARLY_BUSY : isQueueing(place, metrics);
   return { ...place, isLimit };
 }
 

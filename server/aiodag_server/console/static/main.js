@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import { byId, element, setText } from "./dom.js";
 import { Drawing } from "./drawing.js";
-import { History } from "./figures.js";
+import { History } from "./metrics.js";
 import { Sender } from "./sender.js";
 import { showSummary } from "./summary.js";
 import { verdictOn } from "./verdict.js";
@@ -37,10 +37,10 @@ async function show(graph) {
   }
   for (const link of byId("graphs").children) link.ariaCurrent = link.textContent === graph.name ? "page" : null;
   shown.isStopping = graph.stopping;
-  const figures = shown.history.add(graph);
-  const verdict = verdictOn(figures);
-  showSummary(figures, verdict, graph.streams);
-  shown.drawing.show(figures, verdict);
+  const metrics = shown.history.add(graph);
+  const verdict = verdictOn(metrics);
+  showSummary(metrics, verdict, graph.streams);
+  shown.drawing.show(metrics, verdict);
 }
 
 function showOutage(message) {

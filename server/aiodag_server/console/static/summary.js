@@ -4,16 +4,16 @@ import { capacityOf } from "./capacity.js";
 import { byId, element, setRows, setText } from "./dom.js";
 import { amount, duration, percent, rate } from "./format.js";
 
-export function showSummary(figures, verdict, streams) {
-  const { requests } = figures;
-  const capacity = capacityOf(figures, verdict);
+export function showSummary(metrics, verdict, streams) {
+  const { requests } = metrics;
+  const capacity = capacityOf(metrics, verdict);
   const timed = ({ median = null, p99 = null } = {}) => [duration(median), `median · p99 ${duration(p99)}`];
   const failures = requests?.failures.join(", ").replaceAll("_", " ");
   showTotal("rate", rate(requests?.rate ?? null), requests ? "requests answered" : "not counted: --no-metrics");
   showTotal("capacity", capacity.value, capacity.basis);
   showTotal("latency", ...timed(requests?.latency)).hidden = !requests;
   showTotal("first item", ...timed(requests?.firstItem)).hidden = !requests || !streams;
-  showTotal("running", amount(figures.inflight), `${amount(figures.queued)} queued`);
+  showTotal("running", amount(metrics.inflight), `${amount(metrics.queued)} queued`);
   const errors = showTotal("errors", rate(requests?.failureRate ?? null), failures || "none");
   errors.classList.toggle("bad", Boolean(failures));
   errors.hidden = !requests;
@@ -24,8 +24,8 @@ export function showSummary(figures, verdict, streams) {
   setText(byId("verdict-losses"), verdict.losses);
   byId("locate").hidden = !verdict.node;
 
-  showTable("waiting", waitingRows(figures.waiting));
-  showTable("actors", [...figures.actors.values()].map(actorRow));
+  showTable("waiting", waitingRows(metrics.waiting));
+  showTable("actors", [...metrics.actors.values()].map(actorRow));
 }
 
 function showTotal(name, value, note) {

@@ -11,8 +11,8 @@ const STUCK_FACTOR = 3;
 const LEAST_LOAD = 3;
 
 /** `node` is the one to mark, and `mark` the word for it. `losses` is a sentence on requests that got no answer. */
-export function verdictOn(figures) {
-  return { ...(outage(figures) ?? stuck(figures) ?? limit(figures)), losses: losses(figures) };
+export function verdictOn(metrics) {
+  return { ...(outage(metrics) ?? stuck(metrics) ?? limit(metrics)), losses: losses(metrics) };
 }
 
 const isLoaded = ({ inflight, queued, ended }) => inflight + queued > 1 || ended >= LEAST_LOAD;
@@ -49,35 +49,35 @@ function stuck({ waiting, nodes }) {
   return { kind: "stuck", node: oldest.node, mark: "stuck", title: `Requests are held at ${oldest.node}.`, detail };
 }
 
-function limit(figures) {
-  if (figures.seconds === 0) return { kind: "idle", title: "Measuring…", detail: "" };
-  const busiest = busiestActor(figures);
+function limit(metrics) {
+  if (metrics.seconds === 0) return { kind: "idle", title: "Measuring…", detail: "" };
+  const busiest = busiestActor(metrics);
   const isBusy = busiest?.busy >= CLEARLY_BUSY;
-  const node = isBusy ? heaviestNode(figures, busiest) : null;
-  const isRefusing = figures.requests?.failures.includes("overloaded");
+  const node = isBusy ? heaviestNode(metrics, busiest) : null;
+  const isRefusing = metrics.requests?.failures.includes("overloaded");
 
-  if (isBusy && !node && (isLoaded(figures) || !figures.ended)) {
+  if (isBusy && !node && (isLoaded(metrics) || !metrics.ended)) {
     const title = `${busiest.name} is busy with other work.`;
     return { kind: "shared", title, detail: "Requests to this graph share it." };
   }
-  if (!isLoaded(figures) && !isRefusing) {
-    const isIdle = !figures.ended && !figures.requests?.failureRate;
-    const title = figures.inflight ? "One request is running." : isIdle ? "Idle." : "Nearly idle.";
+  if (!isLoaded(metrics) && !isRefusing) {
+    const isIdle = !metrics.ended && !metrics.requests?.failureRate;
+    const title = metrics.inflight ? "One request is running." : isIdle ? "Idle." : "Nearly idle.";
     return { kind: "idle", title, detail: "Put it under load to find its bottleneck." };
   }
   if (node) {
     const title = `The bottleneck is ${node.name}.`;
-    return { kind: "actor", node: node.name, mark: "bottleneck", title, detail: busyWords(figures) };
+    return { kind: "actor", node: node.name, mark: "bottleneck", title, detail: busyWords(metrics) };
   }
-  const wait = longestWait(figures);
-  if (wait?.isLimit) return queueing(wait, figures);
-  if (figures.queued) return entrance(figures);
+  const wait = longestWait(metrics);
+  if (wait?.isLimit) return queueing(wait, metrics);
+  if (metrics.queued) return entrance(metrics);
   if (isRefusing) {
     const detail = "No actor is fully busy. See --max-inflight, --max-queued and --max-queued-bytes.";
     return { kind: "refusing", title: "Requests are refused as overloaded.", detail };
   }
   if (wait?.open >= CLEARLY_BUSY) return awaiting(wait);
-  return { kind: "easy", title: "No actor is the limit at this load.", detail: busyWords(figures) };
+  return { kind: "easy", title: "No actor is the limit at this load.", detail: busyWords(metrics) };
 }
 
 function busyWords({ actors }) {
@@ -116,10 +116,10 @@ function awaiting({ node, open }) {
   };
 }
 
-function entrance(figures) {
-  const node = heaviestNode(figures);
+function entrance(metrics) {
+  const node = heaviestNode(metrics);
   const detail =
-    `${amount(figures.queued)} queued behind ${counted(figures.inflight, "request")}, though no actor is fully busy.` +
+    `${amount(metrics.queued)} queued behind ${counted(metrics.inflight, "request")}, though no actor is fully busy.` +
     (node ? ` ${node.name} takes longest.` : "");
   return { kind: "entrance", node: node?.name, mark: "slowest", title: "The limit is max_inflight.", detail };
 }

@@ -1,4 +1,4 @@
-"""From nested lists of numbers to arrays and tensors. A number that does not fit is refused, never changed."""
+"""Turns nested lists of numbers into arrays and tensors. A number that does not fit is refused, never changed."""
 
 import itertools
 from typing import Any
@@ -51,7 +51,10 @@ def _infinities(array: Any) -> int:
 
 
 def _from_lists(value: Any, element_type: Any) -> Any:
-    """Checked before numpy sees it, which pads every string in a list to the longest, and unrolls arrays in it."""
+    """Check the lists before numpy sees them.
+
+    It would pad every string in a list to the longest, and unroll any arrays in it.
+    """
     shape: list[int] = []
     level = [value]
     while (kinds := _kinds(level)) and kinds <= {list, tuple}:

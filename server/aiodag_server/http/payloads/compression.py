@@ -1,4 +1,4 @@
-"""Request bodies with a Content-Encoding."""
+"""Inflates request bodies that have a Content-Encoding."""
 
 import asyncio
 import zlib
@@ -23,7 +23,7 @@ def is_used(header: bytes) -> bool:
 
 
 async def inflate(body: bytes, count: Callable[[int], None]) -> bytes:
-    """In steps, so that `count` is told the size before the next, and other requests get their turn."""
+    """Inflate a body in steps. After each step, `count` is told the size so far and other requests get their turn."""
     chunks, size, taken = [], 0, 0
     try:
         for _ in range(_MOST_MEMBERS):  # Parallel compressors write several, one after another.

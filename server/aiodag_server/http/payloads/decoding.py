@@ -1,4 +1,4 @@
-"""From JSON or MessagePack to values, within the limits on nesting, on containers and on tensors."""
+"""Decodes JSON and MessagePack, within the limits on nesting, on containers and on tensors."""
 
 import codecs
 import gc
@@ -24,7 +24,7 @@ _decode_json = msgspec.json.Decoder().decode
 
 
 class _Allowance:
-    """What is left for one body, which can hold millions of tensors or of empty arrays."""
+    """This counts how much one body may still use. A body can hold millions of tensors or of empty arrays."""
 
     def __init__(self, containers: int) -> None:
         self.containers = containers
@@ -37,7 +37,7 @@ class Decoder:
         self._max_tensor_bytes = max_tensor_bytes
         self._max_containers = max_containers
         self._allowance = _Allowance(0)
-        """For the MessagePack body that is being decoded on the loop."""
+        """This one belongs to the MessagePack body that is being decoded on the loop."""
         self._decode_msgpack = msgspec.msgpack.Decoder(
             ext_hook=lambda code, data: self._decode_extension(self._allowance, code, data)
         ).decode
@@ -68,7 +68,7 @@ class Decoder:
             raise Problem(400, f"the body cannot be read as {name}: {error}") from None
 
     def _large_json(self, body: bytes) -> Any:
-        """All of it is cut and counted first, so that nothing is built of a body that is refused."""
+        """The whole text is cut and counted first, so that nothing is built of a body that is refused."""
         pieces, count = [], 0
         for piece in large_json.cut(body, len(codecs.BOM_UTF8) * body.startswith(codecs.BOM_UTF8), self._max_nesting):
             pieces.append(piece)
@@ -123,9 +123,9 @@ class Decoder:
 
 
 def check_shape(shape: Sequence[int], spare_lists: int = _SPARE_LISTS) -> int:
-    """Refuses a shape such as [2**30, 0], which takes no bytes until it is written as nested lists.
+    """Refuse a shape such as [2**30, 0], which takes no bytes until it is written as nested lists.
 
-    Gives how many of the spare lists it takes.
+    Return how many of the spare lists the shape takes.
     """
     *rows, elements = itertools.accumulate(shape, operator.mul, initial=1)
     excess = max(0, sum(rows) - _LISTS_PER_ELEMENT * elements)

@@ -20,11 +20,11 @@ from aiodag_server.http.offloading import pause
 from aiodag_server.http.payloads import formats
 
 LIGHT = 1 << 15
-"""So many numbers take an encoder a few milliseconds."""
+"""An encoder takes a few milliseconds for this many numbers. A value that weighs more is encoded in steps."""
 _NUMBERS = frozenset((int, float, bool, type(None)))
 _COLLECTIONS = (list, tuple, set, frozenset)
 _BYTES_PER_NUMBER = 64
-"""Of text, or of an array in binary, that take as long as one number."""
+"""This many bytes of text, or of an array in binary, take as long to encode as one number."""
 _BASE64_PIECE = 3 << 18
 _BINARY_PIECE = 1 << 20
 
@@ -34,7 +34,7 @@ def is_heavy(value: Any, array_cost: float = 1) -> bool:
 
 
 def weight_of(value: Any, limit: float, array_cost: float) -> float:
-    """How many numbers take as long to encode. It stops counting once it is past `limit`."""
+    """Return how many numbers take as long to encode as `value`. The counting stops once it is past `limit`."""
     if (kind := type(value)) in _NUMBERS:
         return 1
     if kind is str or kind is bytes or kind is bytearray:
@@ -70,7 +70,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def size_of(value: Any, samples: int = 1024) -> int:
-    """In bytes, roughly: a long container is judged by its first entries."""
+    """Estimate a value's size in bytes. A long container is judged by its first entries."""
     if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
         return 100 + math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8)
     if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
@@ -86,15 +86,15 @@ def size_of(value: Any, samples: int = 1024) -> int:
 class Encoding:
     encode: Callable[[Any], bytes]
     array_cost: float
-    """Of one element of an array, against a number."""
+    """One element of an array takes as long to encode as this many numbers."""
     head: Callable[[bool, int], bytes]
-    """What begins a map, or else an array, of so many entries."""
+    """Given whether a container is a map, and its number of entries, this returns the bytes that begin it."""
     tails: tuple[bytes, bytes]
-    """What ends an array, and a map."""
+    """The first of these ends an array, and the second ends a map."""
     separator: bytes
 
     def encode_in_steps(self, value: Any) -> bytes:
-        """The same bytes as `encode`, with pauses."""
+        """Return the same bytes as `encode`, but pause along the way."""
         return b"".join(self._pieces(value))
 
     def _pieces(self, value: Any) -> Iterator[bytes]:
@@ -139,7 +139,7 @@ class Encoding:
         return encoded[len(self.head(is_map, len(some))) : len(encoded) - len(self.tails[is_map])]
 
     def _runs(self, container: Any) -> Iterator[Any]:
-        """Consecutive entries that are light together, or one that is heavy alone."""
+        """Yield groups of consecutive entries. A group is light as a whole, or else it is one heavy entry."""
         is_map = isinstance(container, dict)
         entries = container if isinstance(container, list | tuple) or wire.has_rows(container) else list(container)
         start, count = 0, 1
@@ -157,7 +157,7 @@ class Encoding:
 
 
 def _extension_pieces(code: int, dtype: str, shape: tuple[int, ...], data: memoryview) -> Iterator[bytes]:
-    """MessagePack's ext 32, around `[dtype, shape, bin 32]`."""
+    """Yield the pieces of a MessagePack ext 32 that holds `[dtype, shape, bin 32]`."""
     head = wire.encode([dtype, shape, None])[:-1] + struct.pack(">BI", 0xC6, len(data))
     yield struct.pack(">BIb", 0xC9, len(head) + len(data), code) + head
     for start in range(0, len(data), _BINARY_PIECE):

@@ -1,4 +1,4 @@
-"""Example requests made from JSON schemas, for the console's form, /docs and the curl line at start-up."""
+"""Makes example requests from JSON schemas, for the console's form, /docs and the curl line at start-up."""
 
 import contextlib
 import itertools
@@ -15,14 +15,14 @@ from urllib.parse import urlencode
 Schema = Mapping[str, Any]
 
 _LONGEST = 100_000
-"""Characters of JSON. A larger example would help nobody, and every poll of the console carries it."""
+"""An example has at most this many characters of JSON, because every poll of the console carries it."""
 _TEXT = "Once upon a time"
 _MESSAGES = [{"role": "user", "content": "Name three colours."}]
 _BY_NAME: dict[str, Any] = {"messages": _MESSAGES, "texts": [_TEXT], "documents": [_TEXT]}
 _BY_NAME |= dict.fromkeys(["prompt", "text", "query", "question", "sentence"], _TEXT)
-"""For inputs whose annotations say less than their names."""
+"""These values suit inputs whose annotations say less than their names."""
 _PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR42mNoaGgAAAMEAYF1LgG8AAAAAElFTkSuQmCC"
-"""One grey pixel, for bytes that are named as an image."""
+"""This image is one grey pixel. It is the example for bytes that are named as an image."""
 _MAIN_INPUTS = ("messages", "prompt", "texts")
 _BY_FORMAT = {
     "date": "2030-01-02",
@@ -56,7 +56,7 @@ class _NoExample(Exception):
 
 
 def request(body: Schema, query: Mapping[str, Schema], *, full: bool = False) -> Example | None:
-    """None if no value is found for something that is required.
+    """Return an example request, or None if no value is found for something that is required.
 
     It holds what is required, and what has `examples`. A `full` one holds all else too, to show each input's shape.
     """
@@ -86,7 +86,7 @@ def _value(schema: Schema, full: bool, name: str = "") -> Any:
 
 
 def _values(schema: Schema, full: bool, name: str = "") -> Iterator[Any]:
-    """Values that the schema admits, the best first. A set needs several."""
+    """Yield values that the schema admits, the best first. A set needs several."""
     yield from schema.get("examples", [])
     if schema.get("default") is not None:
         yield schema["default"]
@@ -102,7 +102,10 @@ def _values(schema: Schema, full: bool, name: str = "") -> Iterator[Any]:
 
 
 def _options(schema: Schema) -> list[dict[str, Any]]:
-    """An empty one comes after null, because it may stand for a type that holds itself."""
+    """Return a union's options, the best first.
+
+    An empty option comes after null, because it may stand for a type that holds itself.
+    """
     types = schema["type"] if isinstance(schema.get("type"), list) else []
     options = schema.get("anyOf") or schema.get("oneOf") or [{"type": each} for each in types]
     return sorted(options, key=lambda each: ("examples" not in each, not each, each.get("type") == "null"))
@@ -129,7 +132,7 @@ def _of_type(schema: Schema, full: bool, name: str) -> Iterator[Any]:
 
 
 def _numbers(schema: Schema) -> Iterator[float]:
-    """From the one nearest to 1."""
+    """Yield numbers that the schema admits, beginning with the one nearest to 1."""
     above, below = schema.get("exclusiveMinimum", -math.inf), schema.get("exclusiveMaximum", math.inf)
     least, most = max(schema.get("minimum", above), above), min(schema.get("maximum", below), below)
     nearest = min(max(least, 1), most)
@@ -165,7 +168,10 @@ def _strings(schema: Schema, name: str) -> Iterator[str]:
 
 
 def _matches(pattern: str, least: int, most: int) -> Iterator[str]:
-    """Each is checked, so what `_spelt` gets wrong, such as a look-ahead, costs only the example."""
+    """Yield texts that match the pattern.
+
+    Each text is checked, so a pattern that `_spelt` gets wrong, such as a look-ahead, costs only the example.
+    """
     try:
         parsed, search = regex.parse(pattern), re.compile(pattern).search
     except re.error:  # Rust's syntax, which pydantic takes, is wider than Python's.
@@ -199,7 +205,7 @@ def _spelt(parsed: Any, repeats: int) -> str:
 
 
 def _member(items: list[Any]) -> str:
-    """A character of a class such as [^a-f\\d]."""
+    """Return one character of a class such as [^a-f\\d]."""
 
     def holds(operator: Any, argument: Any, character: str) -> bool:
         if operator.name == "CATEGORY":

@@ -1,4 +1,4 @@
-"""The formats of bodies and replies, and how the request's headers choose among them."""
+"""Defines the formats of bodies and replies, and chooses among them by a request's headers."""
 
 import contextlib
 import functools
@@ -44,7 +44,10 @@ def body_format(content_type: bytes) -> str:
 
 @functools.lru_cache(256)
 def reply_format(accept: bytes, content_type: bytes) -> str:
-    """The most wanted of the formats that `accept` names; else MessagePack for MessagePack, and JSON."""
+    """Return the format that `accept` wants most.
+
+    If it names none, a MessagePack body is answered in MessagePack, and any other body in JSON.
+    """
     usual = MSGPACK if _media_type(content_type.decode("latin-1")) == MSGPACK else JSON
     qualities: dict[str, float] = {}
     for entry in accept.decode("latin-1").split(","):
@@ -77,17 +80,17 @@ def _json_line(value: Any) -> bytes:
 
 @dataclass(frozen=True)
 class Framing:
-    """How a stream is written."""
+    """A framing says how a stream is written."""
 
     headers: Headers
     item: Callable[[Any], bytes]
     end: bytes
     error: Callable[[Problem], bytes]
     aborts: bool
-    """Whether a late failure must also break the connection, because it could be taken for an item or the end."""
+    """If this is true, a late failure also breaks the connection, because it could be taken for an item or the end."""
     item_format: str = JSON
     comment: bytes = b""
-    """What every reader ignores, to be sent while the stream is silent."""
+    """Every reader ignores these bytes, so they can be sent while the stream is silent."""
 
 
 def _stream_headers(media_type: str) -> Headers:
@@ -120,6 +123,6 @@ FRAMINGS[JSON] = FRAMINGS[EVENTS]
 
 
 def data_events(end: bytes, error: Callable[[Problem], Any]) -> Framing:
-    """Server-sent events with no names, in which an error is data too."""
+    """Return a framing of server-sent events that have no names. An error is sent as data too."""
     events = FRAMINGS[EVENTS]
     return replace(events, end=end, error=lambda problem: events.item(error(problem)))

@@ -18,7 +18,7 @@ _PIECE_BYTES = 128 << 10
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _ARRAY = ord("[")
 _BEFORE, _AFTER = secrets.token_hex(16), secrets.token_hex(16)
-"""The markers, which no client can guess."""
+"""These are the markers. They are random, so that no client can guess them."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Piece:
     start: int
     end: int
     opened: bytes
-    """The brackets that are open at its start."""
+    """These brackets are open at the piece's start."""
     left_open: bytes
     containers: int
-    """How many arrays and objects begin in it."""
+    """This many arrays and objects begin in the piece."""
 
 
 def cut(text: bytes, start: int, max_nesting: int) -> Iterator[Piece]:
-    """Raises RecursionError for a text that is certainly nested too deeply."""
+    """Yield the pieces of a text. Raise RecursionError if it is certainly nested too deeply."""
     opened = b""
     while start < len(text):
         pause()
@@ -59,7 +59,7 @@ def _unmatched(brackets: bytes, max_nesting: int) -> bytes:
 
 
 def _next_cut(text: bytes, start: int) -> tuple[int, bytes]:
-    """Where a comma that is outside strings ends the piece, and the brackets up to there."""
+    """Return the position of a comma outside strings that ends the piece, and the brackets up to there."""
     brackets, is_in_string = [], False
     at = start
     while at < len(text):
@@ -109,7 +109,11 @@ def decode(text: bytes, pieces: list[Piece], check: Callable[[Any], None]) -> An
 
 
 def _reopening(brackets: bytes) -> bytes:
-    """What is continued comes first in its parent. The innermost begins with a marker, as a comma follows."""
+    """Return the text that opens these containers again.
+
+    A container that is continued comes first in its parent. The innermost one begins with a marker, because a comma
+    follows.
+    """
     marker = b'"%b"' % _BEFORE.encode()
     text = b"".join(b"[" if each == _ARRAY else b"{%b:" % marker for each in brackets)
     return text and text + marker
@@ -121,7 +125,7 @@ def _closing(brackets: bytes) -> bytes:
 
 
 def _unfinished(value: Any, depth: int) -> list[Any]:
-    """The containers that were cut off, from the outside in, with their markers removed."""
+    """Return the containers that were cut off, from the outside in, with their markers removed."""
     found: list[Any] = []
     candidates = [value]
     while len(found) < depth:

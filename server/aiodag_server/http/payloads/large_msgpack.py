@@ -13,18 +13,18 @@ _PIECE_BYTES = 128 << 10
 _MOST_PROBED_BYTES = 32 << 20
 _MOST_PROBED_LEVELS = 4
 _BLOBS = b"\xc5\xc6\xc8\xc9\xda\xdb"
-"""The first bytes of long binaries, extensions and strings."""
+"""Long binaries, extensions and strings begin with one of these bytes."""
 _SHORT_ARRAYS = range(0x90, 0xA0)
 _SHORT_MAPS = range(0x80, 0x90)
 
 
 def holds_many_values(body: bytes) -> bool:
-    """False for a body that is mostly a few tensors or files, which decodes quickly in one call."""
+    """Return False for a body that is mostly a few tensors or files, because that decodes quickly in one call."""
     return len(body) > _MOST_PROBED_BYTES or _structure_bytes(body, _MOST_PROBED_LEVELS) > _PIECE_BYTES
 
 
 def _structure_bytes(value: Any, levels: int) -> int:
-    """Its size, without the long binaries and strings near its top."""
+    """Return the size of an encoded value, without the long binaries and strings near its top."""
     if (first := memoryview(value)[0]) in _BLOBS:
         return 0
     if levels and len(value) > _PIECE_BYTES and (first in _SHORT_ARRAYS or first in _SHORT_MAPS):

@@ -8,7 +8,7 @@ from aiodag_server.http.payloads import encoding
 
 
 class _Pickled:
-    """Arrives as the value that it holds."""
+    """An actor that unpickles this gets the value that it holds."""
 
     def __init__(self, data: bytearray) -> None:
         self._data = data
@@ -18,7 +18,7 @@ class _Pickled:
         return pickle.loads, (pickle.PickleBuffer(self._data),)
 
     def __getitem__(self, key: Any) -> Any:
-        """For a graph that picks a part of its input."""
+        """A graph that picks a part of its input calls this."""
         if self._value is None:
             self._value = pickle.loads(self._data)
         return self._value[key]
@@ -46,7 +46,7 @@ class _Pausing:
 
 
 def prepickled(value: Any) -> Any:
-    """`value` itself, unless it is made of very many objects."""
+    """Return `value` in pickled form if it is made of very many objects. Any other value is returned as it is."""
     if isinstance(value, str | bytes) or not encoding.is_heavy(value, array_cost=0):
         return value
     pickler = _PlainPickler()

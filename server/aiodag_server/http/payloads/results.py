@@ -28,7 +28,7 @@ class ResultModel:
 
     @classmethod
     def of(cls, annotation: Any) -> Self | None:
-        """None if the annotation declares no fields."""
+        """Return the model of an annotation, or None if the annotation declares no fields."""
         try:
             schema = schemas.adapter(annotation).core_schema
             if any(map(_declares_fields, schemas.parts_of(schema))):
@@ -57,7 +57,10 @@ class ResultModel:
 
 
 class ModelledStream:
-    """Not a generator, whose `aclose` would not reach the stream before the first read."""
+    """This applies a model to each item of a stream.
+
+    It is not a generator, because a generator's `aclose` would not reach the stream before the first read.
+    """
 
     def __init__(self, items: aiodag.Stream, model: ResultModel) -> None:
         self._items = items
@@ -80,7 +83,7 @@ def _declares_fields(schema: dict[str, Any]) -> bool:
 
 
 def _only_fields(schema: Any) -> Any:
-    """The schema without the checks that lead to no fields, so that an array may still stand for a list of numbers."""
+    """Remove the checks that lead to no fields, so that an array may still stand for a list of numbers."""
     kind = schema["type"]
     matters = (_declares_fields(each) or each["type"] == "definition-ref" for each in schemas.parts_of(schema))
     if not any(matters):

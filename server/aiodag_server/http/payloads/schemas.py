@@ -1,4 +1,4 @@
-"""Validators and JSON schemas from annotations: pydantic's, taught about base64, arrays and tensors."""
+"""Makes validators and JSON schemas from annotations. They are pydantic's, extended to base64, arrays and tensors."""
 
 import base64
 import binascii
@@ -28,7 +28,7 @@ _ITEMS_AT_ONCE = 512
 _BASE64_PIECE = 1 << 20
 
 Validator = Callable[..., Any]
-"""Converts a decoded value or raises ValidationError. With `by_name`, fields need not go by their aliases."""
+"""A validator converts a decoded value or raises ValidationError. With `by_name`, fields need not use their aliases."""
 
 
 def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
@@ -40,7 +40,10 @@ def adapter(annotation: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator | None:
-    """None if anything goes. `check_size` is told the bytes of each array or tensor that it makes."""
+    """Return None if the annotation admits any value.
+
+    The validator tells `check_size` the bytes of each array or tensor that it makes.
+    """
     if annotation is Any or annotation is object:
         return None
     try:
@@ -62,7 +65,7 @@ def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator |
 
 
 def rewritten(schema: Any, rewrite: Callable[[Any, bool], Any], in_union: bool = False) -> Any:
-    """A core schema with each part passed through `rewrite`, which is also told whether it may be a union's choice."""
+    """Pass each part of a core schema through `rewrite`, which also learns whether the part may be a union's choice."""
     if isinstance(schema, list | tuple):
         return type(schema)(rewritten(each, rewrite, in_union) for each in schema)
     if not isinstance(schema, dict):
@@ -75,7 +78,7 @@ def rewritten(schema: Any, rewrite: Callable[[Any, bool], Any], in_union: bool =
 
 
 def parts_of(schema: Any) -> Iterator[Any]:
-    """A core schema, and every schema inside it."""
+    """Yield a core schema, and every schema inside it."""
     if isinstance(schema, dict):
         if is_schema := isinstance(schema.get("type"), str):
             yield schema
@@ -143,7 +146,7 @@ def _sized(convert: Callable[[Any], Any], check_size: Callable[[int], None], val
 
 
 def _element_type(annotation: Any) -> Any:
-    """The dtype that `NDArray[...]` names within `annotation`, if there is exactly one."""
+    """Return the dtype that `NDArray[...]` names within `annotation`, if there is exactly one."""
 
     def named(annotation: Any) -> set[Any]:
         if isinstance(annotation, type) and issubclass(annotation, numpy.generic):
@@ -192,7 +195,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def json_schema(annotation: Any, mode: JsonSchemaMode = "validation") -> dict[str, Any]:
-    """It holds no references, so that it can stand anywhere in any OpenAPI document."""
+    """The schema holds no references, so that it can stand anywhere in any OpenAPI document."""
     try:
         schema = adapter(annotation).json_schema(schema_generator=_Generator, mode=mode, ref_template="{model}")
     except pydantic.PydanticUserError:
@@ -201,7 +204,7 @@ def json_schema(annotation: Any, mode: JsonSchemaMode = "validation") -> dict[st
 
 
 def inlined(schema: Any, definitions: dict[str, Any]) -> Any:
-    """With each reference replaced by the definition that it names."""
+    """Return the schema with each reference replaced by the definition that it names."""
     if isinstance(schema, list):
         return [inlined(each, definitions) for each in schema]
     if not isinstance(schema, dict):

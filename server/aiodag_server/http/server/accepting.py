@@ -14,12 +14,15 @@ _WANTED_DESCRIPTORS = 16384
 _BACKLOG = 2048
 _ACCEPTS_PER_TURN = 64
 _RETRY_SECONDS = 0.1
-_CROWDED_SECONDS = 10.0
-"""How long after a refusal the server counts as crowded."""
+_OVERLOADED_SECONDS = 10.0
+"""The server counts as overloaded for this long after it has refused a connection."""
 
 
 def _connection_limit() -> int:
-    """Raises the soft limit on open files where it is low. A quarter of it is kept for links and restarts."""
+    """Raise the soft limit on open files if it is low, and return how many of them connections may use.
+
+    A quarter of the limit is kept for links and restarts.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
     if soft != resource.RLIM_INFINITY and soft < wanted:
@@ -38,7 +41,7 @@ class Acceptor:
         self._tls = tls
         self._limit = _connection_limit()
         self._loop = asyncio.get_running_loop()
-        self._crowded_until = 0.0
+        self._overloaded_until = 0.0
         self._connecting: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
@@ -46,8 +49,8 @@ class Acceptor:
         self._listen()
 
     @property
-    def is_crowded(self) -> bool:
-        return self._loop.time() < self._crowded_until
+    def is_overloaded(self) -> bool:
+        return self._loop.time() < self._overloaded_until
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener.fileno(), self._accept)
@@ -75,9 +78,9 @@ class Acceptor:
 
     def _refuse(self, sock: socket.socket) -> None:
         detail = f"the server has too many connections: it keeps at most {self._limit} files open"
-        if not self.is_crowded:
+        if not self.is_overloaded:
             logger.warning("%s. Raise `ulimit -n` to allow more", detail)
-        self._crowded_until = self._loop.time() + _CROWDED_SECONDS
+        self._overloaded_until = self._loop.time() + _OVERLOADED_SECONDS
         with sock, contextlib.suppress(OSError):
             if self._tls is None:
                 sock.send(refusal(Problem(503, detail)), socket.MSG_DONTWAIT)

@@ -7,7 +7,7 @@ _MOST_HELD = 16 << 10
 
 
 class CoalescingTransport:
-    """Sends what one turn of the loop has written in one go: a reply's head and body, or several items of a stream.
+    """This sends all that one turn of the loop has written at once, such as a reply's head and body.
 
     The flushes of all connections run in the next turn. Writes cost less one after another than between replies.
     """

@@ -1,4 +1,4 @@
-"""uvicorn, with the limits on a connection that no ASGI app can set: the size of headers, and the time to send them."""
+"""Extends uvicorn with two limits that no ASGI app can set: the size of headers, and the time to send them."""
 
 import asyncio
 import contextlib
@@ -21,26 +21,26 @@ from aiodag_server.http.server.refusals import refusal
 
 MAX_HEADER_BYTES = 64 << 10
 _MOST_PIPELINED = 128
-_CROWDED_KEEP_ALIVE_SECONDS = 1.0
+_OVERLOADED_KEEP_ALIVE_SECONDS = 1.0
 _TICKS_PER_SWEEP = 5
 """uvicorn ticks ten times a second."""
 
 
 class _Connection(HttpToolsProtocol):
-    """Its base is called by name, because every request would pay for `super()` four times."""
+    """The methods call the base class by name, because every request would pay for `super()` four times."""
 
     _framing_bytes = 0
-    """What has arrived since the headers last ended or a body last grew."""
+    """This many bytes have arrived since the headers last ended or a body last grew."""
     _is_lingering = False
-    """Whether the client asked to close after this request, which is put off until its body has arrived."""
+    """The client asked to close after this request, and the close is put off until its body has arrived."""
     _is_idle = False
-    """Whether nothing has arrived since the last reply."""
+    """This is true while nothing has arrived since the last reply."""
     _unserved: tuple[Any, float] | None = None
-    """The state in which a sweep first found it waiting for its client, and when."""
+    """A sweep first found the connection waiting for its client in this state, and at this time."""
     _reads = True
-    """False once a client has sent too many requests ahead. It gets their replies, and the connection then closes."""
+    """This turns false once a client has pipelined too many requests. It gets their replies before the close."""
     _earlier: tuple[Any, ...] = ()
-    """The unanswered requests before the latest, which is the only one that uvicorn tells of a disconnect."""
+    """These requests are unanswered, and came before the latest. uvicorn tells only the latest of a disconnect."""
 
     def connection_made(self, transport: Any) -> None:
         HttpToolsProtocol.connection_made(self, transport)
@@ -73,7 +73,10 @@ class _Connection(HttpToolsProtocol):
             self._is_lingering = cycle.keep_alive = True
 
     def _declining_upgrade(self) -> bytes:
-        """The request's head without its offer, for a new parser. The old one takes the body for another protocol."""
+        """Start a new parser, and return the request's head without its offer to upgrade.
+
+        The old parser would take the body for another protocol.
+        """
         line = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
         headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
@@ -127,7 +130,10 @@ class _Connection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def check_time(self, now: float, limit: float, keep_alive: float) -> None:
-        """For a client that is idle, or owes the next headers or the rest of a body that was refused."""
+        """Close the connection if its client has kept it waiting for too long.
+
+        The client may be idle, or it may owe the next headers or the rest of a body that was refused.
+        """
         state = (self.cycle, self._is_idle)
         if self.cycle is not None and not self.cycle.response_complete:
             self._unserved = None
@@ -184,8 +190,8 @@ class Server(uvicorn.Server):
         if counter % _TICKS_PER_SWEEP == 0:
             now = asyncio.get_running_loop().time()
             keep_alive = self._keep_alive
-            if self._acceptor.is_crowded:  # Idle connections make room for those that are being refused.
-                keep_alive = min(keep_alive, _CROWDED_KEEP_ALIVE_SECONDS)
+            if self._acceptor.is_overloaded:  # Idle connections make room for those that are being refused.
+                keep_alive = min(keep_alive, _OVERLOADED_KEEP_ALIVE_SECONDS)
             for connection in self._connections():
                 connection.check_time(now, self._header_timeout, keep_alive)
         return await super().on_tick(counter)

@@ -1,4 +1,4 @@
-"""Replies to HTTP/1.0 clients, such as nginx by default. uvicorn would send them chunks, which they need not know."""
+"""Serves HTTP/1.0 clients, such as nginx by default. uvicorn would send them chunks, which they need not know."""
 
 import socket
 import struct
@@ -8,7 +8,10 @@ from starlette.types import Message
 
 
 def serve_without_chunks(cycle: Any) -> None:
-    """A stream then ends when its connection closes, and one that fails resets the connection."""
+    """Send a reply without chunks.
+
+    A stream then ends when its connection closes, and a stream that fails resets the connection.
+    """
     send = cycle.send
     is_unframed = False
 

@@ -1,4 +1,4 @@
-"""The socket that `aiodag serve` listens on, and its TLS."""
+"""Opens the socket that `aiodag serve` listens on, and sets up its TLS."""
 
 import ipaddress
 import socket
@@ -13,7 +13,7 @@ _MOST_UNSENT_BYTES = 256 << 10
 
 
 def reserve_port(host: str, port: int, stall_timeout: float) -> socket.socket:
-    """Before anything slow, so that a taken port is reported at once."""
+    """Bind the port. The command does this before anything slow, so that a taken port is reported at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         both = address[0] == "::" and socket.has_dualstack_ipv6()

@@ -1,4 +1,4 @@
-"""The reply to a connection that is refused before any request reaches the app."""
+"""Builds the reply to a connection that is refused before any request reaches the app."""
 
 import email.utils
 from http import HTTPStatus

@@ -15,7 +15,7 @@ export class History {
   #movedAt;
   #highestRate;
 
-  /** Takes a reply of GET /graphs/{name}, and gives the figures. */
+  /** Takes a reply of GET /graphs/{name}, and gives the metrics. */
   add(now) {
     const last = this.#samples.at(-1);
     if (!last || now.clock < last.clock || ended(now) < ended(last)) this.#startAnew();
@@ -25,10 +25,10 @@ export class History {
     }
     this.#samples.push(now);
 
-    const figures = figuresBetween(this.#windowStart(now), now);
-    for (const node of figures.nodes.values()) node.stillSeconds = now.clock - this.#movedAt.get(node.name);
-    if (figures.ended >= ENOUGH_REQUESTS) this.#highestRate = Math.max(this.#highestRate, figures.requests?.rate ?? 0);
-    return { ...figures, costs: this.#costs.add(now), highestRate: this.#highestRate };
+    const metrics = metricsBetween(this.#windowStart(now), now);
+    for (const node of metrics.nodes.values()) node.stillSeconds = now.clock - this.#movedAt.get(node.name);
+    if (metrics.ended >= ENOUGH_REQUESTS) this.#highestRate = Math.max(this.#highestRate, metrics.requests?.rate ?? 0);
+    return { ...metrics, costs: this.#costs.add(now), highestRate: this.#highestRate };
   }
 
   /** At first, and when another server has taken the place of the last one. */
@@ -57,7 +57,7 @@ export class History {
   }
 }
 
-function figuresBetween(before, now) {
+function metricsBetween(before, now) {
   const seconds = now.clock - before.clock;
   const { inflight, queued, ready, lost, waiting } = now.stats;
   const once = calledOnce(now.diagram);
@@ -70,7 +70,7 @@ function figuresBetween(before, now) {
     waiting,
     stopping: now.stopping,
     ended: ended(now) - ended(before),
-    requests: before.requests && now.requests && requestFigures(before.requests, now.requests, seconds),
+    requests: before.requests && now.requests && requestMetrics(before.requests, now.requests, seconds),
     nodes: eachOf(before.stats.nodes, now.stats.nodes, (node, grown, name) => ({
       actor: node.actor,
       queued: node.queued,
@@ -98,11 +98,11 @@ function figuresBetween(before, now) {
         busy: busy && Math.min(1, busy),
       };
     }),
-    edges: edgeFigures(edgesByEnds(before), edgesByEnds(now), seconds),
+    edges: edgeMetrics(edgesByEnds(before), edgesByEnds(now), seconds),
   };
 }
 
-function requestFigures(before, now, seconds) {
+function requestMetrics(before, now, seconds) {
   const { ok, ...failures } = growth(before.outcomes, now.outcomes);
   return {
     rate: ratio(ok, seconds),
@@ -141,7 +141,7 @@ function edgesByEnds(sample) {
   return found;
 }
 
-function edgeFigures(before, now, seconds) {
+function edgeMetrics(before, now, seconds) {
   const byteRate = (key) => ratio(growth(before.get(key), now.get(key)).bytes, seconds);
   return new Map([...now].map(([key, { transports }]) => [key, { transports, byteRate: byteRate(key) }]));
 }
