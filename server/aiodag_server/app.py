@@ -1,4 +1,4 @@
-"""The three ways in: a whole app, a router for your own app, and `respond` for your own route."""
+"""Offers three ways to serve graphs: a whole app, a router for your own app, and `respond` for your own route."""
 
 import asyncio
 import functools
@@ -16,24 +16,27 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag.client import wire
-from aiodag_server import console, docs
-from aiodag_server.access import ErrorReply, route_path
-from aiodag_server.exchange import Exchange
-from aiodag_server.problems import Problem
-from aiodag_server.protocols import inference, openai
-from aiodag_server.replies import answer, problem_reply, reply_to
+from aiodag_server.console import middleware as console_middleware
+from aiodag_server.http import docs
+from aiodag_server.http.access import ErrorReply, route_path
+from aiodag_server.http.context import RequestContext
+from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.payloads.formats import FRAMINGS
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import answer, problem_reply, result_reply, stream_reply
+from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.streaming import close_stream
+from aiodag_server.protocols.inference import routes as inference
+from aiodag_server.protocols.openai import routes as openai
 from aiodag_server.routes import make_router
-from aiodag_server.service import ServedGraph, Service
 from aiodag_server.settings import Settings
-from aiodag_server.streaming import close_stream
-from aiodag_server.traffic import Traffic
 
-_traffic_of: weakref.WeakKeyDictionary[Any, Traffic] = weakref.WeakKeyDictionary()
-"""For `respond`, by app, so that all of an app's replies share one budget."""
+_tracker_of: weakref.WeakKeyDictionary[Any, InflightTracker] = weakref.WeakKeyDictionary()
+"""`respond` keeps one tracker for each app, so that all of an app's replies share one budget."""
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
 _API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")
-"""Where the providers come from that stand in while no SDK is set up."""
+"""The providers that stand in while no SDK is set up come from these modules."""
 _EXPOSED_HEADERS = (
     "retry-after",
     "x-request-id",
@@ -49,12 +52,13 @@ class App(FastAPI):
         self.router.redirect_slashes = False
         docs.add_routes(self)
         self._service = service
+        self._restricts_access = service.settings.api_key is not None or bool(service.settings.cors_origins)
         self.include_router(make_router(service))
         self.add_exception_handler(HTTPException, self._http_problem)
         if service.settings.api_key is not None:
             # Added first, it is the innermost, so a CORS middleware of the user's can answer preflights.
             self.add_middleware(service.guard.middleware, _error_reply_for)
-        self.add_middleware(console.middleware, self._has_route)
+        self.add_middleware(console_middleware, self._has_route)
         self._own_middleware = list(self.user_middleware)
 
     def _has_route(self, scope: Scope) -> bool:
@@ -72,7 +76,10 @@ class App(FastAPI):
         return reply
 
     def _other_spelling(self, scope: Scope) -> str | None:
-        """The path with a final slash removed or added. It is relative, so it keeps a proxy's prefix and scheme."""
+        """Return the path with a final slash removed or added, if that has a route.
+
+        The result is relative, so it keeps a proxy's prefix and scheme.
+        """
         path = scope["path"]
         other = path.rstrip("/") if path.endswith("/") else f"{path}/"
         if not other or all(each.matches({**scope, "path": other})[0] is Match.NONE for each in self.routes):
@@ -90,7 +97,7 @@ class App(FastAPI):
         return stack
 
     @functools.cached_property
-    def _shortcuts(self) -> dict[str, ServedGraph]:
+    def _direct_routes(self) -> dict[str, ServedGraph]:
         """Requests to graphs skip the framework, which is most of their cost, unless something there must see them."""
         providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
         has_sdk = not all(type(each).__module__.startswith(_API_MODULES) for each in providers)
@@ -99,17 +106,20 @@ class App(FastAPI):
         return {f"/graphs/{name}": served for name, served in self._service.graphs.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (served := self._shortcuts.get(scope["path"])) and self._is_plain(scope):
-            await (await served.answer(scope, receive))(scope, receive, send)
-        else:
+        served = self._direct_routes.get(scope["path"]) if scope.get("method") == "POST" else None
+        if served is None or (self._restricts_access and self._needs_middleware(scope)):
             await super().__call__(scope, receive, send)
+        else:
+            context = RequestContext(scope, receive, served.tracker, served.metrics)
+            reply = await answer(context, served.handle, problem_reply)
+            await reply(scope, receive, send)
 
-    def _is_plain(self, scope: Scope) -> bool:
-        """Whether neither the guard nor CORS has anything to say."""
+    def _needs_middleware(self, scope: Scope) -> bool:
+        """The middleware must see a request that CORS applies to, and one that lacks the API key."""
         service = self._service
         if service.settings.cors_origins and any(name == b"origin" for name, _ in scope["headers"]):
-            return False
-        return service.guard.admits(scope)
+            return True
+        return not service.guard.admits(scope)
 
 
 def _error_reply_for(scope: Scope) -> ErrorReply:
@@ -133,12 +143,18 @@ def router(graphs: Any, **settings: Any) -> APIRouter:
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
-    if (app := request.scope.get("app", respond)) not in _traffic_of:
-        _traffic_of[app] = Traffic(Settings())
-    exchange = Exchange(request.scope, request.receive, _traffic_of[app])
-    reply = await answer(exchange, lambda _: reply_to(exchange, outcome), problem_reply)
+    if (app := request.scope.get("app", respond)) not in _tracker_of:
+        _tracker_of[app] = InflightTracker(Settings())
+    context = RequestContext(request.scope, request.receive, _tracker_of[app])
+    reply = await answer(context, lambda _: _reply_with(context, outcome), problem_reply)
     if reply.status_code != 200:
         if isinstance(outcome, asyncio.Future):
             outcome.cancel()
         await close_stream(outcome)
     return reply
+
+
+async def _reply_with(context: RequestContext, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
+    if not isinstance(outcome, asyncio.Future) and isinstance(outcome, AsyncIterator):
+        return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
+    return await result_reply(context, await context.wait(outcome), context.reply_format)

@@ -1,4 +1,4 @@
-"""A service's routes, and their OpenAPI descriptions."""
+"""Builds a service's routes and their OpenAPI descriptions."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -7,13 +7,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server import examples, formats, metrics, problems
-from aiodag_server.arguments import json_or_text
-from aiodag_server.problems import Problem
-from aiodag_server.protocols.inference import Inference
-from aiodag_server.protocols.openai import OpenAI
-from aiodag_server.replies import json_reply, problem_reply
-from aiodag_server.service import ServedGraph, Service
+from aiodag_server.http import problems, prometheus
+from aiodag_server.http.arguments import json_or_text
+from aiodag_server.http.payloads import examples, formats
+from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import endpoint, json_reply, problem_reply
+from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.protocols.inference.routes import Inference
+from aiodag_server.protocols.openai.routes import OpenAI
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _PROBLEM: dict[str, Any] = {
@@ -27,7 +28,7 @@ def make_router(service: Service) -> APIRouter:
     for name, served in service.graphs.items():
         router.add_api_route(
             f"/graphs/{name}",
-            _endpoint(served),
+            endpoint(served.handle, service.tracker, problem_reply, served.metrics),
             methods=["POST"],
             name=name,
             summary=f"Run {name}",
@@ -40,7 +41,7 @@ def make_router(service: Service) -> APIRouter:
         return json_reply({"graphs": [served.describe() for served in service.graphs.values()]})
 
     @router.post("/graphs/{name}", include_in_schema=False)
-    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live figures", responses={"default": _PROBLEM})
+    @router.get("/graphs/{name}", summary="One graph's schemas, plan and live metrics", responses={"default": _PROBLEM})
     async def describe_graph(name: str) -> Response:
         """A POST gets here only with a name that is not served."""
         try:
@@ -50,11 +51,13 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs/{name}/timeline", summary="Record a timeline for Perfetto", responses={"default": _PROBLEM})
     async def record_timeline(name: str, request: Request, seconds: str = "2") -> Response:
-        # It is not traffic, so it has no deadline, and a drain does not wait for it.
+        # A recording is not tracked as a request, so it has no deadline, and a drain does not wait for it.
         try:
             if type(number := json_or_text(seconds)) not in (int, float):
                 raise Problem(422, f"seconds: it must be a number, not {seconds[:40]!r}")
-            return json_reply(await service.find(name).open_dag().record(number))
+            if not (served := service.find(name)).dag.is_open:
+                raise served.not_running()
+            return json_reply(await served.dag.record(number))
         except Exception as error:
             return problem_reply(problems.problem_for(error, request.scope["path"]))
 
@@ -66,7 +69,7 @@ def make_router(service: Service) -> APIRouter:
     ):
         add_probe(path, probe, name=path[1:], summary=summary, responses={"default": _PROBLEM})
     add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
-    metrics.add_route(router, service)
+    prometheus.add_route(router, service)
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
     for route in [each for each in router.routes if isinstance(each, APIRoute) and "GET" in (each.methods or ())]:
@@ -85,14 +88,6 @@ def _probe(check: Callable[[], None]) -> Callable[[], Awaitable[Response]]:
         return json_reply({"status": "ok"})
 
     return probe
-
-
-def _endpoint(served: ServedGraph) -> Callable[[Request], Awaitable[Response]]:
-    async def run(request: Request) -> Response:
-        # A dependency, such as a signature check, may have read the body already.
-        return await served.answer(request.scope, request.receive, getattr(request, "_body", None))
-
-    return run
 
 
 def _operation(served: ServedGraph) -> dict[str, Any]:
