@@ -8,7 +8,7 @@ import torch
 from aiodag.client import wire
 from aiodag.serialization.values import Packer
 from aiodag.worker.engine.snapshots import Recorder
-from aiodag_server import encoding, formats, schemas
+from aiodag_server.http.payloads import encoding, formats, schemas
 
 WAYS = {
     "link": lambda tensor: Packer().copy(tensor).tolist(),
