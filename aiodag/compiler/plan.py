@@ -7,6 +7,7 @@ numbers one value of one request at one place. An *edge* carries all that one pl
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
@@ -66,11 +67,14 @@ class Edge:
         """Its two places, whichever way it leads. They are the ranks of its process group, in order."""
         return min(self.sender, self.receiver), max(self.sender, self.receiver)
 
+    @functools.cached_property
+    def slot_indexes(self) -> tuple[tuple[int, int], ...]:
+        """Each slot, with the index of its part. A loop over these takes a fraction of the time of `zip`."""
+        return tuple((slot, index) for index, slot in enumerate(self.slots))
+
     def store(self, parts: Any, values: dict[int, Any]) -> None:
-        if len(parts) == 1:
-            values[self.slots[0]] = parts[0]
-        else:
-            values.update(zip(self.slots, parts, strict=True))
+        for slot, index in self.slot_indexes:
+            values[slot] = parts[index]
 
     def picker(self) -> Callable[[Any], Any]:
         """A function from the source's value to the sequence of parts that travels."""
@@ -79,7 +83,7 @@ class Edge:
             return lambda value: (value,)
         if len(paths) == 1 and len(paths[0]) == 1:
             ((key,),) = paths
-            return lambda value: (value[key],)
+            return itemgetter(slice(key, key + 1)) if self.source == INPUT else lambda value: (value[key],)
         if len(paths) > 1 and all(len(path) == 1 for path in paths):
             return itemgetter(*(path[0] for path in paths))
 

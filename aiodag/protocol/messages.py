@@ -301,8 +301,9 @@ class AddSegment(MemoryReport):
     """The segment's descriptor comes with this message."""
 
 
-class FreeSlabs(MemoryReport):
-    slabs: list[tuple[int, int]]
+class FreeSlab(MemoryReport):
+    index: int
+    start: int
 
 
 class SegmentLost(MemoryReport):

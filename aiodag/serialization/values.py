@@ -20,6 +20,7 @@ from aiodag.serialization import arrays, exceptions, tensors
 LARGE = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
 
+_SMALL = 4096
 _CachedFunction: Any = type(functools.cache(len))
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
@@ -31,9 +32,6 @@ class Large:
     chunks: list[Any]
     """The pickle, in pieces."""
     buffers: list[Any]
-
-    def sizes(self) -> list[int]:
-        return [sum(map(len, self.chunks)), *map(len, self.buffers)]
 
     def parts(self) -> list[Any]:
         """A private copy, in the form that `unpack` takes."""
@@ -105,31 +103,30 @@ class Packer:
             buffers.append(view)
             return False
 
-        self._chunks, self._buffers, self._in_band = chunks, buffers, in_band
-        self._pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
-        self._pickler.is_carried = self._is_carried
+        pickler = _Pickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
+        pickler.is_carried = self._is_carried
+        self._chunks, self._buffers, self._in_band, self._globals = chunks, buffers, in_band, pickler.globals_ref
+        self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler), pickler.clear_memo
 
     def pack(self, value: Any) -> Packed:
-        chunks, buffers, pickler = self._chunks, self._buffers, self._pickler
-        reusable = False
         try:
-            pickle.Pickler.dump(pickler, value)
-            objects_size = len(chunks[0])
-            if self._in_band:
-                objects_size -= sum(self._in_band)
-                self._in_band.clear()
-            # Clearing the memo costs its largest size ever, so one that may have grown is not kept.
-            reusable = objects_size < 4096 and len(chunks) == 1 and not pickler.globals_ref
-            if buffers or len(chunks) > 1 or len(chunks[0]) >= LARGE:
-                large = Large(chunks[:], buffers[:])
-                chunks.clear()
-                buffers.clear()
-                return large
-            return chunks.pop()  # type: ignore[no-any-return]
-        finally:
-            pickler.clear_memo()
-            if not reusable:
-                self._reset()
+            self._dump(value)
+        except BaseException:
+            self._reset()
+            raise
+        self._clear_memo()
+        chunks = self._chunks
+        packed: bytes = chunks.pop()
+        if len(packed) < _SMALL and not (chunks or self._buffers or self._in_band or self._globals):
+            return packed
+        is_large = chunks or self._buffers or len(packed) >= LARGE
+        large = Large([*chunks, packed], self._buffers[:]) if is_large else None
+        # Clearing the memo costs its largest size ever, so one that may have grown is not kept.
+        if chunks or len(packed) - sum(self._in_band) >= _SMALL or self._globals:
+            self._reset()
+        self._buffers.clear()
+        self._in_band.clear()
+        return large or packed
 
     def snapshot(self, value: Any) -> Payload:
         """The value as it is now, for `unpack` to make later."""

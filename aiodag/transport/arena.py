@@ -12,16 +12,15 @@ gets a view of the slab, which goes back to the sender when the last view dies. 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import ctypes
 import functools
 import mmap
 import os
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from aiodag.protocol.messages import FreeSlabs, Message, SegmentLost
+from aiodag.protocol.messages import FreeSlab, Message, SegmentLost
 from aiodag.serialization.values import Unmapped
 from aiodag.transport.forks import Region, shared_values
 from aiodag.transport.mapping import map_shared
@@ -84,9 +83,8 @@ class SendingArena:
         self._segment_counts[size] += 1
         return self._cold[size]
 
-    def free(self, slabs: list[Slab]) -> None:
-        for index, start in slabs:
-            self._hot[self._segments[index][1]].append((index, start))
+    def free(self, index: int, start: int) -> None:
+        self._hot[self._segments[index][1]].append((index, start))
         self._trim_later()
 
     def abandon(self, index: int) -> None:
@@ -144,11 +142,9 @@ def lease(memory: mmap.mmap, start: int, size: int, on_death: Callable[[], None]
 
 
 class ReceivingArena:
-    def __init__(self, loop: asyncio.AbstractEventLoop, tell_sender: Callable[[Message], None]) -> None:
-        self._loop = loop
+    def __init__(self, tell_sender: Callable[[Message], None]) -> None:
         self._tell_sender = tell_sender
         self._segments: list[mmap.mmap | None] = []
-        self._freed: deque[Slab] = deque()
         self._closed = False
         self._owner = os.getpid()
 
@@ -174,14 +170,8 @@ class ReceivingArena:
         memory, start, size = region
         if self._closed:
             memory.madvise(mmap.MADV_REMOVE, start, round_up(size))
-            return
-        self._freed.append((index, start))
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._report_freed)
-
-    def _report_freed(self) -> None:
-        if self._freed:
-            self._tell_sender(FreeSlabs([self._freed.popleft() for _ in range(len(self._freed))]))
+        else:
+            self._tell_sender(FreeSlab(index, start))
 
     def close(self) -> None:
         """A segment is unmapped once no view of it is left."""

@@ -92,7 +92,7 @@ class Link:
         self._descriptors: deque[int | None] = deque()
         """Those that have arrived ahead of their messages. None stands for one that this process had no room for."""
         self._outgoing = arena.SendingArena(lambda segment: self.send_descriptor(messages.AddSegment(), segment))
-        self._incoming = arena.ReceivingArena(reactor.loop, self.tell)
+        self._incoming = arena.ReceivingArena(self._tell_soon)
         self.fileno = sock.fileno
 
     @property
@@ -110,14 +110,14 @@ class Link:
         reactor.unflushed.add(self)
         if not reactor.is_awake:
             reactor.wake()
-        if isinstance(packed, Large):
-            return self._send_large(kind, route, request, edge, packed)
+        if type(packed) is not bytes:
+            return self._send_large(kind, route, request, edge, packed)  # type: ignore[arg-type]
         self._unsent += (HEADER.pack(kind, INLINE, len(route), request, edge, amount, len(packed)), route, packed)
         return len(packed)
 
     def send_item(self, address: tuple[bytes, int, int], packed: Packed) -> int:
         """Small items that follow each other share a frame, and so the cost of delivering it."""
-        if isinstance(packed, Large) or self.closed:
+        if type(packed) is not bytes or self.closed:
             return self.send(ITEMS, *address, 0, packed)
         with self._backlog.lock:  # Otherwise another thread could flush the frame before the item is in it.
             if (items := self._items) and self._unsent[-1] is items and items[0] == address:
@@ -126,27 +126,30 @@ class Link:
             self._items = [address, packed]
             self._unsent.append(self._items)
         self._reactor.unflushed.add(self)
-        self._reactor.wake()
+        if not self._reactor.is_awake:
+            self._reactor.wake()
         return len(packed)
 
     def _send_large(self, kind: int, route: bytes, request: int, edge: int, value: Large) -> int:
-        sizes, raw = value.sizes(), []
-        places: list[Any] = []
-        for pieces, size in zip([value.chunks, *([each] for each in value.buffers)], sizes, strict=True):
-            if size < LARGE and not places:
-                places.append(b"".join(pieces))
-            elif self.is_unix and (slab := self._outgoing.store(pieces, size)):
-                places.append((*slab, size))
-            else:
-                places.append(size)
-                raw += pieces
+        pickled, size = value.chunks, sum(map(len, value.chunks))
+        raw: list[Any] = []
+        places = [b"".join(pickled) if size < LARGE else self._place(pickled, size, raw)]
+        for buffer in value.buffers:
+            places.append(self._place([buffer], len(buffer), raw))
+            size += len(buffer)
         frame = frames.encode(kind, PARTS, route, request, edge, 0, msgspec.msgpack.encode(places))
         if raw:
             self.flush()
             self._backlog.send_lent([frame, *raw])
         else:
             self._unsent.append(frame)
-        return sum(sizes)
+        return size
+
+    def _place(self, pieces: list[Any], size: int, raw: list[Any]) -> tuple[int, int, int] | int:
+        if self.is_unix and (slab := self._outgoing.store(pieces, size)):
+            return *slab, size
+        raw += pieces
+        return size
 
     def tell(self, message: Message, call: int = 0, attachment: Packed = b"") -> None:
         """Sends a message at once. Any thread may, unless the attachment is Large."""
@@ -155,6 +158,12 @@ class Link:
         elif not self.closed:
             self._unsent.append(frames.encode(MESSAGE, INLINE, messages.encode(message), call, 0, 0, attachment))
         self.flush()
+
+    def _tell_soon(self, message: Message) -> None:
+        """The collector calls this on any thread, so it takes no lock. The message may share another's write."""
+        self._unsent.append(frames.encode(MESSAGE, INLINE, messages.encode(message), 0, 0, 0, b""))
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._reactor.loop.call_soon_threadsafe(self.flush)
 
     def reply(self, call: int, result: object = None) -> None:
         if call:
@@ -262,17 +271,18 @@ class Link:
 
     def _receive_large(self, fields: tuple[Any, ...], places: bytes, at_hand: memoryview) -> int:
         """Gives how many of the bytes `at_hand` were the value's. The rest of its bytes are read into place."""
-        parts = [self._part_at(place) for place in _decode_parts(places)]
+        parts = [each if type(each) is bytes else self._part_at(each) for each in _decode_parts(places)]
         self._held, used = (*fields, [parts] if fields[0] == ITEMS else parts), 0
-        self._count_raw(0)
+        if not self._unfilled:
+            self._count_raw(0)
         while self._unfilled and (count := min(len(self._unfilled[0]), len(at_hand) - used)):
             self._unfilled[0][:count] = at_hand[used : (used := used + count)]
             self._count_raw(count)
         return used
 
-    def _part_at(self, place: bytes | tuple[int, int, int] | int) -> Any:
-        if not isinstance(place, int):
-            return place if isinstance(place, bytes) else self._incoming.view(*place)
+    def _part_at(self, place: Any) -> Any:
+        if type(place) is tuple:
+            return self._incoming.view(*place)
         if not 0 < place < _LARGEST:
             raise ProtocolError(f"a value claims {place} bytes, so the link is damaged")
         self._unfilled.append(pool.take(place))
@@ -293,8 +303,8 @@ class Link:
             raise ProtocolError(f"a frame is of the unknown kind {kind}, so the link is damaged")
         encoded, call, _, _, attachment = fields
         match message := messages.decode(encoded):
-            case messages.FreeSlabs():
-                self._outgoing.free(message.slabs)
+            case messages.FreeSlab():
+                self._outgoing.free(message.index, message.start)
             case messages.AddSegment():
                 self._incoming.add_segment(self.take_descriptor)
             case messages.SegmentLost():

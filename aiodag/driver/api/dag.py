@@ -105,7 +105,9 @@ class Dag:
     @property
     def is_full(self) -> bool:
         """Whether a request made now would fail with OverloadedError."""
-        return self._loop is not None and self._client.table.is_full
+        if self._loop is None or ((table := self._client.table).room > 0 and table.is_ready):
+            return False
+        return table.is_full
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()

@@ -43,17 +43,18 @@ class BaseClient(abc.ABC):
     def submit(self, request: Request, values: Sequence[Any], sequence: SequenceState | None = None) -> ResultFuture:
         """Gives the request's future, unless it has an inbox. Whatever goes wrong arrives there, and is not raised."""
         table = self.table
-        request.number = next(request_ids)
-        request.name, request.since, request.on_cancel = request_id.get() or request.number, perf_counter(), self.cancel
+        request.number = number = next(request_ids)
+        request.name, request.since = request_id.get() or number, perf_counter()
         future: Any = None
         if request.inbox is None:
             future = request.future = ResultFuture(loop=self.loop)
             future.request = request
         if self._on_submit is not None:
             self._on_submit(request)
-        if (error := table.refusal(sequence)) is None:
+        has_room = table.room > 0 and table.is_ready and not table.is_closed
+        if (error := None if has_room and sequence is None else table.refusal(sequence)) is None:
             try:
-                request.capture((*values, sequence and sequence.number))
+                request.capture(values, sequence)
             except Exception as cause:
                 # The traceback would tie the request to its future, and both would wait for the collector.
                 error = cause.with_traceback(None)
@@ -67,9 +68,6 @@ class BaseClient(abc.ABC):
                 request.detach()
         self.perform()
         return future  # type: ignore[no-any-return]
-
-    def cancel(self, request: Request) -> None:
-        self.fail(request, ClosedError("the request was cancelled"))
 
     def fail(self, request: Request, error: Exception) -> None:
         self.table.fail(request, error)
@@ -85,11 +83,13 @@ class BaseClient(abc.ABC):
                 action, subject, detail = actions.popleft()
                 if action is START:
                     subject.start()
-                elif action is SUCCEED or action is FAIL:
-                    _settle(subject, detail)
-                elif action is RELEASE:
+                elif action is SUCCEED or action is RELEASE:
+                    if action is SUCCEED:
+                        _settle(subject, None)
                     for callback in subject.on_release:
                         callback(subject)
+                elif action is FAIL:
+                    _settle(subject, detail)
                 elif action is CANCEL:
                     subject.stop(*detail)
                 elif action is DROP_STATES:

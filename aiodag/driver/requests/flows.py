@@ -7,7 +7,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -32,7 +31,7 @@ class FlowClient(BaseClient):
     def __init__(
         self, plan: FlowPlan, graphs: Mapping[str, Any], on_submit: Callable[[Request], None] | None, **limits: Any
     ) -> None:
-        router = Router(0, CLIENT_ID, (), Counter(), None)
+        router = Router(0, CLIENT_ID, (), {}, None)
         super().__init__(RequestTable(router, request_ids, perf_counter, endings=1, **limits), on_submit)
         self.table.on_membership([[CLIENT_ID]], 0, {}, None)
         self.plan = plan
@@ -75,6 +74,9 @@ class FlowRequest(Request):
         # It is copied now, because a queued request is started by whichever one ends before it.
         self._context = contextvars.copy_context()
 
+    def fail(self, error: Exception) -> None:
+        self.client.fail(self, error)
+
     def open_inbox(self) -> Inbox:
         self._writer = SizedWriter()
         return self._writer.inbox
@@ -82,10 +84,10 @@ class FlowRequest(Request):
     def is_stalled(self) -> bool:
         return self._writer is not None and self._writer.full
 
-    def capture(self, values: Sequence[Any]) -> None:
+    def capture(self, values: Sequence[Any], sequence: object) -> None:
         self._values = [
             value if value is each.default else self.client.copy(value, f"the input {each.name}")[0]
-            for each, value in zip(self.client.plan.inputs, values, strict=False)
+            for each, value in zip(self.client.plan.inputs, values, strict=True)
         ]
 
     def start(self) -> None:

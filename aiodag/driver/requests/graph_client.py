@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -13,7 +12,7 @@ from aiodag.controller.connections import CLIENT_ID
 from aiodag.controller.deployment import Deployment
 from aiodag.controller.workers import WorkerHandle
 from aiodag.driver.requests.client import BaseClient, request_ids
-from aiodag.driver.requests.graph_requests import GraphContext, GraphRequest
+from aiodag.driver.requests.graph_requests import FRAME_HANDLERS, GraphContext, GraphRequest
 from aiodag.driver.requests.phases import FAILING, LOST, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import WINDOW, Router
@@ -26,7 +25,8 @@ from aiodag.transport.link import Link
 
 _clients: dict[bytes, GraphClient] = {}
 """The open clients are kept by the first bytes of their routes."""
-_loads: Counter[int] = Counter()
+_loads: dict[int, int] = {}
+"""How many requests and sequences each replica has, of all graphs."""
 
 
 def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amount: int, payload: Any) -> None:
@@ -35,7 +35,7 @@ def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amoun
         if kind == frames.RELEASED:
             client.table.on_released(request, link.peer)
         elif request.phase <= FAILING:
-            request.handlers[kind](request, edge, amount, payload)
+            FRAME_HANDLERS[kind](request, edge, amount, payload)
         if client.table.actions:
             client.perform()
 

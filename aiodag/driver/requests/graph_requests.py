@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from aiodag.compiler.plan import CLIENT, INPUT, Edge, fill
 from aiodag.controller.deployment import Deployment
 from aiodag.driver.requests.client import BaseClient
-from aiodag.driver.requests.phases import FAILING
+from aiodag.driver.requests.phases import FAILING, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.errors import InvalidInputError
 from aiodag.graph.skipping import SKIP
@@ -32,6 +32,7 @@ class GraphContext:
     def __init__(self, client: BaseClient, deployment: Deployment) -> None:
         plan = self.plan = deployment.plan
         self.client = client
+        self.table = client.table
         self.reactor = deployment.pool.reactor
         self.coordinator = deployment.pool.coordinator
         self.watchdog = deployment.watchdog
@@ -40,6 +41,7 @@ class GraphContext:
         self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
         self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream]
         self.sent_bytes = {edge.number: 0 for edge, _ in self.inputs}
+        self.has_states = any(program.sequence_slot is not None for program in plan.programs)
         self.is_traced = tracing.is_configured()
 
 
@@ -58,6 +60,9 @@ class GraphRequest(Request):
         self._values: dict[int, Any] = {}
         self._inputs: list[tuple[Edge, Packed]] = []
 
+    def fail(self, error: Exception) -> None:
+        self._graph.client.fail(self, error)
+
     def open_inbox(self) -> Inbox:
         if self._graph.plan.output.stream is None:
             return LocalWriter().inbox
@@ -67,8 +72,10 @@ class GraphRequest(Request):
     def is_stalled(self) -> bool:
         return self._output_inbox is not None and self._output_inbox.full
 
-    def capture(self, values: Sequence[Any]) -> None:
+    def capture(self, values: Sequence[Any], sequence: SequenceState | None) -> None:
         graph, plan = self._graph, self._graph.plan
+        if graph.has_states:  # The sequence's number travels as one more input.
+            values = (*values, sequence and sequence.number)
         if plan.input_hints:
             self._check_hints(values)
         if graph.is_traced or type(self.name) is not int:
@@ -103,21 +110,21 @@ class GraphRequest(Request):
         self._inputs = [(edge, detach(packed)) for edge, packed in self._inputs]
 
     def start(self) -> None:
-        graph, key, peers, inputs = self._graph, self.route.key, self.route.peers, self._inputs
+        graph, route, inputs = self._graph, self.route, self._inputs
         if graph.stream_edges:
             self._open_streams()
         if not self.retries:
             self._inputs = []
         for edge, packed in inputs:
-            link = graph.links[peers[edge.receiver]]
+            link = graph.links[route.peers[edge.receiver]]
             if self._context_frame is not None:
-                link.send(frames.CONTEXT, key, self.attempt, 0, 0, self._context_frame)
-            graph.sent_bytes[edge.number] += link.send(frames.VALUE, key, self.attempt, edge.number, 0, packed)
-        graph.reactor.hold_or_flush(len(graph.client.table.attempts))
+                link.send(frames.CONTEXT, route.key, self.attempt, 0, 0, self._context_frame)
+            graph.sent_bytes[edge.number] += link.send(frames.VALUE, route.key, self.attempt, edge.number, 0, packed)
+        graph.reactor.hold_or_flush(len(graph.table.attempts))
         if not graph.watchdog.is_awake:
             graph.watchdog.wake()
         if not graph.plan.programs:  # Its outputs are its inputs, and nothing will come back.
-            graph.client.table.on_ending(self)
+            graph.table.on_ending(self)
 
     def _open_streams(self) -> None:
         self._inboxes, self._collected = {}, {}
@@ -126,25 +133,25 @@ class GraphRequest(Request):
             inbox.attach(self._graph.links[self.route.peers[edge.sender]], (self.route.key, self.attempt, edge.number))
             self._collected[edge.number] = []
 
-    def _on_value(self, number: int, _: int, payload: Payload) -> None:
+    def on_value(self, number: int, _: int, payload: Payload) -> None:
         edge = self._graph.plan.edges[number]
         try:
             parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
         except Exception as error:
             self._fail_to_unpack(number, error)
         else:
-            for slot, part in zip(edge.slots, parts, strict=False):
-                self._values[slot] = None if part is SKIP else part
-            self._graph.client.table.on_ending(self)
+            for slot, index in edge.slot_indexes:
+                self._values[slot] = None if parts[index] is SKIP else parts[index]
+            self._graph.table.on_ending(self)
 
-    def _on_items(self, edge: int, _: int, payloads: list[Payload]) -> None:
+    def on_items(self, edge: int, _: int, payloads: list[Payload]) -> None:
         self.items += len(payloads)
         try:
             if self._output_inbox is None:
                 self._collected[edge].extend(self._inboxes[edge].pass_through(payloads))
                 return
             if self.retries:
-                self._graph.client.table.on_delivery(self)
+                self._graph.table.on_delivery(self)
                 self._inputs = []
             self._output_inbox.receive(payloads)
         except Exception as error:
@@ -154,15 +161,15 @@ class GraphRequest(Request):
 
     def _fail_to_unpack(self, edge: int, error: Exception) -> None:
         plan = self._graph.plan
-        self._graph.client.table.fail(self, unreadable(plan.source_name(plan.edges[edge].source), error))
+        self._graph.table.fail(self, unreadable(plan.source_name(plan.edges[edge].source), error))
 
-    def _on_end(self, _: int, ending: int, __: object) -> None:
-        table = self._graph.client.table
+    def on_end(self, _: int, ending: int, __: object) -> None:
+        table = self._graph.table
         table.on_broken_off(self) if ending == BROKEN_OFF else table.on_ending(self)
 
-    def _on_failed(self, _: int, follows_items: int, payload: bytes) -> None:
+    def on_failed(self, _: int, follows_items: int, payload: bytes) -> None:
         is_streamed = self._output_inbox is not None
-        self._graph.client.table.on_failed(self, unpack_failure(payload), bool(follows_items) and is_streamed)
+        self._graph.table.on_failed(self, unpack_failure(payload), bool(follows_items) and is_streamed)
         if self.phase is FAILING:
             self._wait_for_late_items(was_unread=False)
 
@@ -178,7 +185,7 @@ class GraphRequest(Request):
         if was_unread:
             self._wait_for_late_items(was_unread=False)
         elif self.error is not None:
-            self._graph.client.fail(self, self.error)
+            self.fail(self.error)
 
     def stop(self, attempt: int, route: Route, workers: frozenset[int]) -> None:
         for worker in workers:
@@ -190,7 +197,7 @@ class GraphRequest(Request):
         graph, values, output = self._graph, self._values, self._graph.plan.output
         if graph.coordinator.by_request:
             graph.coordinator.forget(self.attempt)
-        self._inputs, self._values = [], {}
+        del self._inputs, self._values
         if output.stream is not None:
             return [parts[0] for parts in self._collected.pop(output.stream) if parts[0] is not SKIP]
         if output.wholes or output.constants:
@@ -217,12 +224,13 @@ class GraphRequest(Request):
         if self._late_timer is not None:
             self._late_timer.cancel()
 
-    handlers: ClassVar[dict[int, Callable[[GraphRequest, int, int, Any], object]]] = {
-        frames.VALUE: _on_value,
-        frames.BEGIN: lambda *_: None,
-        frames.ITEMS: _on_items,
-        frames.END: _on_end,
-        frames.DONE: _on_end,
-        frames.FAILED: _on_failed,
-    }
-    """Each is given a frame's edge, amount and payload."""
+
+FRAME_HANDLERS: dict[int, Callable[[GraphRequest, int, int, Any], object]] = {
+    frames.VALUE: GraphRequest.on_value,
+    frames.BEGIN: lambda *_: None,
+    frames.ITEMS: GraphRequest.on_items,
+    frames.END: GraphRequest.on_end,
+    frames.DONE: GraphRequest.on_end,
+    frames.FAILED: GraphRequest.on_failed,
+}
+"""Each is given the request, and a frame's edge, amount and payload."""

@@ -7,7 +7,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiodag.driver.requests.phases import RequestState
+from aiodag.driver.requests.phases import RequestState, SequenceState
+from aiodag.errors import ClosedError
 from aiodag.protocol.frames import Route
 from aiodag.transport.streams import Inbox
 
@@ -31,7 +32,6 @@ class Request(RequestState, abc.ABC):
     """It is the request's number, unless the user has named it."""
     since: float
     """When it was made, by `perf_counter`."""
-    on_cancel: Callable[[Any], None]
     future: ResultFuture | None = None
     inbox: Inbox | None = None
     """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
@@ -44,13 +44,17 @@ class Request(RequestState, abc.ABC):
         if self.future is not None and not self.future.done():
             self.future.cancel()
         else:
-            self.on_cancel(self)
+            self.fail(ClosedError("the request was cancelled"))
+
+    @abc.abstractmethod
+    def fail(self, error: Exception) -> None:
+        """Tells its client."""
 
     @abc.abstractmethod
     def open_inbox(self) -> Inbox: ...
 
     @abc.abstractmethod
-    def capture(self, values: Sequence[Any]) -> None:
+    def capture(self, values: Sequence[Any], sequence: SequenceState | None) -> None:
         """Takes the arguments, or raises the error that the request fails with."""
 
     def detach(self) -> None:

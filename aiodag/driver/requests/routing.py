@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import math
 from collections.abc import Sequence
 
 from aiodag.protocol.frames import Route
@@ -14,7 +14,7 @@ WINDOW = 16
 
 class Router:
     def __init__(
-        self, deployment: int, client: int, replicated: Sequence[int], loads: Counter[int], window: int | None
+        self, deployment: int, client: int, replicated: Sequence[int], loads: dict[int, int], window: int | None
     ) -> None:
         """`replicated` lists the places that have replicas. `loads` is by worker, and all graphs share it."""
         self.replicated = replicated
@@ -24,7 +24,7 @@ class Router:
         self._client = client
         self._loads = loads
         self._window = window
-        self._own_loads: Counter[int] = Counter()
+        self._own_loads: dict[int, int] = {}
         self._workers: Sequence[Sequence[int]] = ()
         self._epoch = self._turn = 0
         self._routes = functools.lru_cache(1024)(Route.through)
@@ -41,22 +41,20 @@ class Router:
     def choose(self, within_window: bool) -> Route | None:
         """Takes the least busy replicas, and each in turn if they tie. Gives None if all windows of one are full."""
         self._turn += 1
-        chosen = []
+        window, chosen = self._window if within_window and self._window else math.inf, []
         for workers in self._workers:
-            ranked = [
-                (self._loads[worker], (index - self._turn) % len(workers), worker)
-                for index, worker in enumerate(workers)
-                if not (within_window and self._window and self._own_loads[worker] >= self._window)
-            ]
-            if not ranked:
+            first, best, least = self._turn % len(workers), None, math.inf
+            for worker in (*workers[first:], *workers[:first]):
+                if (load := self._loads.get(worker, 0)) < least and self._own_loads.get(worker, 0) < window:
+                    best, least = worker, load
+            if best is None:
                 return None
-            chosen.append(min(ranked)[-1])
+            chosen.append(best)
         return self.through(chosen)
 
     def add_load(self, workers: Sequence[int], change: int, *, is_request: bool = True) -> None:
         """An open sequence counts as load, but takes no room in a window."""
         for loads in (self._loads, self._own_loads) if is_request else (self._loads,):
             for place in self.replicated:
-                loads[workers[place]] += change
-                if not loads[workers[place]]:
-                    del loads[workers[place]]
+                if load := loads.pop(workers[place], 0) + change:
+                    loads[workers[place]] = load

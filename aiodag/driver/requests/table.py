@@ -4,7 +4,7 @@ It does no I/O and runs no user code. The client gives it events, and then perfo
 
 Invariants:
 - At most `max_inflight` requests are admitted. None is queued while there is room and the graph is ready.
-- A request gets exactly one outcome, SUCCEED or FAIL, and after that exactly one RELEASE.
+- A request ends in exactly one way: with SUCCEED, or with FAIL and later RELEASE.
 - An attempt that does not succeed is cancelled on every live worker of its route. Its request is neither retried nor
   released until each of them has answered RELEASED, or has died. So no call of a request ever runs twice at once.
 - A request is never retried once it has delivered an item, or if it belongs to a sequence.
@@ -48,6 +48,7 @@ class Action(enum.Enum):
     CANCEL = enum.auto()
     """Send CANCEL. The detail is the attempt, its route and the workers to tell."""
     SUCCEED = enum.auto()
+    """Deliver the result. A request that succeeds is released at the same moment."""
     FAIL = enum.auto()
     """The detail is the error."""
     RELEASE = enum.auto()
@@ -78,7 +79,7 @@ class RequestTable(Generic[Request]):
         self.actions: deque[tuple[Action, Any, Any]] = deque()
         self.blocked: dict[Request, None] = {}
         self.queue: OrderedDict[Request, None] = OrderedDict()
-        self.admitted: dict[Request, None] = {}
+        self.admitted: dict[Request, bool] = {}
         self.pending: OrderedDict[Request, None] = OrderedDict()
         """These wait for room in a window. The other pending requests are in the retry queue."""
         self.retry_queue: RetryQueue[Request] = RetryQueue()
@@ -136,7 +137,7 @@ class RequestTable(Generic[Request]):
     def _start(self, request: Request, route: Route | None = None) -> None:
         router = self._router
         if request.phase < PENDING:
-            request.phase, self.admitted[request] = PENDING, None
+            request.phase, self.admitted[request] = PENDING, True
             self.room -= 1
         if (sequence := request.sequence) is not None:
             if sequence.loss is not None:
@@ -147,7 +148,8 @@ class RequestTable(Generic[Request]):
             self.pending[request] = None
             return
         request.attempt = next(self._ids) if request.has_started else request.number
-        request.phase, request.route, request.unfinished, request.has_started = RUNNING, route, self._endings, True
+        request.phase, request.has_started = RUNNING, True
+        request.route, request.unfinished = route, self._endings
         self.attempts[request.attempt] = request
         if router.replicated:
             router.add_load(route.peers, 1)
@@ -184,8 +186,7 @@ class RequestTable(Generic[Request]):
         """A result, the end of a stream or a DONE has come for the request's attempt."""
         request.unfinished -= 1
         if not request.unfinished and request.phase is RUNNING:
-            self.actions.append((SUCCEED, request, None))
-            self._release(request)
+            self._release(request, SUCCEED)
             if self.queue or self.pending or self.retry_queue.waiting:
                 self._fill()
 
@@ -253,17 +254,16 @@ class RequestTable(Generic[Request]):
             request.phase, request.is_broken_off = PENDING, False
             self.retry_queue.add(request.number, request)
 
-    def _release(self, request: Request, has_attempt: bool = True) -> None:
+    def _release(self, request: Request, action: Action = RELEASE, has_attempt: bool = True) -> None:
         request.phase = RELEASED
-        self.actions.append((RELEASE, request, None))
+        self.actions.append((action, request, None))
         if has_attempt:
             del self.attempts[request.attempt]
             if self._router.replicated:
                 self._router.add_load(request.route.peers, -1)
-        if request in self.admitted:
-            del self.admitted[request]
+        if self.admitted.pop(request, False):
             self.room += 1
-        if request.retries < self._retries:
+        if self._retries:
             self.retry_queue.discard(request.number)
         if (sequence := request.sequence) is not None and sequence.current is request:
             self._continue_sequence(sequence)

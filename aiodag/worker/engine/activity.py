@@ -26,7 +26,7 @@ class Label(msgspec.Struct):
     call: int = 0
 
 
-class Activity(msgspec.Struct, eq=False):
+class Activity(msgspec.Struct, eq=False, gc=False):
     """A call that has started, or other user code, such as the `close` of a State."""
 
     label: Label

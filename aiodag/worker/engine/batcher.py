@@ -41,7 +41,7 @@ class BatchOp(Op):
         self.is_quick = True  # Running it only joins the calls that wait.
 
     def run(self, run: Run) -> None:
-        if run.phase is ACTIVE and self.is_skipped(run):
+        if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run):
             self.skip(run)
         else:
             self._batcher.add(Entry(self, run))

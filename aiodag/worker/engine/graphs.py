@@ -53,8 +53,8 @@ class LoadedGraph:
         if run.phase is ACTIVE:
             try:
                 parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
-                for slot, part in zip(edge.slots, parts, strict=False):
-                    run.values[slot] = part
+                for slot, index in edge.slot_indexes:
+                    part = run.values[slot] = parts[index]
                     has_skips |= part is SKIP
             except Exception as error:
                 self._fail_to_unpack(run, edge, error)

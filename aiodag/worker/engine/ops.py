@@ -49,7 +49,7 @@ class Op(Step):
         self.method = method
         self.invoke = _invoker(call, _as_arguments if call.batching else method)
         """It calls the method with a request's values. For a batched method, it only gives the arguments."""
-        self.outputs = [(edge, _picker(edge)) for edge in self.edges if not edge.stream]
+        self.outputs = [(edge, edge.number, _picker(edge)) for edge in self.edges if not edge.stream]
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """A method could change these constants, so each request needs its own copies."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
@@ -104,17 +104,17 @@ class Op(Step):
             try:
                 if self.is_checked and not self.call.streams:
                     self.check(result)
-                for edge, pick in self.outputs:
+                for edge, number, pick in self.outputs:
                     parts = (result,) if pick is None else pick(result)
-                    if (sender := run.route.senders.get(edge.number)) is None:
+                    if (sender := run.route.senders.get(number)) is None:
                         edge.store(parts, run.values)
                         continue
                     try:
                         packed = sender.packer.pack(parts)
                     except Exception as cause:
                         raise unsendable(f"the result of {self.call.name}", parts, cause) from cause
-                    size = sender.send(frames.VALUE, run.route.key, run.id, edge.number, 0, packed)
-                    self.graph.sent_bytes[edge.number] += size
+                    size = sender.send(frames.VALUE, run.route.key, run.id, number, 0, packed)
+                    self.graph.sent_bytes[number] += size
                     if type(packed) is Large and edge.receiver != CLIENT:
                         self.table.on_sent(run, edge, size)
             except BaseException as late_error:
@@ -212,7 +212,7 @@ class CoroutineOp(Op):
     """An `async def` runs in a task. So do collective ops and barriers, whose methods are aiodag's own."""
 
     def run(self, run: Run) -> None:
-        if run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
+        if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
             self.skip(run)
         else:
             self.scheduler.spawn(self._serve(run))
@@ -251,9 +251,9 @@ class CoroutineOp(Op):
             self.prepare(run)
         values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
         readers = graph.streams_of(run).readers[call.number] if call.maps or call.wholes else []
-        for whole, reader in zip(call.wholes, readers, strict=False):
+        for index, whole in enumerate(call.wholes):
             source = graph.program.source_names[graph.edges[whole.edge].source]
-            values[whole.slot] = WholeStream(reader, whole.part, activity, source)
+            values[whole.slot] = WholeStream(readers[index], whole.part, activity, source)
         for slot in self.last_uses:
             run.values.pop(slot, None)
         return values, readers
@@ -321,10 +321,15 @@ def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]
         )
     slots: tuple[Any, ...] = args
     if kwargs or not args:
-        names, named = tuple(kwargs), tuple[Any, ...](kwargs.values())
-        return lambda values: method(
-            *map(values.__getitem__, slots), **dict(zip(names, map(values.__getitem__, named), strict=False))
-        )
+        keywords: tuple[tuple[str, Any], ...] = tuple(kwargs.items())
+
+        def invoke(values: dict[int, Any]) -> Any:
+            named = {}
+            for keyword, slot in keywords:
+                named[keyword] = values[slot]
+            return method(*map(values.__getitem__, slots), **named)
+
+        return invoke
     pick = itemgetter(*slots)
     return (lambda values: method(*pick(values))) if args[1:] else lambda values: method(pick(values))
 

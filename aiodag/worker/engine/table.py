@@ -133,7 +133,10 @@ class RequestTable(Generic[Request]):
         """The latest requests to have passed, so that a probe can tell them from those that have yet to come."""
         self._program = program
         self._steps = steps
-        self._queues = queues
+        self._count = len(program.calls)
+        self._is_ordered = program.ordered
+        self._report = frames.DONE if program.reports else None
+        self._immediate, self._ready = queues.immediate, queues.ready
         self._live = live
         self._clock = clock
         streams = [edge for edge in program.edges if edge.stream]
@@ -152,10 +155,11 @@ class RequestTable(Generic[Request]):
         return request
 
     def on_value(self, request: Request, edge: Edge, unacknowledged_bytes: int, has_skips: bool) -> None:
-        request.has_skips |= has_skips
+        if has_skips:
+            request.has_skips = True
         if unacknowledged_bytes:
             request.unacknowledged += ((edge, unacknowledged_bytes),)
-        if self._program.ordered and edge.source == INPUT and request.phase is ACTIVE:
+        if self._is_ordered and edge.source == INPUT and request.phase is ACTIVE:
             self._line[request.id] = request
             if len(self._line) > 1:
                 return
@@ -175,7 +179,7 @@ class RequestTable(Generic[Request]):
         if step.index == request.cursor:
             request.cursor += 1
             request.turn = WAITING
-            if request.cursor < len(self._steps) or request.unacknowledged:
+            if request.cursor < self._count or request.unacknowledged:
                 self._advance(request, True)
         return True
 
@@ -195,44 +199,47 @@ class RequestTable(Generic[Request]):
         """Does all that the request's state now allows. `first` puts its next call ahead of other requests."""
         if request.parked:
             self._unpark(request)
-        while request.turn is WAITING and request.cursor < len(self._steps) and request.phase is ACTIVE:
+        while request.cursor < self._count and request.turn is WAITING and request.phase is ACTIVE:
             step = self._steps[request.cursor]
             if request.arrived & step.needs == step.needs:
                 request.turn, request.ready_at = READY, self._clock()
                 if step.is_immediate or (request.has_skips and step.is_skipped(request)):
-                    self._queues.immediate.append((step, request))
+                    self._immediate.append((step, request))
                 elif first:
-                    self._queues.ready.appendleft((step, request))
+                    self._ready.appendleft((step, request))
                 else:
-                    self._queues.ready.append((step, request))
-            elif step.call.maps:
-                request.cursor += 1
-                request.parked += (step,)
-            else:
+                    self._ready.append((step, request))
                 break
+            if not step.call.maps:
+                break
+            request.cursor += 1
+            request.parked += (step,)
         if request.unacknowledged:
             is_waiting = request.phase is ACTIVE and request.turn is not WAITING
             self.acknowledge(request, self._steps[request.cursor].needs if is_waiting else 0)
-        if request.running:
+        if request.phase is ACTIVE:
+            if request.unfinished or request.running:
+                return
+            report = self._report
+        elif request.phase is CANCELLING and not (request.unheard or request.running):
+            report = frames.RELEASED
+        else:
             return
-        if (request.phase is ACTIVE and not request.unfinished) or (
-            request.phase is CANCELLING and not request.unheard
-        ):
-            was_cancelled, request.phase = request.phase is CANCELLING, FORGOTTEN
-            del self.requests[request.id]
-            self.forgotten.append(request.id)
-            if self._has_resources:
-                self.actions.append((Action.FREE, request, ()))
-            if was_cancelled or self._program.reports:
-                self._send(request, CLIENT, frames.RELEASED if was_cancelled else frames.DONE)
-            if self._line:
-                self._leave_line(request)
+        request.phase = FORGOTTEN
+        del self.requests[request.id]
+        self.forgotten.append(request.id)
+        if self._has_resources:
+            self.actions.append((Action.FREE, request, ()))
+        if report is not None:
+            self._send(request, CLIENT, report)
+        if self._is_ordered:
+            self._leave_line(request)
 
     def _unpark(self, request: Request) -> None:
         parked, request.parked = request.parked, ()
         for step in parked:
             if request.arrived & step.needs == step.needs:
-                self._queues.immediate.append((step, request))
+                self._immediate.append((step, request))
             else:
                 request.parked += (step,)
 
@@ -286,7 +293,7 @@ class RequestTable(Generic[Request]):
             for request in reversed(self._held.pop(window, [])):
                 if request.phase is ACTIVE:
                     request.turn = READY
-                    self._queues.ready.appendleft((self._steps[request.cursor], request))
+                    self._ready.appendleft((self._steps[request.cursor], request))
 
     def drop_windows(self, is_obsolete: Callable[[Window], bool]) -> None:
         for window in list(filter(is_obsolete, self._in_flight)):
