@@ -181,3 +181,16 @@ async def test_a_delayed_branch_of_a_fan_in_keeps_its_order(compiled):
         finally:
             slow.resume()
         assert await asyncio.gather(*futures) == [[((n, n + 1), {}) for n in range(200)]] * 3
+
+
+async def test_after_two_deaths_the_lost_requests_run_side_by_side_again(compiled, journal):
+    with aiodag.InputNode() as inp:
+        graph = Kit.bind().hang.bind(journal, inp)
+    async with compiled(graph, retries=2) as dag:
+        futures = [dag.execute(number) for number in range(16)]
+        for attempts in (1, 2):
+            await until(lambda attempts=attempts: len(journal.entries) == 16 * attempts)
+            kill(dag, "Kit")
+        await until(lambda: len(journal.entries) == 16 * 3)
+        journal.write("go")
+        assert await asyncio.gather(*futures) == list(range(16))

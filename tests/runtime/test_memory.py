@@ -96,3 +96,12 @@ async def test_a_quick_stage_does_not_pile_large_values_up_before_a_slow_one(kit
         assert await asyncio.gather(*futures) == list(range(80))
     waiting = numpy.cumsum([{"made": 1, "used": -1, "go": 0}[entry] for entry in journal.entries])
     assert waiting.max() <= 8
+
+
+async def test_a_part_of_a_result_that_is_kept_holds_no_other_part(kits, compiled):
+    with aiodag.InputNode() as inp:
+        graph = kits[0].apply.bind(lambda n: [numpy.full(100_000, n, "u1"), numpy.full(16 * MB, n, "u1")], inp)
+    async with compiled(graph) as dag:
+        kept = [(await dag.execute(number))[0] for number in range(20)]
+        await until(lambda: shared_bytes(dag) < 12 * MB)
+    assert [set(each) for each in kept] == [{number} for number in range(20)]

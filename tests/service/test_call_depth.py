@@ -84,3 +84,4 @@ async def test_a_plain_request_enters_few_functions(url, label):
     in_server = [name for name in in_all if name.startswith("aiodag_server")]
     assert in_server[0].endswith(".data_received"), "the count must begin at the socket"
     assert len(in_server) <= 24, "\n".join(in_server)
+    assert len(in_all) <= 50, "\n".join(in_all)

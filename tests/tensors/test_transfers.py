@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import os
+import signal
 import threading
 import weakref
 
@@ -11,7 +13,8 @@ import torch
 
 import aiodag
 from aiodag import TorchTensorType
-from tests.support import idle
+from tests.kit import Kit
+from tests.support import idle, until
 
 GLOO = TorchTensorType(transport="gloo")
 
@@ -158,3 +161,18 @@ async def test_a_failed_transfer_is_never_read_and_the_groups_form_again(team, c
             assert isinstance(failure, aiodag.CollectiveError)
             assert "on w1: MemoryError: no room for it" in str(failure)
         assert await dag.execute(torch.ones(5)) == 5
+
+
+async def test_a_long_def_delays_neither_the_abort_of_its_groups_nor_the_new_ones(journal, preload):
+    preload("torch")
+    busy, other = Kit.options(name="busy").bind(), Kit.options(name="other").bind()
+    with aiodag.InputNode() as inp:
+        graph = other.apply.bind(torch.sum, busy.echo.bind(inp).with_type_hint(GLOO))
+    async with aiodag.compile(graph, launcher="local") as dag:
+        blocked = asyncio.create_task(dag.call(busy.block, journal, 1))
+        await journal.sees("blocked 1")
+        os.kill(dag.stats().actors["other"].pid, signal.SIGKILL)
+        await until(lambda: dag.stats().actors["other"].restarts and dag.stats().ready)
+        future = dag.execute(torch.ones(3))
+        journal.write("go")
+        assert (await future, await blocked) == (3, [1])

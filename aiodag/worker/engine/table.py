@@ -340,7 +340,7 @@ class RequestTable(Generic[Request]):
         assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full windows hold calls"
         assert all(peer in self._live for _, peer, _ in self._in_flight), "no credit is awaited from the dead"
         assert self._line.keys() <= self.requests.keys(), "a forgotten request has left the line"
-        assert all(not each.cursor for each in list(self._line.values())[1:] if not each.parked), "only the first runs"
+        assert not any(each.running or each.turn is not WAITING for each in list(self._line.values())[1:])
         for request in self.requests.values():
             assert request.phase is not FORGOTTEN and request.running >= 0 and request.unfinished >= 0
             assert all(peer in self._live for peer in request.unheard), "no CANCEL is awaited from the dead"

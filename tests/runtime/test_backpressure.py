@@ -1,0 +1,82 @@
+"""What waits for a busy actor or a slow reader holds up nothing else, and is not lost."""
+
+import asyncio
+
+import numpy
+import pytest
+
+import aiodag
+from aiodag.driver.requests import graph_requests
+from aiodag.driver.requests.routing import WINDOW
+from tests.kit import Kit
+from tests.support import until
+
+IMAGE_BYTES = 5_000_000
+
+
+@aiodag.actor
+class Model:
+    @aiodag.batch(max_size=32, max_wait=20)
+    def sizes(self, images):
+        return [len(images)] * len(images)
+
+
+async def test_large_values_fill_their_batches(compiled, kits):
+    with aiodag.InputNode():
+        graph = Model.bind().sizes.bind(kits[0].apply.bind(numpy.zeros, IMAGE_BYTES, "u1"))
+    async with compiled(graph) as dag:
+        assert await asyncio.gather(*(dag.execute() for _ in range(64))) == [32] * 64
+
+
+def maybe_block(_, journal):
+    if journal:
+        journal.write("blocked")
+        journal.block_until("go")
+
+
+async def test_a_slow_replica_holds_up_only_its_own_requests(compiled, kits, journal):
+    with aiodag.InputNode() as inp:
+        image = kits[0].apply.bind(numpy.zeros, IMAGE_BYTES, "u1")
+        graph = Kit.options(replicas=2).bind().apply.bind(maybe_block, image, inp)
+    async with compiled(graph) as dag:
+        slow = dag.execute(journal)
+        await journal.sees("blocked")
+        futures = [dag.execute(None) for _ in range(80)]
+        # The slow replica has its window, of which more than its credit's worth is held back in the stage before it.
+        await until(lambda: sum(not each.done() for each in futures) == WINDOW - 1)
+        await until(lambda: "its readers to take earlier results" in {each.waits_for for each in dag.stats().waiting})
+        journal.write("go")
+        await asyncio.gather(slow, *futures)
+
+
+async def test_requests_that_wait_for_a_replica_say_so_and_keep_their_arguments(compiled, journal):
+    with aiodag.InputNode() as inp:
+        graph = Kit.options(replicas=2).bind().block.bind(journal, inp)
+    async with compiled(graph) as dag:
+        futures = [dag.execute(0) for _ in range(2 * WINDOW)]
+        last, cancelled = dag.execute(mine := numpy.zeros(100_000)), dag.execute(0)
+        mine += 1
+        assert [each.waits_for for each in dag.stats().waiting if not each.node] == ["a replica with room"] * 2
+        cancelled.cancel()
+        assert (dag.stats().inflight, dag.stats().queued) == (2 * WINDOW + 1, 0)
+        journal.write("go")
+        assert (await asyncio.gather(*futures), (await last).max()) == ([0] * 2 * WINDOW, 0)
+
+
+def many_then_fail():
+    yield from range(120)
+    raise ValueError("the last")
+
+
+async def test_a_slow_reader_gets_every_item_before_the_error(compiled, kits):
+    with aiodag.InputNode():
+        graph = kits[1].echo.bind(kits[0].generate.bind(many_then_fail))
+    async with compiled(graph) as dag:
+        stream = dag.stream()
+        items = [await anext(stream) for _ in range(40)]  # Now the first stage has the credit to reach its error.
+        await until(lambda: dag.stats().nodes["a.generate"].errors)
+        await asyncio.sleep(2.5 * graph_requests._LATE_ITEM_SECONDS)  # The reader's slowness is what is tested.
+        with pytest.raises(ValueError, match="the last"):
+            async for item in stream:
+                items.append(item)
+    assert items == list(range(120))
