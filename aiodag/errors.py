@@ -1,4 +1,4 @@
-"""The errors that aiodag raises. A method's own exceptions reach the caller as their own types."""
+"""The errors that aiodag raises. A method's own exceptions reach the driver as their own types."""
 
 
 class AiodagError(Exception):
@@ -13,7 +13,7 @@ class GraphError(AiodagError):
 
 
 class NodeError(AiodagError):
-    """A call failed in a way that cannot be raised in the caller as it is."""
+    """A call failed in a way that cannot be raised in the driver as it is."""
 
 
 class InvalidInputError(AiodagError):

@@ -11,7 +11,7 @@ from aiodag.client import wire
 _FIRST_PAUSE_SECONDS = 0.05
 _MOST_DOUBLINGS = 5
 _jitter = random.SystemRandom()
-"""Not the shared generator, which clients that were forked or seeded alike would draw the same pauses from."""
+"""Clients that were forked or seeded alike would draw the same pauses from the shared generator."""
 
 
 def may_have_run(response: aiohttp.ClientResponse) -> bool:

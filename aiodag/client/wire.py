@@ -18,11 +18,11 @@ from aiodag.serialization.tensors import is_dense, readable
 
 MEDIA_TYPE = "application/msgpack"
 ARGUMENTS_HEADER = "aiodag-arguments"
-"""With the value `split`, says that a request's body is `[args, kwargs]`."""
+"""With the value `split`, it says that a request's body is `[args, kwargs]`."""
 STREAM_HEADER = "aiodag-stream"
 """Says that a reply is a run of `{"item": ...}` maps, and then `{"end": true}` or `{"error": problem}`."""
 RETRY_HEADER = "x-should-retry"
-"""With the value `false`, says that a failed request may have run. OpenAI's SDK honours it too."""
+"""With the value `false`, it says that a failed request may have run. OpenAI's SDK honours it too."""
 
 _ARRAY = 1
 _TENSOR = 2

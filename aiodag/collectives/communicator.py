@@ -28,7 +28,7 @@ from aiodag.collectives.forming import Groups, warm_up
 from aiodag.collectives.operations import run_collective
 from aiodag.collectives.transports import GroupTransport, Launch, TensorTransport
 from aiodag.compiler.placement import Placement
-from aiodag.compiler.plan import Call, Program
+from aiodag.compiler.program import Call, Program
 from aiodag.errors import CollectiveError
 from aiodag.graph.skipping import SKIP
 from aiodag.protocol import messages
@@ -154,7 +154,7 @@ class Communicator:
             return None if result is None else stream.copy_of(result)
 
     def on_order(self, order: Message, attachment: bytes) -> None:
-        """The communication thread calls it. After a failure nothing is delivered, and the client fails the requests."""
+        """The communication thread calls it. After a failure it delivers nothing, and the requests fail."""
         try:
             if isinstance(order, Verdict):
                 if (launch := self._staged.pop(order.ticket, None)) and not (order.error or self._is_stopped):
@@ -183,7 +183,7 @@ class Communicator:
         self.receivers[edge].on_tensors(tensors, receipt)
 
     def stop(self) -> None:
-        """From any thread, has it launch and deliver nothing more."""
+        """It launches and delivers nothing more after this. Any thread may call it."""
         self._is_stopped = True
 
     def close(self) -> None:

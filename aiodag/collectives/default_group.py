@@ -23,7 +23,7 @@ _GET_INTERFACE_ADDRESS = 0x8915
 
 
 def form_default_group(store: Any, rank: int, size: int, address: str, *, has_gpu: bool, is_local: bool) -> None:
-    """Before the constructor. Each rank sees only its own GPUs, so its local rank is 0."""
+    """Call it before the constructor. Each rank sees only its own GPUs, so its local rank is 0."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
     if interface := _interface_of(address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -34,7 +34,7 @@ def form_default_group(store: Any, rank: int, size: int, address: str, *, has_gp
 
 
 def connect_default_group(store: Any, rank: int, size: int) -> None:
-    """After the constructor, which may choose the device. If NCCL cannot connect, the start fails and not a request."""
+    """Call it after the constructor, which may choose the device. A failure then fails the start, and no request."""
     if not (torch.cuda.is_available() and dist.is_initialized()):
         return
     device = torch.device("cuda", torch.cuda.current_device())

@@ -17,7 +17,7 @@ from aiodag.compiler.placement import Gpu
 from aiodag.transport.buffers import pool
 
 Completion = Callable[[], None]
-"""On any thread, waits for the work that the actor had queued when this was made, and for nothing later."""
+"""It waits, on any thread, for the work that the actor had queued when it was made, and for nothing later."""
 
 _POOLED_FROM = 256 << 10
 
@@ -42,18 +42,18 @@ class TransferStream:
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
     def completion(self) -> Completion | None:
-        """On the actor's thread. None if this device never queues work."""
+        """The actor's thread calls it. Gives None if this device never queues work."""
 
     def enter_thread(self) -> None:
-        """On one of aiodag's threads, before it touches the device."""
+        """One of aiodag's threads calls it before it touches the device."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """On one of aiodag's threads. The work that is queued inside has ended on return."""
+        """It is for aiodag's threads. The work that is queued inside has ended on return."""
         yield
 
     def adopt(self, tensor: torch.Tensor) -> None:
-        """On the actor's thread, before it uses a tensor that the communication thread made."""
+        """The actor's thread calls it before it uses a tensor that the communication thread made."""
 
 
 CPU = TransferStream()

@@ -11,13 +11,13 @@ from aiodag.collectives.devices import TransferStream
 from aiodag.collectives.groups import GlooGroup, Group, NcclGroup, keep_nccl_on_loopback, open_store
 from aiodag.collectives.operations import run_collective
 from aiodag.compiler.placement import Placement
-from aiodag.compiler.plan import Program
+from aiodag.compiler.program import Program
 
 Groups = dict[tuple[str, tuple[int, ...]], Group]
-"""By backend, and the places of their ranks. Every actor has them in one order, so none waits in a circle."""
+"""The key is the backend and the ranks' places. Every actor has them in one order, so none waits in a circle."""
 
 _TRIAL_ELEMENTS = (1, 1 << 20)
-"""For each rank. NCCL picks an algorithm by the size, and connects for each when it is first used."""
+"""These are sizes for each rank. NCCL picks an algorithm by the size, and connects for each on its first use."""
 
 
 def form_groups(

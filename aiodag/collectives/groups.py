@@ -22,7 +22,7 @@ Operation = Callable[[Any], Any]
 
 
 _LIMIT = timedelta(minutes=30)
-"""For one operation that all ranks have agreed on. It frees a thread that an abort has not woken."""
+"""This limits an operation that all ranks have agreed on. It frees a thread that an abort has not woken."""
 _FORMING = timedelta(minutes=10)
 _UNUSED_TAG = 1
 _LONGEST_PAUSE = 1e-3

@@ -25,7 +25,7 @@ from aiodag.collectives.cuda_memory import SharedMemory
 from aiodag.collectives.devices import CPU, CudaTransferStream, identify_gpu
 from aiodag.collectives.forming import Groups, form_groups
 from aiodag.compiler.placement import Placement
-from aiodag.compiler.plan import Program
+from aiodag.compiler.program import Program
 from aiodag.concurrency import start_abandonable
 from aiodag.errors import CollectiveError
 from aiodag.protocol import messages

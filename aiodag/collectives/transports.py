@@ -18,7 +18,7 @@ from aiodag.collectives.groups import Group
 Launch = Callable[[], None]
 """What the sender's communication thread does in its turn."""
 Announce = Callable[[Any, Launch, Completion | None], None]
-"""Has the receiver's communication thread call `receive` with this header, in the same turn, after the completion if any."""
+"""It has the receiver call `receive` with this header, in the same turn. It first waits for the completion, if any."""
 Spans = list[tuple[int, int]]
 """Where each tensor starts and stops in a buffer."""
 
@@ -45,16 +45,16 @@ class TensorTransport(abc.ABC):
         return tensor.device.type == self.stream.device.type
 
     def make_room(self, tensors: list[torch.Tensor]) -> bool:
-        """On the sender's own thread, just before `send`. If it is false, the tensors must take the link."""
+        """The sender's thread calls it just before `send`. If it gives False, the tensors must take the link."""
         return True
 
     @abc.abstractmethod
     def send(self, tensors: list[torch.Tensor], announce: Announce) -> None:
-        """On the sender's own thread. The tensors are captured before this returns."""
+        """The sender's thread calls it. The tensors are captured before this returns."""
 
     @abc.abstractmethod
     def receive(self, header: Any) -> list[torch.Tensor]:
-        """On the receiver's communication thread. Gives each tensor's bytes, once all have arrived."""
+        """The receiver's communication thread calls it. Gives each tensor's bytes, once all have arrived."""
 
     def receipt(self, header: Any) -> int | None:  # noqa: B027
         """What the sender's `on_receipt` must be given once `receive` has returned, if anything."""
@@ -64,7 +64,7 @@ class TensorTransport(abc.ABC):
 
 
 class GroupTransport(TensorTransport):
-    """Over a process group of the edge's two actors."""
+    """It uses a process group of the edge's two actors."""
 
     def __init__(self, group: Group) -> None:
         self._group = group

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal, NotRequired, TypedDict
 
-from aiodag.compiler import plan as plans
+from aiodag.compiler.program import CLIENT, INPUT, Call, Dataflow, Edge, Template
+from aiodag.graph.actors import Actor
 
 _IN_PROCESS = "in process"
 _MERMAID_ARROWS = {"value": "-->", "stream": "==>", "after": "-.->"}
@@ -26,7 +26,7 @@ class Arrow(TypedDict):
     target: str
     kind: Literal["value", "stream", "after"]
     transport: str | None
-    """As planned: the launcher may put TCP in the place of shared memory. An `after` carries nothing."""
+    """The launcher may put TCP in the place of the planned shared memory. An `after` carries nothing."""
 
 
 class Diagram(TypedDict):
@@ -37,24 +37,17 @@ class Diagram(TypedDict):
     graphs: dict[str, Diagram]
 
 
-def text(plan: plans.Plan) -> str:
-    actors = []
-    for actor, name in plan.actors.items():
+def actor_lines(actors: Mapping[Actor, str]) -> Iterator[str]:
+    for actor, name in actors.items():
         options = actor._options
         resources = f"num_gpus={options.num_gpus:g}, num_cpus={options.num_cpus:g}, threads={options.threads}"
         for option in ("replicas", "ranks"):
             resources += f", {option}={count}" if (count := getattr(options, option)) > 1 else ""
-        actors.append(f"  {name}: {actor._blueprint.cls.__name__}, {resources}")
-    return "\n".join([_outline(plan), "actors", *actors])
+        yield f"  {name}: {actor._blueprint.cls.__name__}, {resources}"
 
 
-def _outline(plan: plans.Plan) -> str:
-    heading = f"({plan.inputs}) -> {'stream' if plan.streams else 'value'}"
-    if isinstance(plan, plans.FlowPlan):
-        inner = [textwrap.indent(f"{name}: {_outline(each)}", "  ") for name, each in plan.graphs.items()]
-        return "\n".join([f"flow {plan.flow.name}{heading}", *inner])
-    assert isinstance(plan, plans.GraphPlan)
-    lines = [f"graph{heading}"]
+def graph_lines(plan: Dataflow, actors: list[str]) -> list[str]:
+    lines = []
     for call in plan.calls:
         arguments = [_label(plan, each) for each in call.args]
         arguments += [f"{keyword}={_label(plan, each)}" for keyword, each in call.kwargs.items()]
@@ -63,15 +56,15 @@ def _outline(plan: plans.Plan) -> str:
         notes += [f"after %{source}" for source in _waited_for(plan, call)]
         lines.append(f"  %{call.number} = {call.name}({', '.join(arguments)})  [{', '.join(notes)}]")
     lines.append(f"  return {_label(plan, plan.output.template)}")
-    names = {plans.CLIENT: "caller", **dict(enumerate(plan.actors.values()))}
+    names = {CLIENT: "caller", **dict(enumerate(actors))}
     lines.append("  edges")
     for edge in plan.edges:
-        source = "inp" if edge.source == plans.INPUT else f"%{edge.source}"
+        source = "inp" if edge.source == INPUT else f"%{edge.source}"
         lines.append(f"    {source} {'=>' if edge.stream else '->'} {names[edge.receiver]}: {_transport(edge)}")
-    return "\n".join(lines)
+    return lines
 
 
-def _kind(call: plans.Call) -> str:
+def _kind(call: Call) -> str:
     if (collective := call.collective) is None:
         return call.kind.value
     details = [
@@ -81,13 +74,13 @@ def _kind(call: plans.Call) -> str:
     return ", ".join([f"rank {collective.calls.index(call.number)} of {len(collective.calls)}", *details])
 
 
-def _transport(edge: plans.Edge) -> str:
+def _transport(edge: Edge) -> str:
     if edge.sender == edge.receiver:
         return _IN_PROCESS
     return "cuda_ipc on one GPU, else nccl" if edge.transport == "auto" else edge.transport
 
 
-def _label(plan: plans.GraphPlan, template: plans.Template) -> str:
+def _label(plan: Dataflow, template: Template) -> str:
     if isinstance(template, int):
         return plan.labels[template]
     items = [_label(plan, each) for each in template.items]
@@ -96,30 +89,24 @@ def _label(plan: plans.GraphPlan, template: plans.Template) -> str:
     return f"[{', '.join(items)}]" if template.kind is list else f"({', '.join(items)})"
 
 
-def _read_by(plan: plans.GraphPlan, call: plans.Call) -> list[plans.Edge]:
+def _read_by(plan: Dataflow, call: Call) -> list[Edge]:
     wholes = {each.edge for each in call.wholes}
     return [each for each in plan.edges if each.number in wholes or call.slots.intersection(each.slots)]
 
 
-def _waited_for(plan: plans.GraphPlan, call: plans.Call) -> list[int]:
+def _waited_for(plan: Dataflow, call: Call) -> list[int]:
     read = {edge.source for edge in _read_by(plan, call) if not edge.stream}
-    return sorted(call.needs - read - {plans.INPUT})
+    return sorted(call.needs - read - {INPUT})
 
 
-def diagram(plan: plans.Plan, prefix: str = "") -> Diagram:
-    if isinstance(plan, plans.FlowPlan):
-        flow = Node(name=f"{prefix}flow", kind="flow", label=f"{plan.flow.name}({plan.inputs})")
-        graphs = {name: diagram(inner, f"{prefix}{name}/") for name, inner in plan.graphs.items()}
-        return Diagram(nodes=[flow], arrows=[], graphs=graphs)
-    assert isinstance(plan, plans.GraphPlan)
-    actors = list(plan.actors.values())
-    nodes = [Node(name=f"{prefix}input", kind="input", label=f"input({plan.inputs})")]
+def diagram(plan: Dataflow, inputs: str, actors: list[str], prefix: str) -> Diagram:
+    nodes = [Node(name=f"{prefix}input", kind="input", label=f"input({inputs})")]
     nodes += [
         Node(name=prefix + each.name, kind="call", label=each.name, actor=actors[each.place]) for each in plan.calls
     ]
     nodes.append(Node(name=f"{prefix}output", kind="output", label="output"))
 
-    def carrying(edge: plans.Edge, target: Node) -> Arrow:
+    def carrying(edge: Edge, target: Node) -> Arrow:
         source = nodes[edge.source]["name"]
         return Arrow(
             source=source, target=target["name"], kind="stream" if edge.stream else "value", transport=_transport(edge)
@@ -131,12 +118,12 @@ def diagram(plan: plans.Plan, prefix: str = "") -> Diagram:
         arrows += [carrying(edge, target) for edge in _read_by(plan, call)]
         for source in _waited_for(plan, call):
             arrows.append(Arrow(source=nodes[source]["name"], target=target["name"], kind="after", transport=None))
-    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == plans.CLIENT]
+    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == CLIENT]
     return Diagram(nodes=nodes, arrows=arrows, graphs={})
 
 
-def mermaid(plan: plans.Plan) -> str:
-    return "\n".join(["flowchart LR", *(f"  {line}" for line in _flowchart(diagram(plan), "n"))])
+def mermaid(drawn: Diagram) -> str:
+    return "\n".join(["flowchart LR", *(f"  {line}" for line in _flowchart(drawn, "n"))])
 
 
 def _flowchart(drawn: Diagram, prefix: str) -> Iterator[str]:

@@ -23,7 +23,7 @@ class Input:
     annotation: Any = Any
     default: Any = EMPTY
     further_annotations: tuple[Any, ...] = ()
-    """Those of other parameters that take this input as the same type, but with limits of their own."""
+    """Other parameters may take this input as the same type, but with limits of their own."""
 
     @property
     def required(self) -> bool:
@@ -31,7 +31,7 @@ class Input:
 
     @property
     def has_fixed_default(self) -> bool:
-        """As opposed to none, or one that is made for each request."""
+        """Whether it has a default that is not made anew for each request."""
         return not (self.required or type(self.default) is Factory)
 
     @property

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from aiodag.compiler.plan import Edge, FlowPlan, GraphPlan, Plan
+from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
+from aiodag.compiler.program import Edge
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 
@@ -19,7 +20,7 @@ CONNECT_SECONDS = 300.0
 
 
 class Affinity(enum.IntEnum):
-    """From the one that matters most."""
+    """The first matters most."""
 
     TOGETHER = 0
     APART = 1
@@ -37,7 +38,7 @@ class Tie(Generic[Key]):
 
 @dataclass(frozen=True)
 class Gpu:
-    """As an actor finds it after its constructor. NCCL refuses two ranks for which this is equal."""
+    """An actor reads this after its constructor. NCCL refuses two ranks for which this is equal."""
 
     uuid: str
     nccl_host: str | None = None
@@ -47,14 +48,14 @@ class Gpu:
 @dataclass(frozen=True)
 class GroupSetup:
     places: tuple[int, ...]
-    """In the order of their ranks."""
+    """The places are in the order of their ranks."""
     backends: frozenset[str]
     addresses: tuple[str, ...]
     """Where the others reach each rank."""
     port: int
     """Where rank 0 serves the store."""
     ticket: int
-    """Of the store's listener."""
+    """The store's listener is kept under this ticket."""
     is_local: bool
     """Whether its actors can never have a peer on another host."""
 
@@ -67,7 +68,7 @@ class Placement:
 
 
 def _collective_places(plan: GraphPlan) -> list[tuple[int, ...]]:
-    """Of each collective that moves tensors."""
+    """Gives the places of each collective that moves tensors."""
     return [call.collective_places for call in plan.calls if call.collective and call.collective.operation != "barrier"]
 
 

@@ -6,12 +6,13 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from aiodag.compiler.edges import EdgeBuilder, Reads, numbered
 from aiodag.compiler.inputs import flow_inputs, graph_inputs
-from aiodag.compiler.plan import CLIENT, INPUT, Call, Edge, FlowPlan, GraphPlan, Output, Plan, Program
+from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
+from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, Output, Program
 from aiodag.compiler.results import annotation_of
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
-from aiodag.compiler.wiring import Reads, Wiring, numbered
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.choices import ChoiceMethod
@@ -83,12 +84,12 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
     places = [CLIENT, *(place_of[call.method.actor] for call in bound)]
     methods = [f"{actors[call.method.actor]}.{call.method.name}" for call in bound]
     names = ["the input", *numbered(methods, {}, "#")]
-    wiring = Wiring(inputs, places, names)
+    builder = EdgeBuilder(inputs, places, names)
     hints = next(nodes_in(graph))._block.hints
     hints_of = {each: [hint for source, hint in hints if source is each] for each in bound}
-    calls = tuple(_wire_call(each, places, names[each.number], hints_of[each], wiring, ordered) for each in bound)
-    output = _wire_output(graph, wiring, names)
-    edges = choose_transports(wiring.edges(), calls, actors)
+    calls = tuple(_wire_call(each, places, names[each.number], hints_of[each], builder, ordered) for each in bound)
+    output = _wire_output(graph, builder, names)
+    edges = choose_transports(builder.edges(), calls, actors)
     check_streams(calls, edges)
     feeders = _feeders(calls, edges, output)
     return GraphPlan(
@@ -100,10 +101,10 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
         edges=edges,
         output=output,
         programs=tuple(
-            _program(place, calls, edges, names, wiring.sequence_slots.get(place), ordered, feeders)
+            _program(place, calls, edges, names, builder.sequence_slots.get(place), ordered, feeders)
             for place in place_of.values()
         ),
-        labels=wiring.labels,
+        labels=builder.labels,
         input_hints=tuple(
             (inputs.index(source), hint) for source, hint in hints if isinstance(source, Argument) and hint.checks
         ),
@@ -124,7 +125,7 @@ def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
 
 
 def _wire_call(
-    bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], wiring: Wiring, ordered: bool
+    bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], builder: EdgeBuilder, ordered: bool
 ) -> Call:
     place = places[bound.number]
     collective = bound.method.collective if isinstance(bound.method, CollectiveMethod) else None
@@ -132,17 +133,17 @@ def _wire_call(
     is_choice = isinstance(bound.method, ChoiceMethod)
     batching = bound.method.batching
     arguments = _with_defaults(bound)
-    args = tuple(wiring.template(value, reads) for value in arguments.args)
-    kwargs = {keyword: wiring.template(value, reads) for keyword, value in arguments.kwargs.items()}
+    args = tuple(builder.template(value, reads) for value in arguments.args)
+    kwargs = {keyword: builder.template(value, reads) for keyword, value in arguments.kwargs.items()}
     if batching and ordered:
         raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
     if batching and reads.wholes:
         raise GraphError(f"{name} is batched, so it cannot take whole(): one slow stream would hold up the others")
     for earlier in bound.after:
-        wiring.wait_for(earlier.number, reads)
+        builder.wait_for(earlier.number, reads)
     # The input edge also tells an actor that a request exists and, by its order, which request is next.
     if ordered or not (reads.needs or reads.maps):
-        wiring.wait_for(INPUT, reads)
+        builder.wait_for(INPUT, reads)
     call = Call(
         number=bound.number,
         name=name,
@@ -166,14 +167,14 @@ def _wire_call(
         collective_places=tuple(places[number] for number in collective.calls) if collective else (),
     )
     if call.streams:
-        wiring.stream_sources.add(call.number)
+        builder.stream_sources.add(call.number)
     return call
 
 
-def _wire_output(graph: Any, wiring: Wiring, names: Sequence[str]) -> Output:
+def _wire_output(graph: Any, builder: EdgeBuilder, names: Sequence[str]) -> Output:
     reads = Reads(CLIENT)
     several = isinstance(graph, MultiOutputNode)
-    template = wiring.template(graph.outputs if several else graph, reads)
+    template = builder.template(graph.outputs if several else graph, reads)
     if several and reads.maps:
         raise GraphError(
             f"{names[next(iter(reads.maps))]} is a stream, so it goes into a MultiOutputNode only as "

@@ -13,7 +13,7 @@ from aiodag.graph.nodes import CallNode, MultiOutputNode, Whole, is_container
 
 
 def annotation_of(output: Any) -> Any:
-    """For a stream, that of an item. `Any` where it is not known."""
+    """Gives the output's type or, for a stream, an item's. It is `Any` where it is not known."""
     if isinstance(output, MultiOutputNode):
         return annotation_of(output.outputs)
     if isinstance(output, Whole):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Iterator, Sequence
 
-from aiodag.compiler.plan import INPUT, Call, Edge
+from aiodag.compiler.program import INPUT, Call, Edge
 from aiodag.errors import GraphError
 
 Event = tuple[str, int]
@@ -27,7 +27,7 @@ class _Groups:
         return number
 
     def join(self, earlier: int, later: int) -> bool:
-        """False if they were in one set already."""
+        """Gives False if they were in one set already."""
         earlier, later = self.find(earlier), self.find(later)
         if earlier != later:
             self._parents[later] = earlier

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiodag.compiler.plan import CLIENT, Call, Edge
-from aiodag.compiler.wiring import same_key
+from aiodag.compiler.edges import same_key
+from aiodag.compiler.program import CLIENT, Call, Edge
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 

@@ -12,7 +12,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from aiodag.compiler.plan import CLIENT, Edge, GraphPlan, Program
+from aiodag.compiler.plan import GraphPlan
+from aiodag.compiler.program import CLIENT, Edge, Program
 from aiodag.controller import backoff, connections
 from aiodag.controller.pool import ActorPool
 from aiodag.controller.process_groups import ProcessGroups
@@ -94,7 +95,7 @@ class Deployment:
         self.pool.deployments[self.number] = self._on_report
 
     async def open(self) -> None:
-        """The first round raises its errors. Later rounds log theirs, and try again."""
+        """The first update raises its errors. Later ones log theirs, and are tried again."""
         self._reconciling = asyncio.create_task(self._update())
         self.open_later()
         await self._reconciling
@@ -105,7 +106,7 @@ class Deployment:
         self._on_change()
 
     def open_later(self) -> None:
-        """Opens it in the background, where errors are logged and the rounds are tried again."""
+        """Opens it in the background, where errors are logged and the updates are tried again."""
         for replica in itertools.chain(*self.replicas):
             replica.watchers[self._on_change] = None
         self._on_change()

@@ -19,7 +19,8 @@ from typing import Any
 
 from aiodag.compiler import placement
 from aiodag.compiler.placement import CONNECT_SECONDS, Gpu, GroupSetup, Placement
-from aiodag.compiler.plan import Edge, GraphPlan, Program
+from aiodag.compiler.plan import GraphPlan
+from aiodag.compiler.program import Edge, Program
 from aiodag.concurrency import all_or_none
 from aiodag.controller import connections
 from aiodag.controller.workers import WorkerHandle

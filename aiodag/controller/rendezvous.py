@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from aiodag.collectives.coordinator import Arrival, Coordinator, agree, names_of
-from aiodag.compiler.plan import Call, GraphPlan
+from aiodag.compiler.plan import GraphPlan
+from aiodag.compiler.program import Call
 from aiodag.controller.process_groups import ProcessGroups
 from aiodag.controller.replicas import Directory, Replica
 from aiodag.controller.workers import WorkerHandle

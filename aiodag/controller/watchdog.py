@@ -39,7 +39,7 @@ class _Watched:
     call_timeout: float | None
     status: Status = field(default_factory=Status)
     silent_ticks: int | None = None
-    """How long a probe has gone unanswered, if one has. It is not in seconds, as this loop may have been the slow one."""
+    """How long a probe has gone unanswered, if one has. Seconds would not do: this loop may have been slow."""
 
 
 class Watchdog:

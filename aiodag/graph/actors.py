@@ -78,7 +78,7 @@ class Blueprint:
 
 
 class NoSuchMethodError(GraphError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works on an actor."""
+    """It is also an AttributeError, so that `hasattr` works on an actor."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from aiodag.graph.skipping import first_not_skipped
 
 
 class ChoiceMethod(Method):
-    """Stands for a method in the call that makes a choice."""
+    """It stands for a method in the call that makes a choice."""
 
     def __init__(self, actor: Actor) -> None:
         self.actor = actor

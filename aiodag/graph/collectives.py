@@ -36,7 +36,7 @@ def _takes_one(value: Any) -> Any:
 
 
 class CollectiveMethod(Method):
-    """Stands for a method in a collective's calls."""
+    """It stands for a method in a collective's calls."""
 
     def __init__(self, actor: Actor, collective: CollectiveOp) -> None:
         self.actor = actor

@@ -41,6 +41,6 @@ def constrained(annotation: Any, parameter: inspect.Parameter) -> Any:
 
 
 def with_plain_defaults(signature: inspect.Signature) -> inspect.Signature:
-    """For checking a call. A required Field may follow a default, which a signature allows only for keywords."""
+    """Gives a signature to check calls with. A required Field may follow a default, which Python forbids."""
     parameters = [each.replace(default=default_of(each)) for each in signature.parameters.values()]
     return inspect.Signature(parameters, __validate_parameters__=False)

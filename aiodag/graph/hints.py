@@ -15,7 +15,7 @@ TRANSPORTS = ("auto", "nccl", "gloo", "cuda_ipc", "shm")
 
 @dataclasses.dataclass(frozen=True)
 class TorchTensorType:
-    """For `node.with_type_hint`. It applies to every tensor in the value. In `shape`, None or -1 is any length."""
+    """`node.with_type_hint` applies it to every tensor in the value. In `shape`, None or -1 is any length."""
 
     shape: Sequence[int | None] | None = None
     dtype: Any = None

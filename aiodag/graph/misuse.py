@@ -40,7 +40,7 @@ _USES = {
 
 
 class NotAValueError(GraphError, TypeError):
-    """Also a TypeError, which is how Python says that an object does not support an operation."""
+    """It is also a TypeError, which is how Python says that an object does not support an operation."""
 
     def __init__(self, use: str) -> None:
         super().__init__(

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 from aiodag.errors import GraphError
 from aiodag.graph.fields import with_plain_defaults
 from aiodag.graph.hints import Hint, TorchTensorType
 from aiodag.graph.misuse import REPR_PREFIX, NotAValueError, Placeholder, open_block
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from aiodag.graph.actors import Method
+Method: TypeAlias = Any
+"""It stands for `actors.Method`, whose `bind` needs this module."""
 
 
 @dataclass(eq=False)
@@ -46,7 +45,7 @@ class Argument:
 
 
 class NoSuchAttributeError(GraphError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works on a node."""
+    """It is also an AttributeError, so that `hasattr` works on a node."""
 
 
 class Node(Placeholder):
@@ -157,7 +156,7 @@ class MultiOutputNode:
 
 
 class State:
-    """Stands for an object that lives on an actor for one sequence, or outside one for one request."""
+    """It stands for an object that lives on an actor for one sequence, or outside one for one request."""
 
     def __init__(self, factory: Callable[[], Any] = dict) -> None:
         if not callable(factory):

@@ -52,9 +52,9 @@ class Process(abc.ABC):
     """Where one actor runs."""
 
     socket: socket.socket
-    """Leads to its worker."""
+    """It leads to its worker's control thread."""
     host: str | None = None
-    """Equal for processes that can share memory."""
+    """It is equal for processes that can share memory."""
     address = LOOPBACK
     """Where other hosts reach it."""
     reason_seconds = 0.05

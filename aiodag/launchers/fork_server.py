@@ -28,7 +28,7 @@ DESCRIPTORS = ("order", "report", "link", "parent_death_pipe", "stdout", "stderr
 
 
 def serve(requests: socket.socket) -> dict[str, int] | None:
-    """Returns in each child, with its descriptors, and in the fork server once the caller and all actors are gone."""
+    """Returns in each child, with its descriptors, and in the fork server once the driver and all actors are gone."""
     reaper = Reaper()
     deaths, alarm = socket.socketpair()
     alarm.setblocking(False)
@@ -72,7 +72,7 @@ def _fork(descriptors: dict[str, int], reaper: Reaper) -> dict[str, int] | None:
 
 
 def become_actor(descriptors: dict[str, int]) -> None:
-    """Takes on what a process started by the caller would have inherited, when the actor was first started."""
+    """Takes on what a process started by the driver would have inherited, when the actor was first started."""
     parent_death_pipe = keep_private(socket.socket(fileno=descriptors["parent_death_pipe"]))
     _die_with_driver(parent_death_pipe)
     signals.restore_in_forked_children()
@@ -94,7 +94,7 @@ def become_actor(descriptors: dict[str, int]) -> None:
 
 
 def _die_with_driver(parent_death_pipe: socket.socket) -> None:
-    """Nothing is ever sent on `parent_death_pipe`, so it stirs only when the caller's end closes."""
+    """Nothing is ever sent on `parent_death_pipe`, so it stirs only when the driver's end closes."""
     if sys.platform == "linux":
         # The kernel does it, because a method that holds the GIL would keep a thread from acting.
         fcntl.fcntl(parent_death_pipe, fcntl.F_SETOWN, os.getpid())

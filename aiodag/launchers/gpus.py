@@ -81,7 +81,7 @@ class _Search(Generic[Key]):
         self._wanted = wanted
         self._free = {gpu: Fraction(1) - sum(shares.get(gpu, 0) for shares in taken.values()) for gpu in gpus}
         self._partners: dict[Key, list[tuple[Key, bool]]] = {key: [] for key in (*taken, *wanted)}
-        """For each: the others that it is tied to, and whether they are to share its GPU."""
+        """Each is tied to these others, which are either to share its GPU or not to."""
         for tie in ties:
             for key, partner in ((tie.one, tie.other), (tie.other, tie.one)):
                 self._partners[key].append((partner, tie.affinity is Affinity.TOGETHER))

@@ -60,7 +60,7 @@ class InlineLauncher(Launcher):
             self._originals.update({spec: copies[spec.actor] for spec in specs})
 
     async def start(self, spec: WorkerSpec) -> Process:
-        """The first start gets the caller's own objects, so that a test can hand an actor a mock and look at it."""
+        """The first start gets the driver's own objects, so that a test can hand an actor a mock and look at it."""
         blueprint = _copied(self._originals[spec]) if spec in self._restarted else spec.actor._blueprint
         return InlineProcess(spec.actor, spec.name, blueprint)
 

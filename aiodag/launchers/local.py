@@ -42,7 +42,7 @@ class ForkServer:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(import_path())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # Ctrl-C then reaches only the caller, which decides how its actors stop. Not a new session:
+                # Ctrl-C then reaches only the driver, which decides how its actors stop. Not a new session:
                 # Linux schedules each as a group, and a process that polls yields only within its own.
                 process_group=0,
             )
@@ -82,7 +82,7 @@ class LocalProcess(Process):
         self._fork_server = fork_server
 
     def _read_report(self) -> tuple[list[int], bool]:
-        """As much of the pid and the exit status as is known, and whether that is all there will be."""
+        """Gives as much of the pid and the exit status as is known, and whether that is all there will be."""
         is_complete = False
         with contextlib.suppress(BlockingIOError):
             while data := self._report.recv(64):

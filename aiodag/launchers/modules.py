@@ -20,7 +20,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 
 _MOST_BYTES = 32 << 20
-"""Of modules that the caller has not imported, but that lie beside those which it has."""
+"""This limits the modules that the driver has not imported, but that lie beside those which it has."""
 
 
 class Source(NamedTuple):

@@ -1,4 +1,4 @@
-"""In the fork server: reports how each actor ended, and ends the processes that it left in its group.
+"""The fork server's reaper reports how each actor ended, and ends the processes that it left in its group.
 
 Those get SIGTERM first, and SIGKILL only later. The resource trackers of `multiprocessing` and joblib ignore SIGTERM,
 so they live long enough to remove the actor's shared memory and semaphores.
@@ -17,7 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def signal_group(group: int, number: int) -> bool:
-    """False if no process is left in it."""
+    """Gives False if no process is left in it."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):
@@ -28,7 +28,7 @@ def signal_group(group: int, number: int) -> bool:
 class Reaper:
     def __init__(self) -> None:
         self.reports: dict[int, int] = {}
-        """By the actor's pid. Each is sent the pid, then the exit status, and is closed once the group is gone."""
+        """The key is an actor's pid. Each is sent the pid, then the exit status, and is closed with the group's end."""
         self._deadlines: dict[int, float] = {}
         if sys.platform == "linux":
             # A container's first process may never collect orphans, whose group would then seem to live on.

@@ -1,7 +1,7 @@
 """Keeps local actors running through a signal that is meant for the whole service.
 
-systemd and Slurm signal every process of a service. Only the caller may act on that, because its requests need the
-actors while they drain. The actors still end with the caller, however it ends.
+systemd and Slurm signal every process of a service. Only the driver may act on that, because its requests need the
+actors while they drain. The actors still end with the driver, however it ends.
 """
 
 import os
@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 _STOP_SIGNALS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
-"""Each with its usual handler."""
+"""Each signal is listed with its usual handler."""
 
 
 def _ignore(*_: object) -> None:

@@ -35,7 +35,7 @@ def trace_events(tracks: Iterable[tuple[str, list[Slice]]], start: float, second
 
 
 def _events(number: int, name: str, slices: list[Slice]) -> Iterator[dict[str, Any]]:
-    """Slices on one thread must not overlap, so coroutines that do get further lanes of the actor's track."""
+    """Slices on one thread must not overlap, so coroutines that do get further threads in the actor's track."""
     yield {"ph": "M", "pid": number, "name": "process_name", "args": {"name": name}}
     yield {"ph": "M", "pid": number, "name": "process_sort_index", "args": {"sort_index": number}}
     taken: list[tuple[float, int]] = []
@@ -43,12 +43,12 @@ def _events(number: int, name: str, slices: list[Slice]) -> Iterator[dict[str, A
     for node, requests, start, end in sorted(slices, key=lambda each: each.start):
         while taken and taken[0][0] <= start:
             heapq.heappush(free, heapq.heappop(taken)[1])
-        lane = heapq.heappop(free) if free else len(taken)
-        heapq.heappush(taken, (end, lane))
+        thread = heapq.heappop(free) if free else len(taken)
+        heapq.heappush(taken, (end, thread))
         yield {
             "ph": "X",
             "pid": number,
-            "tid": number << 16 | lane,
+            "tid": number << 16 | thread,
             "name": node,
             "ts": round(start * 1e6, 1),
             "dur": round((end - start) * 1e6, 1),

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from aiodag.compiler.plan import INPUT, Call, GraphPlan
+from aiodag.compiler.plan import GraphPlan
+from aiodag.compiler.program import INPUT, Call
 
 
 class Status(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""Makes Ray actors that exist already bindable. `__ray_call__` is not among Ray's stable APIs, and is used only here."""
+"""Makes existing Ray actors bindable. `__ray_call__` is not among Ray's stable APIs, and is used only here."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _description_of(handle: Any) -> Any:
 
 
 def _describe(instance: Any) -> tuple[str, int, dict[str, _Description]]:
-    """In the actor. Its class stays there, with whatever globals that refers to."""
+    """This runs in the actor. Its class stays there, with whatever globals that refers to."""
     import ray
 
     methods = {}

@@ -41,7 +41,7 @@ def convert(output: Any) -> Any:
 
 
 def _connected(output: Any) -> list[Any]:
-    """Also the calls that read the input or a result, and that no output reads."""
+    """Gives every node, even the calls that read the input or a result, and that no output reads."""
     import ray.dag
 
     found, waiting = {output: None}, [output]

@@ -1,4 +1,4 @@
-"""Carries an exception to the caller, as its own type wherever that is possible and safe."""
+"""Carries an exception to the driver, as its own type wherever that is possible and safe."""
 
 import contextlib
 import pickle
@@ -14,7 +14,7 @@ class RemoteTraceback(Exception):
 
 
 def can_be_raised(error: BaseException) -> bool:
-    """The others would end the caller's iteration, task or process instead of failing one request."""
+    """The others would end the user's iteration, task or process instead of failing one request."""
     if type(error) is RuntimeError and str(error).endswith((" raised StopIteration", " raised StopAsyncIteration")):
         return False  # What Python makes of those when they leave a generator or a coroutine.
     return isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration)

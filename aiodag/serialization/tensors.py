@@ -59,7 +59,7 @@ def reduce_tensor(tensor: Any, torch: Any, is_carried: Callable[[Any], bool] | N
 
 
 def host_bytes(tensor: Any) -> memoryview:
-    """Of a readable tensor that is not empty. They are its own memory, where that is on the host and in order."""
+    """The tensor must be readable, and not empty. If it is on the host and in order, this gives its own memory."""
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     memory = _Memory.from_address(tensor.data_ptr())

@@ -13,7 +13,7 @@ _MOST_KEPT = 128 << 20
 
 
 class Pool:
-    """Safe on any thread, and in the collector: it has no lock, and uses only atomic operations."""
+    """Any thread may use it, and so may the collector: it has no lock, and uses only atomic operations."""
 
     def __init__(self) -> None:
         self._free: deque[mmap.mmap] = deque()

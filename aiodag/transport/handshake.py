@@ -44,7 +44,7 @@ class Listener:
         self.endpoint = Endpoint(address, secrets.token_bytes(_TOKEN_BYTES))
 
     async def accept(self) -> socket.socket:
-        """Waits for the accepted. However it ends, the door is closed."""
+        """Waits for the connection that has the token. However that ends, the listener is closed."""
         loop = asyncio.get_running_loop()
         accepted: asyncio.Future[None] = loop.create_future()
         unproven: dict[asyncio.Task[None], socket.socket] = {}
@@ -80,7 +80,7 @@ class Listener:
 
 
 async def connect(endpoint: Endpoint) -> socket.socket:
-    """Raises OSError if the door is gone, or is not the one that made the endpoint."""
+    """Raises OSError if the listener is gone, or does not have the token."""
     address = endpoint.address
     with contextlib.ExitStack() as on_failure:
         sock = on_failure.enter_context(

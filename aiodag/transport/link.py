@@ -90,7 +90,7 @@ class Link:
         self._held: tuple[Any, ...] = ()
         self._read_error: OSError | None = None
         self._descriptors: deque[int | None] = deque()
-        """Those that have arrived ahead of their messages. None stands for one that this process had no room for."""
+        """These have arrived ahead of their messages. None stands for one that this process had no room for."""
         self._outgoing = arena.SendingArena(lambda segment: self.send_descriptor(messages.AddSegment(), segment))
         self._incoming = arena.ReceivingArena(self._tell_soon)
         self.fileno = sock.fileno

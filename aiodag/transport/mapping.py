@@ -44,7 +44,7 @@ def map_shared(descriptor: int) -> mmap.mmap:
 
 
 class PrivateCopy:
-    """Of some pages of a mapping. Forked children share its memory until one of them writes to it."""
+    """It copies some pages of a mapping. Forked children share the copy until one of them writes to it."""
 
     _copy = 0
 

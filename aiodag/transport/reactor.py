@@ -84,7 +84,7 @@ class Reactor:
             self.disconnect(link)
 
     def post(self, callback: Callable[..., object], *arguments: object) -> None:
-        """From any thread, has the loop make this call and then take a turn."""
+        """Has the loop make this call and then take a turn. Any thread may call it."""
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self.loop.call_soon_threadsafe(self._run_posted, callback, arguments, context=self._context)
 

@@ -47,7 +47,7 @@ class Sender(Protocol):
 
 
 class BrokenOff(Exception):
-    """The stream's producer, or one before it, has failed. The caller has been told why."""
+    """The stream's producer, or one before it, has failed. The client has been told why."""
 
 
 class Skipped(BaseException):
@@ -180,7 +180,7 @@ class Reader:
         """Each an item, its cost, when it arrived, and how many readers have not finished with it."""
         self._current: list[Any] | None = None
         self.arrived_at = 0.0
-        """Of the item that was last taken."""
+        """When the item that was last taken had arrived."""
         self._left = False
 
     async def read(self) -> Any:
@@ -190,7 +190,7 @@ class Reader:
         return self.take()
 
     async def wait(self) -> bool:
-        """Until there is an item to `take`. False if the stream has ended instead."""
+        """Waits until there is an item to `take`. Gives False if the stream has ended instead."""
         self.finish_item()
         inbox = self._inbox
         while not self.entries:
@@ -256,7 +256,7 @@ class LocalWriter(Writer):
 
 
 class SizedWriter(LocalWriter):
-    """For items that have been copied already, each put with its size. It may get as far ahead as one over a link."""
+    """It takes items that have been copied already, each with its size. It may get as far ahead as over a link."""
 
     def __init__(self) -> None:
         super().__init__(WINDOW)
@@ -268,7 +268,7 @@ class SizedWriter(LocalWriter):
 
 
 class LinkWriter(Writer):
-    """The sending end, over a link. Items are put packed. CREDIT frames go to `refund`, and CLOSE to `close_readers`."""
+    """The sending end over a link takes packed items. CREDIT goes to `refund`, and CLOSE to `close_readers`."""
 
     def __init__(self, link: Sender, address: Address, sent_bytes: dict[int, int]) -> None:
         super().__init__(WINDOW)
@@ -298,7 +298,7 @@ class LinkInbox(Inbox):
         self._unread = 0
 
     def attach(self, link: Link, address: Address) -> Self:
-        """Before the first frame. Readers may come and go earlier, while it is not known where the writer runs."""
+        """Call it before the first frame. Readers may come and go earlier, before the writer's place is known."""
         self._link = link
         self._address = address
         return self
@@ -325,7 +325,7 @@ class LinkInbox(Inbox):
             self.put(map(unpack, payloads), cost_each)
 
     def pass_through(self, payloads: list[Payload]) -> Iterable[Any]:
-        """The same, for items that are read as they arrive."""
+        """Takes one frame's items, which are read as they arrive."""
         cost = _cost(size_of(payloads[0])) * len(payloads)
         self._unread += cost
         self._save_up(cost)

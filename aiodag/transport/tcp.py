@@ -12,7 +12,7 @@ CUT_SECONDS = 5
 """How long a host may leave packets unanswered."""
 
 _INFO = struct.Struct("=BBBB52xI")
-"""Of Linux's tcp_info: state, ca_state, retransmits, probes, and milliseconds since the last acknowledgement."""
+"""It reads Linux's tcp_info: state, ca_state, retransmits, probes, and milliseconds since the last acknowledgement."""
 _OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": CUT_SECONDS - 1, "TCP_SYNCNT": 2}
 
 
@@ -29,7 +29,7 @@ def tune(sock: socket.socket) -> None:
 
 
 def is_unanswered(sock: socket.socket) -> bool:
-    """For a link with data on its way, which the kernel would go on sending for a quarter of an hour.
+    """This is for a link with data on its way, which the kernel would go on sending for a quarter of an hour.
 
     TCP_USER_TIMEOUT would shorten that, but also closes a link whose reader is merely too busy to read.
     """

@@ -1,6 +1,6 @@
 """One contender's turn on two Ray nodes: `python -m benchmarks.hosts NAME` prints its figures.
 
-Stages alternate between the nodes, the first on the one that the caller is not on, so every hop crosses.
+Stages alternate between the nodes, the first on the one that the driver is not on, so every hop crosses.
 """
 
 import json

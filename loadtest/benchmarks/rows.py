@@ -85,11 +85,11 @@ ROWS = {
     ],
     "costs": [
         Row("p50, four arguments", "µs", "own.several_arguments", {"one argument": "own.one_argument"}, most=1.3),
-        Row("eight idle actors and their caller", "% of a core", "own.idle_percent", most=1),
+        Row("eight idle actors and their driver", "% of a core", "own.idle_percent", most=1),
         Row("CPU for a hop at 100 requests a second", "µs", "own.hop_cpu", most=500),
         Row("from `compile` to a local actor's first answer", "s", "own.start_seconds", most=1),
         Row("that actor's memory", "MB", "own.actor_megabytes", most=60),
-        Row("growth of the caller and three actors over a million requests", "MB", "own.growth_megabytes", most=5),
+        Row("growth of the driver and three actors over a million requests", "MB", "own.growth_megabytes", most=5),
     ],
     "overload": [
         Row("goodput, offered five times the peak", "/s", "own.goodput", {"the peak": "own.peak"}, 0.8),

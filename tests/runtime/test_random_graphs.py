@@ -21,7 +21,7 @@ FEATURES = {
     *("a skipped call", "a skipped item", "a skipped generator"),
     *("either that passes over a skip", "either of items that passes over a skip"),
     *("a value changed on the same actor", "a value changed on another actor", "a changed item"),
-    *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a rerun"),
+    *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a retry"),
 }
 
 
@@ -71,7 +71,7 @@ async def check_request(dag, specs, outputs, rng, died):
     else:
         assert not fails or (may_stop_early and specs[failing].is_stream)
         assert answer == expected
-        return evaluation.seen | ({"a rerun"} if died and died.exists() else set())
+        return evaluation.seen | ({"a retry"} if died and died.exists() else set())
     assert not delivered or delivered == (expected[: len(delivered)] if dag.plan.streams else [expected])
     return seen
 
@@ -122,4 +122,4 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher
                 error.add_note(f"seed {seed}, {options}\n{dag.plan}\n{[each.call for each in specs]}")
                 raise
             seen |= {"ordered"} if options["ordered"] else set()
-    assert seen >= {"local": FEATURES, "ray": {"a rerun"}, "inline": {"ordered"}}[launcher]
+    assert seen >= {"local": FEATURES, "ray": {"a retry"}, "inline": {"ordered"}}[launcher]

@@ -193,8 +193,8 @@ async def test_stamps_match_under_random_cancellation_with_overlapping_groups(te
 
 @pytest.mark.every_launcher
 async def test_closing_during_rounds_and_transfers_is_clean(team, compiled):
-    def couriers():
-        return sum(each.name == "aiodag courier" for each in threading.enumerate())
+    def communication_threads():
+        return sum(each.name == "aiodag communication" for each in threading.enumerate())
 
     hint = aiodag.TorchTensorType(transport="gloo")
     with aiodag.InputNode():
@@ -203,13 +203,13 @@ async def test_closing_during_rounds_and_transfers_is_clean(team, compiled):
     counts = []
     for _ in range(5):
         dag = await compiled(graph)
-        counts.append([await dag.call(each.apply, couriers) for each in team])
+        counts.append([await dag.call(each.apply, communication_threads) for each in team])
         first, *rest = [dag.execute() for _ in range(6)]
         assert await first == 3
         await dag.close(timeout=0)
         for each in await asyncio.gather(*rest, return_exceptions=True):
             assert isinstance(each, aiodag.ClosedError) or each == 3
-    assert counts[0] == counts[-1]
+    assert counts[0] == counts[-1] and min(map(min, counts[0])) >= 1
 
 
 @pytest.mark.parametrize("operation", ["allreduce", "barrier"])

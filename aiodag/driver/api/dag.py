@@ -185,7 +185,7 @@ class Dag:
         return self.execute(*args, **kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
-        """Like `execute`, but gives an async iterator of the output's items."""
+        """It is like `execute`, but gives an async iterator of the output's items."""
         self._check_loop()
         return Stream(self._client, self.plan.inputs.match(args, kwargs), None, self)
 
@@ -230,7 +230,7 @@ class Dag:
             yield from graph._clients(f"{prefix}{name}/")
 
     async def record(self, seconds: float) -> dict[str, Any]:
-        """Records what the actors do in the next seconds. Saved as JSON, it opens in Perfetto, with a track for each."""
+        """Records what the actors do in the next seconds. Saved as JSON, the result opens in Perfetto."""
         self._check_loop()
         if self._is_recording:
             raise OverloadedError("this graph is being recorded already")

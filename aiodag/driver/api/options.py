@@ -15,7 +15,7 @@ class Options:
     retries: int = 0
     ordered: bool = False
     call_timeout: float | None = None
-    """For the actors that have none of their own."""
+    """It holds for the actors that have none of their own."""
 
     def __post_init__(self) -> None:
         launchers.check_name(self.launcher)
@@ -26,5 +26,5 @@ class Options:
         if not (type(self.retries) is int and self.retries >= 0):
             raise GraphError(f"retries must be a whole number from 0, not {self.retries!r}")
         if self.retries and self.ordered:
-            raise GraphError("ordered=True does not combine with retries: a rerun would be out of order")
+            raise GraphError("ordered=True does not combine with retries: a retry would be out of order")
         check_call_timeout(self.call_timeout)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from aiodag.compiler.plan import CLIENT, INPUT
+from aiodag.compiler.program import CLIENT, INPUT
 from aiodag.controller.replicas import Directory, Replica
 from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.graph_client import GraphClient

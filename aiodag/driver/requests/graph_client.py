@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from aiodag.compiler.plan import CLIENT, INPUT, GraphPlan, OpKind
+from aiodag.compiler.plan import GraphPlan
+from aiodag.compiler.program import CLIENT, INPUT, OpKind
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.controller.deployment import Deployment
 from aiodag.controller.workers import WorkerHandle

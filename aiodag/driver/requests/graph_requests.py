@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiodag.compiler.plan import CLIENT, INPUT, Edge, fill
+from aiodag.compiler.program import CLIENT, INPUT, Edge, fill
 from aiodag.controller.deployment import Deployment
 from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.phases import FAILING, SequenceState

@@ -42,7 +42,7 @@ def _connect() -> str:
             ) from error
     if ray.util.client.ray.is_connected():
         raise GraphError(
-            "the caller links to its actors directly, so it must run on a node of the cluster, not on ray://"
+            "the driver links to its actors directly, so it must run on a node of the cluster, not on ray://"
         )
     return str(ray.get_runtime_context().get_node_id())
 

@@ -47,7 +47,7 @@ class RayHost:
 
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             with contextlib.suppress(OSError):  # Another host may not have it.
-                os.chdir(folder)  # So that a relative path means what it does in the caller.
+                os.chdir(folder)  # So that a relative path means what it does in the driver.
         sys.path += [path for path in import_paths if path not in sys.path]
         sys.meta_path.insert(0, Shipped(modules))
         with watching_exit(link := accept_controller(self._listener)):

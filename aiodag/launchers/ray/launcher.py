@@ -59,7 +59,7 @@ class RayLauncher(Launcher):
         self._nodes: weakref.WeakKeyDictionary[WorkerSpec, str] = weakref.WeakKeyDictionary()
         """Where each spec is to run, runs or last ran."""
         self._holding: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
-        """Those that hold their resources or are about to, which Ray's figures show only later."""
+        """These hold their resources or are about to, which Ray's counts show only later."""
         self._shunned_until: dict[str, float] = {}
 
     def needs_blueprint(self, actor: Actor) -> bool:
@@ -74,7 +74,7 @@ class RayLauncher(Launcher):
         self._holding.difference_update(specs)
 
     async def _read_nodes(self) -> tuple[list[Node], list[Node]]:
-        """With what they would have free if no other program used them, and with what they do have free."""
+        """Gives the nodes twice: with what they would have free if no other program used them, and as they are."""
         shunned = {node for node, until in self._shunned_until.items() if until > time.monotonic()}
         at_best, now = [], []
         for node in await asyncio.to_thread(cluster.read_nodes, self._here, shunned):
@@ -165,7 +165,7 @@ class RayLauncher(Launcher):
             placing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def _obstacle(self, spec: WorkerSpec) -> tuple[str, bool]:
-        """And whether it may have its room already: Ray's figures do not tell its own reservation from others'."""
+        """Also gives whether it may have its room already, as Ray does not tell its reservation from others'."""
         if isinstance(spec.actor, AttachedActor):
             return OBSTACLES, False
         options, demand = _ray_options(spec.actor), _demand(spec.actor)

@@ -36,11 +36,11 @@ def choose_nodes(
     demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node], placed: Mapping[WorkerSpec, str]
 ) -> dict[WorkerSpec, str]:
     """`demands` is in the order of the stages, and `placed` holds earlier choices. What fits nowhere is left out."""
-    in_lanes = sorted(demands, key=lambda spec: spec.replica)
+    by_replica = sorted(demands, key=lambda spec: spec.replica)
     largest_first = sorted(
-        in_lanes, key=lambda spec: [-demands[spec].get(name, 0) for name in ("GPU", "CPU", "memory")]
+        by_replica, key=lambda spec: [-demands[spec].get(name, 0) for name in ("GPU", "CPU", "memory")]
     )
-    chosen = max((_in_turn(order, demands, nodes, placed) for order in (in_lanes, largest_first)), key=len)
+    chosen = max((_in_turn(order, demands, nodes, placed) for order in (by_replica, largest_first)), key=len)
     if len(chosen) < len(demands) and (found := _search([s for s in largest_first if demands[s]], demands, nodes)):
         return chosen | found
     return chosen
@@ -74,12 +74,12 @@ def _in_turn(
     free = {node.id: node.free for node in nodes}
     chosen: dict[WorkerSpec, str] = {}
 
-    def drawbacks(node: Node, spec: WorkerSpec, lane: Sequence[WorkerSpec]) -> tuple[int, ...]:
+    def drawbacks(node: Node, spec: WorkerSpec, chain: Sequence[WorkerSpec]) -> tuple[int, ...]:
         everyone = {**placed, **chosen}
         siblings = sum(o.actor is spec.actor and o.replica != spec.replica for o in everyone if everyone[o] == node.id)
         room, stages = free[node.id], 0
-        while stages < len(lane) and _fits(demands[lane[stages]], room):
-            room, stages = less(room, demands[lane[stages]]), stages + 1
+        while stages < len(chain) and _fits(demands[chain[stages]], room):
+            room, stages = less(room, demands[chain[stages]]), stages + 1
         # One that restarts goes back to where it was.
         neighbours = [each for other, each in chosen.items() if other.replica == spec.replica] or [placed.get(spec, "")]
         # A head or a front end that offers nothing is asking not to be given work.
@@ -87,9 +87,9 @@ def _in_turn(
         return node.is_shunned, offers_nothing, siblings, node.id != neighbours[-1], -stages, not node.is_here
 
     for index, spec in enumerate(specs):
-        lane = [each for each in specs[index:] if each.replica == spec.replica]
+        chain = [each for each in specs[index:] if each.replica == spec.replica]
         if able := [node for node in nodes if _fits(demands[spec], free[node.id])]:
-            best = chosen[spec] = min((drawbacks(node, spec, lane), node.id) for node in able)[1]
+            best = chosen[spec] = min((drawbacks(node, spec, chain), node.id) for node in able)[1]
             free[best] = less(free[best], demands[spec])
     return chosen
 

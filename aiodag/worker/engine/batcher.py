@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sized
 from time import perf_counter
 from typing import Any
 
-from aiodag.compiler.plan import Call
+from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id
 from aiodag.observability.timeline import Slice

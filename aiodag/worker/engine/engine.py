@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from aiodag.compiler.plan import CLIENT, Call, OpKind, Program
+from aiodag.compiler.program import CLIENT, Call, OpKind, Program
 from aiodag.graph.skipping import first_not_skipped
 from aiodag.protocol import frames, messages
 from aiodag.serialization.failures import summarize
@@ -35,7 +35,7 @@ class Engine:
         self.graphs: dict[int, LoadedGraph] = {}
         self._routes: dict[bytes, tuple[LoadedGraph, LinkedRoute]] = {}
         self._communicators: dict[int, deque[Any]] = {}
-        """For each graph: the latest, and the one before it. That one is stopped, and stands for all earlier ones."""
+        """Each graph has its latest, and the one before it. That one is stopped, and stands for all earlier ones."""
         self._closed_link: Link
         """It stands for every peer that has died."""
         self._changes: deque[Callable[[], object]] = deque()

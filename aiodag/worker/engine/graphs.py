@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from time import perf_counter
 from typing import Any
 
-from aiodag.compiler.plan import CLIENT, Edge, Program
+from aiodag.compiler.program import CLIENT, Edge, Program
 from aiodag.graph.skipping import SKIP
 from aiodag.protocol import frames
 from aiodag.serialization.failures import pack_failure, unreadable

@@ -14,7 +14,7 @@ from operator import itemgetter
 from time import perf_counter
 from typing import Any, Self
 
-from aiodag.compiler.plan import CLIENT, Call, Edge, fill
+from aiodag.compiler.program import CLIENT, Call, Edge, fill
 from aiodag.concurrency import run_on
 from aiodag.errors import NodeError
 from aiodag.graph.fields import Factory

@@ -17,7 +17,7 @@ class LinkedRoute(Route):
     links: dict[int, Link] = {}  # noqa: RUF012 (msgspec copies it)
     """The links to the client and to each neighbour, by place."""
     senders: dict[int, Sender] = {}  # noqa: RUF012
-    """By edge: the link, or what stands in for it on an edge with a tensor transport."""
+    """Each edge has its link, or what stands in for that if the edge has a tensor transport."""
     communicator: Any = None
 
 

@@ -18,7 +18,7 @@ from aiodag.worker.engine.table import Queues
 _CHECK_SECONDS = 100e-6
 """How long ago the links may have been read when a method starts. A cancellation may have come since."""
 _QUICK_CHECK_SECONDS = 400e-6
-"""The same, for a method that is known to be quick. A read costs as much as several such calls."""
+"""A method that is known to be quick allows this long. A read costs as much as several such calls."""
 
 
 class Scheduler:

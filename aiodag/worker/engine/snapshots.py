@@ -96,7 +96,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _overwrite(target: Any, source: Any) -> bool:
-    """False for a type whose contents cannot be replaced."""
+    """Gives False for a type whose contents cannot be replaced."""
     if type(target) in (list, bytearray):
         target[:] = source
     elif type(target) in (dict, set):

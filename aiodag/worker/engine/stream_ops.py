@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from aiodag.compiler.plan import Call
+from aiodag.compiler.program import Call
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
 from aiodag.serialization.failures import unsendable

@@ -24,7 +24,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from aiodag.compiler.plan import CLIENT, INPUT, Call, Edge, OpKind, Program
+from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
 

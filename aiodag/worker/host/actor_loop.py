@@ -39,7 +39,7 @@ class _ActorLoop(uvloop.Loop):
     _side_loop: asyncio.AbstractEventLoop | None = None
 
     def run_until_complete(self, future: Any) -> Any:
-        """For `get_event_loop().run_until_complete(...)`. All such calls share a loop, as their connections may."""
+        """A method may call `get_event_loop().run_until_complete(...)`. All such calls share one further loop."""
         if asyncio._get_running_loop() is not self:
             return super().run_until_complete(future)
         self._side_loop = self._side_loop or uvloop.new_event_loop()

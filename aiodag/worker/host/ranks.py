@@ -1,7 +1,7 @@
-"""An actor may have several processes. Rank 0 alone schedules and cancels, and tells the others each call as it starts it.
+"""An actor may have several processes. Rank 0 alone schedules and cancels, and tells the others of each call.
 
 A call counts only if it ends the same way on every rank. If some raise and others do not, or not at the same
-place, their process group is in an unknown state. The rank that notices says so, and the caller restarts all.
+place, their process group is in an unknown state. The rank that notices says so, and the controller restarts all.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ logger = logging.getLogger("aiodag")
 _AGREE_SECONDS = 3.0
 """How long a rank that has raised waits for the others to raise too."""
 _DEATH_SECONDS = 1.0
-"""If a link is lost because its rank died, the caller has noticed by then, and knows the cause."""
+"""If a link is lost because its rank died, the controller has noticed by then, and knows the cause."""
 
 
 def _lines(error: BaseException) -> str:

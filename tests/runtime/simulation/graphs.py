@@ -4,8 +4,8 @@ import functools
 import random
 
 import aiodag
-from aiodag.compiler.plan import INPUT, fill
 from aiodag.compiler.planner import make_plan
+from aiodag.compiler.program import INPUT, fill
 
 SKIPPED = aiodag.SKIP
 

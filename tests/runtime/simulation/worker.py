@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from aiodag.compiler.plan import CLIENT, OpKind
+from aiodag.compiler.program import CLIENT, OpKind
 from aiodag.protocol import frames
 from aiodag.transport.streams import BROKEN_OFF, FINISHED
 from tests.runtime.simulation.graphs import SKIPPED, apply, apply_to_items

@@ -9,7 +9,7 @@ import random
 from collections import defaultdict, deque
 
 import aiodag
-from aiodag.compiler.plan import CLIENT, INPUT, fill
+from aiodag.compiler.program import CLIENT, INPUT, fill
 from aiodag.driver.requests import phases
 from aiodag.driver.requests.graph_client import count_endings
 from aiodag.driver.requests.routing import Router

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiodag.compiler.inputs import Inputs
-from aiodag.compiler.plan import CLIENT, INPUT, Container, Edge, Template, WholeRead
+from aiodag.compiler.program import CLIENT, INPUT, Container, Edge, Template, WholeRead
 from aiodag.errors import GraphError
 from aiodag.graph.nodes import Argument, Node, State, Whole, is_container, placeholders, take_apart
 
@@ -33,10 +33,10 @@ class Reads:
     constants: dict[int, Any] = field(default_factory=dict)
     slots: set[int] = field(default_factory=set)
     results: set[int] = field(default_factory=set)
-    """Those of `slots` that other calls fill."""
+    """Other calls fill these of the `slots`."""
 
 
-class Wiring:
+class EdgeBuilder:
     def __init__(self, inputs: Inputs, places: Sequence[int], names: Sequence[str]) -> None:
         """`places` and `names` are indexed by source."""
         self._inputs = inputs

@@ -1,0 +1,204 @@
+"""The parts of a plan, and the words that the rest of the runtime uses.
+
+A *place* is an actor's index in the plan, or CLIENT. A *source* is a call's number, or INPUT. A *slot*
+numbers one value of one request at one place. An *edge* carries all that one place needs from one source.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from aiodag.graph.batching import Batching
+from aiodag.graph.collectives import CollectiveOp
+from aiodag.graph.functions import Kind
+from aiodag.graph.hints import Hint
+from aiodag.graph.nodes import rebuild
+
+CLIENT = -1
+INPUT = 0
+
+
+@dataclass(frozen=True)
+class Container:
+    """A list, tuple or dict with slots inside."""
+
+    kind: type
+    keys: tuple[Any, ...]
+    items: tuple[Template, ...]
+
+
+Template: TypeAlias = int | Container
+
+
+def fill(template: Template, values: Mapping[int, Any]) -> Any:
+    if isinstance(template, int):
+        return values[template]
+    return rebuild(template.kind, template.keys, [fill(item, values) for item in template.items])
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Carries the parts at `paths` into `slots`: once, when the source ends, or for each item of a stream.
+
+    An edge with no paths only says that its source has ended.
+    """
+
+    number: int
+    source: int
+    sender: int
+    receiver: int
+    stream: bool
+    paths: tuple[tuple[Any, ...], ...]
+    slots: tuple[int, ...]
+    transport: str = "shm"
+    """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """Its two places, whichever way it leads. They are the ranks of its process group, in order."""
+        return min(self.sender, self.receiver), max(self.sender, self.receiver)
+
+    @functools.cached_property
+    def slot_indexes(self) -> tuple[tuple[int, int], ...]:
+        """Each slot, with the index of its part. A loop over these takes a fraction of the time of `zip`."""
+        return tuple((slot, index) for index, slot in enumerate(self.slots))
+
+    def store(self, parts: Any, values: dict[int, Any]) -> None:
+        for slot, index in self.slot_indexes:
+            values[slot] = parts[index]
+
+    def picker(self) -> Callable[[Any], Any]:
+        """A function from the source's value to the sequence of parts that travels."""
+        paths = self.paths
+        if paths == ((),):
+            return lambda value: (value,)
+        if len(paths) == 1 and len(paths[0]) == 1:
+            ((key,),) = paths
+            return itemgetter(slice(key, key + 1)) if self.source == INPUT else lambda value: (value[key],)
+        if len(paths) > 1 and all(len(path) == 1 for path in paths):
+            return itemgetter(*(path[0] for path in paths))
+
+        def pick(value: Any) -> list[Any]:
+            parts = []
+            for path in paths:
+                part = value
+                for step in path:
+                    part = part[step]
+                parts.append(part)
+            return parts
+
+        return pick
+
+
+@dataclass(frozen=True)
+class WholeRead:
+    """Puts one part of every item on `edge` into `slot`: as an iterator, or in the client as a list."""
+
+    edge: int
+    part: int
+    slot: int
+
+
+class OpKind(enum.Enum):
+    """How a worker runs a call."""
+
+    DEF = enum.auto()
+    COROUTINE = enum.auto()
+    BATCH = enum.auto()
+    STREAM = enum.auto()
+    """A generator, or any method that is called for each item of a stream."""
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    name: str
+    place: int
+    method: str
+    kind: Kind
+    args: tuple[Template, ...]
+    kwargs: Mapping[str, Template]
+    needs: frozenset[int]
+    """The sources that must have ended before it starts."""
+    maps: tuple[int, ...]
+    """The stream edges for whose items it is called."""
+    wholes: tuple[WholeRead, ...]
+    states: Mapping[int, Callable[[], Any]]
+    constants: Mapping[int, Any]
+    slots: frozenset[int]
+    """Every slot that its arguments read."""
+    skipped_by: tuple[int, ...]
+    """The slots that hold other calls' results. It is skipped if one of them is SKIP."""
+    is_choice: bool
+    """Whether it is an `either`, which has no method."""
+    batching: Batching | None
+    hints: tuple[Hint, ...]
+    returns: int | None
+    """The length of the tuple that it must return, if any."""
+    collective: CollectiveOp | None
+    """The collective that it is one rank's part of. Such a call has no method."""
+    collective_places: tuple[int, ...]
+
+    @property
+    def streams(self) -> bool:
+        return self.kind.yields or bool(self.maps)
+
+    @property
+    def op(self) -> OpKind:
+        if self.streams:
+            return OpKind.STREAM
+        return OpKind.BATCH if self.batching else OpKind.COROUTINE if self.kind.is_async else OpKind.DEF
+
+
+@dataclass(frozen=True)
+class Output:
+    """The user gets `template`, filled once. If `stream` names an edge, the user gets its items instead."""
+
+    template: Template
+    stream: int | None
+    wholes: tuple[WholeRead, ...]
+    constants: Mapping[int, Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """One actor's share of a plan."""
+
+    place: int
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    source_names: Mapping[int, str]
+    sequence_slot: int | None
+    reports: bool
+    """Whether it must tell the client that its calls have ended, because no result implies that."""
+    ordered: bool
+    feeders: frozenset[int]
+    """The calls whose items become those of the output stream."""
+
+    @property
+    def neighbours(self) -> set[int]:
+        """The places of the other actors that share an edge with this one."""
+        return {place for edge in self.edges for place in edge.ends} - {CLIENT, self.place}
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """All the calls of a graph, and the edges between them."""
+
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    output: Output
+    labels: Mapping[int, str]
+    """They say what each slot holds, for drawing."""
+
+    def source_name(self, source: int) -> str:
+        return "the input" if source == INPUT else self.calls[source - 1].name
+
+    def readers(self, edge: Edge) -> str:
+        """Says in words who reads the values on `edge`."""
+        return " and ".join(call.name for call in self.calls if call.slots & set(edge.slots)) or "the output"
