@@ -52,6 +52,8 @@ def start_abandonable(function: Callable[[], _Result], name: str) -> Future[_Res
             outcome.set_result(function())
         except Exception as error:
             outcome.set_exception(error)
+        except BaseException as error:  # SystemExit would end the loop of whoever awaits the future.
+            outcome.set_exception(RuntimeError(f"its thread raised {error!r}"))
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return outcome

@@ -103,7 +103,8 @@ class Watchdog:
         self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick, context=Context())
 
     def close(self) -> None:
-        self.is_awake = True  # Nobody calls `wake` then.
+        for watched in list(self._watched.values()):
+            self.remove(watched.worker)
         if self._timer is not None:
             self._timer.cancel()
 

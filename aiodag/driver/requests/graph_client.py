@@ -94,7 +94,7 @@ class GraphClient(BaseClient):
         self.table.on_membership([[worker.id for worker in each] for each in workers], epoch, deaths, outage)
         self.perform()
         for worker in deaths:
-            del self.context.links[worker]
+            self.context.links.pop(worker, None)
 
     def on_groups_aborted(self, cause: str) -> None:
         self.table.fail_broken(cause)

@@ -22,6 +22,7 @@ from aiodag.observability.waiting import Status
 from aiodag.protocol import frames, messages
 from aiodag.protocol.messages import Message
 from aiodag.serialization import tensors
+from aiodag.serialization.failures import summarize
 from aiodag.serialization.values import Payload, unpack
 from aiodag.transport.link import Link, unexpected
 from aiodag.transport.reactor import Reactor
@@ -50,8 +51,10 @@ class ControlThread:
         self._tasks: dict[asyncio.Task[None], Message] = {}
         self._stopping = asyncio.Event()
         self._watching: asyncio.TimerHandle | None = None
-        self._pinged_at: float | None = None
-        """When the actor's thread was given a callback that it has not run yet."""
+        self._is_pinged = False
+        """Whether the actor's thread has been given a callback that it has not run yet."""
+        self._accounted_at = 0.0
+        """When that thread was last known to be free, or inside a call."""
         self._collecting = threading.Lock()
         self._handlers: dict[type[Message], Callable[[Any, Payload], Any]] = {
             messages.Hello: lambda *_: frames.VERSION,
@@ -105,9 +108,12 @@ class ControlThread:
         try:
             result = self._handlers[type(message)](message, attachment)
             self.link.reply(call, await result if asyncio.iscoroutine(result) else result)
-        except Exception as error:
-            actor = type(self._engine.invoker.instance).__name__
-            self.link.refuse(call, error, f"{actor}, during {type(message).__name__}")
+        except (Exception, asyncio.CancelledError) as error:  # The controller may wait even for an obsolete one.
+            where = f"{type(self._engine.invoker.instance).__name__}, during {type(message).__name__}"
+            if call:
+                self.link.refuse(call, error, where)
+            else:
+                self.link.tell(messages.Fatal(f"{where}, raised {summarize(error)}"))
             self._scheduler.reactor.post(self._scheduler.after_error)
 
     def _cancel(self, is_obsolete: Callable[[Message], bool]) -> None:
@@ -178,17 +184,17 @@ class ControlThread:
     def _probe(self, message: messages.Probe, _: Payload) -> Status:
         graph, now = self._engine.graphs.get(message.deployment), perf_counter()
         status = read_status(self._scheduler.tracker, graph, message.requests)
-        if (pinged_at := self._pinged_at) is None:
-            self._pinged_at = now
+        if not self._is_pinged:
+            self._is_pinged, self._accounted_at = True, now
             self._scheduler.reactor.post(self._on_ping)
-        elif status.blocker is not None:
-            self._pinged_at = now
-        elif graph and (limit := graph.call_timeout) and now - pinged_at > limit + _STALL_GRACE_SECONDS:
+        elif any(each.since for each in self._scheduler.tracker.activities.copy()):
+            self._accounted_at = now
+        elif graph and (limit := graph.call_timeout) and now - self._accounted_at > limit + _STALL_GRACE_SECONDS:
             status.overdue = f"code outside any call blocked its loop past its call_timeout of {limit:g} s"
         return status
 
     def _on_ping(self) -> None:
-        self._pinged_at = None
+        self._is_pinged = False
         self._scheduler.tracker.add_untimed(self._scheduler.reactor.poller.most_seconds)
 
     def _collect_metrics(self) -> list[Any]:
