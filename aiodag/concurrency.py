@@ -42,18 +42,19 @@ async def run_on(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[
     return outcome.result().result()
 
 
+def settle(outcome: Future[_Result], function: Callable[[], _Result]) -> None:
+    """Gives the future the function's result, or its exception."""
+    try:
+        outcome.set_result(function())
+    except Exception as error:
+        outcome.set_exception(error)
+    except BaseException as error:  # SystemExit would end the loop of whoever awaits the future.
+        outcome.set_exception(RuntimeError(f"{error!r} was raised"))
+
+
 def start_abandonable(function: Callable[[], _Result], name: str) -> Future[_Result]:
     """This is for work that may never end and cannot be interrupted. No exit waits for its thread."""
     outcome: Future[_Result] = Future()
     outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
-        except BaseException as error:  # SystemExit would end the loop of whoever awaits the future.
-            outcome.set_exception(RuntimeError(f"its thread raised {error!r}"))
-
-    threading.Thread(target=run, name=name, daemon=True).start()
+    threading.Thread(target=settle, args=(outcome, function), name=name, daemon=True).start()
     return outcome

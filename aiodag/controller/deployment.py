@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
 from aiodag.compiler.plan import GraphPlan
@@ -27,8 +28,14 @@ from aiodag.protocol import messages
 from aiodag.serialization.failures import summarize
 from aiodag.serialization.values import Packed, detach
 
+_MOST_ERRORS_KEPT = 10
+
 _numbers = itertools.count(1)
 """Deployments and epochs are numbered."""
+
+
+def _install_failure(error: Exception) -> str:
+    return f"the graph could not be installed again: {summarize(error)}"
 
 
 class Client(Protocol):
@@ -73,9 +80,12 @@ class Deployment:
         self._epoch: int | None = None
         """It is None while the process groups cannot be used."""
         self._breakage = ""
-        self._reconciling: asyncio.Task[None] | None = None
+        self._steps: dict[WorkerHandle | None, asyncio.Task[None]] = {}
+        """Each adds a worker or, under None, forms the groups. They run side by side, so that none delays another."""
+        self._failures: dict[WorkerHandle | None, list[Exception]] = {}
+        """The errors of each step that keeps failing."""
+        self._is_opening = False
         self._changed = asyncio.Event()
-        self._install_outage: str | None = None
 
     def _pack(self, program: Program) -> Packed:
         try:
@@ -95,18 +105,20 @@ class Deployment:
         self.pool.deployments[self.number] = self._on_report
 
     async def open(self) -> None:
-        """The first update raises its errors. Later ones log theirs, and are tried again."""
-        self._reconciling = asyncio.create_task(self._update())
+        """It raises the first error. Once the graph is open, errors are logged, and their steps are tried again."""
+        self._is_opening = True
         self.open_later()
-        await self._reconciling
+        while self._steps and not self._failures:
+            await self._changed.wait()
+        for errors in self._failures.values():
+            raise errors[0]
         for replicas, workers in zip(self.replicas, self._by_place(), strict=True):
             if not workers:
                 raise ActorDiedError(replicas[0].loss or f"the actor {replicas[0].name} died")
-        self._reconciling = None
-        self._on_change()
+        self._is_opening = False
 
     def open_later(self) -> None:
-        """Opens it in the background, where errors are logged and the updates are tried again."""
+        """Opens it in the background."""
         for replica in itertools.chain(*self.replicas):
             replica.watchers[self._on_change] = None
         self._on_change()
@@ -114,7 +126,7 @@ class Deployment:
     async def worker_of(self, replica: Replica) -> WorkerHandle:
         """Waits until the replica is a member."""
         while (worker := replica.leader) not in self.members or self._epoch is None:
-            if outage := replica.outage or self._install_outage:
+            if outage := replica.outage or self._outage():
                 raise ActorDiedError(outage)
             await self._changed.wait()
         return worker
@@ -128,21 +140,18 @@ class Deployment:
             self._groups.close(drain=True)
         for worker in self._installed:
             worker.control.tell(messages.Uninstall(self.number))
-        gone, self._install_outage = dict.fromkeys((each.id for each in self.members), ""), "the graph is closed"
+        gone = dict.fromkeys((each.id for each in self.members), "")
         self.members.clear()
         self._publish(gone)
-        if self._reconciling is not None:
-            self._reconciling.cancel()
-            await asyncio.wait([self._reconciling])
+        for step in self._steps.values():
+            step.cancel()
+        await asyncio.gather(*self._steps.values(), return_exceptions=True)
 
     def _by_place(self) -> list[list[WorkerHandle]]:
         return [[worker for each in replicas if (worker := each.leader) in self.members] for replicas in self.replicas]
 
-    def _newcomers(self) -> list[tuple[int, Replica, WorkerHandle]]:
-        everyone = ((place, each, each.leader) for place, replicas in enumerate(self.replicas) for each in replicas)
-        return [(place, each, worker) for place, each, worker in everyone if worker and worker not in self.members]
-
     def _on_change(self, _: Replica | None = None) -> None:
+        """Tells the client what has changed, and starts the steps that bring the members in line with the replicas."""
         deaths = {worker.id: worker.death for worker in self.members if worker.death}
         for worker in [each for each in self._installed if each.death]:
             self._installed.remove(worker)
@@ -150,9 +159,59 @@ class Deployment:
             self.watchdog.remove(worker)
         if self._groups is not None and (death := self._groups.death):
             self._abort_groups(death)
+        if not (self._is_opening and self._failures):
+            self._failures = {key: errors for key, errors in self._failures.items() if not (key and key.death)}
+            self._start_steps()
         self._publish(deaths)
-        if self._reconciling is None and self._is_outdated():
-            self._reconciling = asyncio.create_task(self._reconcile())
+
+    def _start_steps(self) -> None:
+        wanted: dict[WorkerHandle | None, Callable[[], Awaitable[None]]] = {
+            worker: functools.partial(self._add, place, replica, worker)
+            for place, replicas in enumerate(self.replicas)
+            for replica in replicas
+            if (worker := replica.leader) and worker not in self.members
+        }
+        if all(by_place := self._by_place()):
+            if self._epoch is None:
+                wanted[None] = functools.partial(self._form_groups, [each[0] for each in by_place])
+            else:
+                self.transports = {edge.number: self._transport(edge, by_place) for edge in self.plan.edges}
+        for key in wanted.keys() - self._steps.keys():
+            self._steps[key] = asyncio.create_task(self._try_step(key, wanted[key]))
+
+    async def _try_step(self, key: WorkerHandle | None, step: Callable[[], Awaitable[None]]) -> None:
+        leaders = [each.leader for each in itertools.chain(*self.replicas)]
+        try:
+            with self.watchdog.watching():
+                await step()
+            self._failures.pop(key, None)
+        except Exception as error:
+            if self._is_opening:
+                self._failures[key] = [error]
+            else:
+                await asyncio.sleep(DEATH_SECONDS)
+                has_death = leaders != [each.leader for each in itertools.chain(*self.replicas)]
+                if isinstance(error, connections.UnreachableError) or not has_death:
+                    await self._back_off(key, error)
+        del self._steps[key]
+        self._on_change()
+
+    async def _back_off(self, key: WorkerHandle | None, error: Exception) -> None:
+        errors = self._failures[key] = [*self._failures.get(key, [])[-_MOST_ERRORS_KEPT:], error]
+        pause = backoff.pause_after(len(errors))
+        logging.getLogger("aiodag").error("%s; the next try is in %g s", _install_failure(error), pause)
+        self._publish({})
+        await asyncio.sleep(pause)
+        if isinstance(error, connections.UnreachableError):
+            error.workers[0].part_from(error.workers[1])
+
+    def _outage(self) -> str | None:
+        """Says why nobody should wait for the graph to come back."""
+        if self.number not in self.pool.deployments:
+            return "the graph is closed"
+        down = [replicas[0].outage for replicas in self.replicas if all(each.outage for each in replicas)]
+        stuck = [errors[-1] for errors in self._failures.values() if len(errors) >= backoff.TRIES_BEFORE_OUTAGE]
+        return next(iter([*down, *map(_install_failure, stuck)]), None)
 
     def _abort_groups(self, cause: str) -> None:
         """Every survivor must abort its groups, or it could wait for one that has given up."""
@@ -165,51 +224,9 @@ class Deployment:
             self._groups.closing.add_done_callback(lambda _: self._client.on_groups_aborted(cause))
 
     def _publish(self, deaths: Mapping[int, str]) -> None:
-        down = (replicas[0].outage for replicas in self.replicas if all(each.outage for each in replicas))
-        self._client.on_membership(self._by_place(), self._epoch, deaths, next(down, self._install_outage))
+        self._client.on_membership(self._by_place(), self._epoch, deaths, self._outage())
         self._changed.set()
         self._changed.clear()
-
-    def _is_outdated(self) -> bool:
-        return bool(self._newcomers()) or (self._epoch is None and all(self._by_place()))
-
-    async def _reconcile(self) -> None:
-        failures = 0
-        try:
-            while self._is_outdated():
-                leaders = [each.leader for each in itertools.chain(*self.replicas)]
-                try:
-                    with self.watchdog.watching():
-                        await self._update()
-                    failures, self._install_outage = 0, None
-                except Exception as error:
-                    await asyncio.sleep(DEATH_SECONDS)
-                    has_death = leaders != [each.leader for each in itertools.chain(*self.replicas)]
-                    if isinstance(error, connections.UnreachableError) or not has_death:
-                        await self._on_failed_update(error, failures := failures + 1)
-        finally:
-            self._reconciling = None
-
-    async def _on_failed_update(self, error: Exception, failures: int) -> None:
-        cause, pause = f"the graph could not be installed again: {summarize(error)}", backoff.pause_after(failures)
-        logging.getLogger("aiodag").error("%s; the next try is in %g s", cause, pause)
-        if failures >= backoff.TRIES_BEFORE_OUTAGE:
-            self._install_outage = cause
-            self._publish({})
-        await asyncio.sleep(pause)
-        if isinstance(error, connections.UnreachableError):
-            error.workers[0].part_from(error.workers[1])
-
-    async def _update(self) -> None:
-        """One worker's failure does not keep another from joining."""
-        for error in await asyncio.gather(*itertools.starmap(self._add, self._newcomers()), return_exceptions=True):
-            if error is not None:
-                raise error
-        if self._epoch is None and all(workers := self._by_place()):
-            await self._form_groups([each[0] for each in workers])
-        if all(workers := self._by_place()):
-            self.transports = {edge.number: self._transport(edge, workers) for edge in self.plan.edges}
-        self._publish({})
 
     async def _add(self, place: int, replica: Replica, worker: WorkerHandle) -> None:
         # Of two workers, the one that joins later finds the other ready. So every pair of members gets its link.
@@ -223,7 +240,6 @@ class Deployment:
         if worker.death is None:
             self.members[worker] = replica
             self.watchdog.add(worker, place, replica.name)
-            self._publish({})
 
     async def _form_groups(self, workers: list[WorkerHandle]) -> None:
         if self._groups is not None and self._groups.closing is not None:
@@ -255,7 +271,7 @@ class Deployment:
                 self.pool.coordinator.withdraw(self.members[worker], report.request, report.ticket)
             case messages.OfferTransfer() if self._groups and report.epoch == self._epoch:
                 # It goes ahead whatever became of its request, because the receiver pairs transfers by counting.
-                receiver = self._groups.members[self.plan.edges[report.edge].receiver]
+                receiver = self._groups.participants[self.plan.edges[report.edge].receiver]
                 receiver.orders.tell(messages.Receive(report.epoch, report.edge), 0, attachment)
                 worker.orders.tell(messages.Verdict(report.ticket, epoch=report.epoch))
             case messages.GroupsBroken() if report.epoch == self._epoch:

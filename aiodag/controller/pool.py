@@ -43,7 +43,7 @@ class ActorPool:
     def __init__(self, launcher: str, on_frame: OnFrame) -> None:
         self.launcher_name = launcher
         self.launcher = launchers.make_launcher(launcher)
-        self.reactor = Reactor(asyncio.get_running_loop(), self.launcher.poll_window)
+        self.reactor = Reactor(asyncio.get_running_loop(), self.launcher.poll_seconds)
         self.coordinator = Coordinator()
         self.deployments: dict[int, Callable[[WorkerHandle, DeploymentReport, bytes], None]] = {}
         """Each open deployment's handler for what its workers report."""

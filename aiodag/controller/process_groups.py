@@ -46,10 +46,10 @@ class ProcessGroups:
         self.epoch = epoch
         self.gpus: dict[int, Gpu] = {}
         self.transports: dict[int, str] = {}
-        self.members: dict[int, WorkerHandle] = {}
+        self.participants: dict[int, WorkerHandle] = {}
         """The workers that have been told to form the groups, by place."""
         self.closing: asyncio.Task[None] | None = None
-        """Once it has ended, the members that had died without the controller's noticing are known to be dead."""
+        """Once it has ended, the participants that had died without the controller's noticing are known to be dead."""
         self._deployment = deployment
         self._plan = plan
         self._workers = workers
@@ -58,7 +58,7 @@ class ProcessGroups:
 
     @property
     def death(self) -> str | None:
-        return next((each.death for each in self.members.values() if each.death), None)
+        return next((each.death for each in self.participants.values() if each.death), None)
 
     async def form(self, in_one_process: bool) -> None:
         plan = self._plan
@@ -70,11 +70,11 @@ class ProcessGroups:
         await all_or_none(map(self._prepare, places))
         with contextlib.ExitStack() as tickets:
             layout = Placement(self.transports, [await self._open_store(ranks, tickets) for ranks in self._backends])
-            self.members = {place: self._workers[place] for place in places}
+            self.participants = {place: self._workers[place] for place in places}
             order = messages.FormGroups(self._deployment, self.epoch)
             await all_or_none(
                 worker.ask(order, pickle.dumps((_outline(plan.programs[place]), layout)))
-                for place, worker in self.members.items()
+                for place, worker in self.participants.items()
             )
         await self._warm_up()
 
@@ -143,11 +143,13 @@ class ProcessGroups:
     def _call_all(self, message: messages.Message) -> dict[WorkerHandle, asyncio.Future[Any]]:
         # These two go to the control thread, because the communication thread may be waiting for a dead peer.
         interrupts = isinstance(message, messages.Halt | messages.AbortGroups)
-        return {each: each.call(message, link=None if interrupts else each.orders) for each in self.members.values()}
+        return {
+            each: each.call(message, link=None if interrupts else each.orders) for each in self.participants.values()
+        }
 
     def close(self, *, drain: bool) -> None:
         """With `drain`, the operations that have been agreed on end first."""
-        if self.closing is not None or not self.members:
+        if self.closing is not None or not self.participants:
             return
         drained = list(self._call_all(messages.Drain()).values()) if drain and not self.death else []
         self.closing = asyncio.create_task(self._abort(drained), name="aiodag closing process groups")

@@ -38,6 +38,7 @@ class _Watched:
     name: str
     call_timeout: float | None
     status: Status = field(default_factory=Status)
+    heartbeats: int = 0
     silent_ticks: int | None = None
     """How long a probe has gone unanswered, if one has. Seconds would not do: this loop may have been slow."""
 
@@ -124,6 +125,8 @@ class Watchdog:
                 watched.silent_ticks = 0
                 reply = watched.worker.call(Probe(self._deployment, self._asked))
                 reply.add_done_callback(functools.partial(self._on_status, watched))
+            elif watched.heartbeats != watched.worker.heartbeats:
+                watched.heartbeats, watched.silent_ticks = watched.worker.heartbeats, 0
             else:
                 watched.silent_ticks += 1
                 limit = watched.call_timeout

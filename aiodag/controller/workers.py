@@ -73,6 +73,7 @@ class WorkerHandle:
         self.pid: int | None = None
         self.death: str | None = None
         self.busy_seconds = 0.0
+        self.heartbeats = 0
         self.connections: dict[WorkerHandle | None, asyncio.Task[Any]] = {}
         """Each task connects it to a peer or, under None, starts its communication thread."""
         self.aborts: set[asyncio.Task[None]] = set()
@@ -142,6 +143,8 @@ class WorkerHandle:
             case messages.Reply():
                 if (reply := self._calls.get(call)) and not reply.done():
                     reply.set_result(unpack_failure(attachment) if message.has_failed else pickle.loads(attachment))
+            case messages.Heartbeat():
+                self.heartbeats += 1
             case messages.Span():
                 tracing.export(self.name, message)
             case messages.PeerLost():

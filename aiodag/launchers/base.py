@@ -16,7 +16,7 @@ from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
 from aiodag.launchers.environment import Environment
 from aiodag.logs import configured_format, configured_level
-from aiodag.transport.polling import configured_window
+from aiodag.transport.polling import configured_poll_seconds
 
 LOOPBACK = "127.0.0.1"
 
@@ -84,7 +84,7 @@ class Launcher(abc.ABC):
     """Whether workers live in this process."""
 
     def __init__(self) -> None:
-        self.poll_window = configured_window()
+        self.poll_seconds = configured_poll_seconds()
         self._log_settings = {"log_format": configured_format(), "log_level": configured_level()}
         self._environments: weakref.WeakKeyDictionary[WorkerSpec, Environment] = weakref.WeakKeyDictionary()
 
@@ -97,7 +97,7 @@ class Launcher(abc.ABC):
             "name": spec.name,
             **self._log_settings,
             "threads": spec.actor._options.threads,
-            "poll_window": self.poll_window,
+            "poll_seconds": self.poll_seconds,
             "has_gpu": has_gpu,
         }
 

@@ -22,7 +22,7 @@ class InlineProcess(Process):
         has_gpu = bool(actor._options.num_gpus and torch and torch.cuda.is_available())
 
         async def serve() -> None:
-            await Worker(theirs, poll_window=0, has_gpu=has_gpu, blueprint=blueprint).serve()
+            await Worker(theirs, poll_seconds=0, has_gpu=has_gpu, blueprint=blueprint).serve()
 
         self._thread = threading.Thread(target=lambda: run_actor_loop(serve()), name=f"aiodag {name}", daemon=True)
         self._thread.start()
@@ -39,7 +39,7 @@ class InlineLauncher(Launcher):
     shares_memory = True
 
     def __init__(self) -> None:
-        self.poll_window = 0  # Polling would only keep the GIL from the actors.
+        self.poll_seconds = 0  # Polling would only keep the GIL from the actors.
         self._originals: weakref.WeakKeyDictionary[WorkerSpec, Blueprint] = weakref.WeakKeyDictionary()
         """Copies of the constructors' arguments, from before their first start."""
         self._restarted: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()

@@ -41,7 +41,7 @@ class Route(msgspec.Struct, eq=False):
     """The route as it is sent. Its first four bytes are the deployment."""
     deployment: int
     epoch: int
-    """The number of the process groups that carry its tensors, or 0 if the graph has none."""
+    """It changes whenever the graph's process groups are formed anew."""
     peers: tuple[int, ...]
     """The id of a worker for each place, and then the client's. So the place CLIENT, which is -1, is an index too."""
 

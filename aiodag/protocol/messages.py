@@ -202,6 +202,10 @@ class Fatal(Message):
     cause: str
 
 
+class Heartbeat(Message):
+    """A long call has ended. Calls that hold the GIL, one after another, can keep a probe from being answered."""
+
+
 class PeerLost(Message):
     """The link to this peer is closed, or its host has stopped answering."""
 

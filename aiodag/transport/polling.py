@@ -6,13 +6,13 @@ from time import perf_counter
 from aiodag.errors import GraphError
 
 _DOUBT_LIMIT = 16
-"""A window that closes empty adds one doubt, and a frame that comes within one takes two away."""
+"""A period that closes empty adds one doubt, and a frame that comes within one takes two away."""
 _TRIAL_EVERY = 0.02
 _TRIAL_SECONDS = 0.002
 
 
-def configured_window() -> float:
-    """Gives the window in seconds."""
+def configured_poll_seconds() -> float:
+    """Gives the period in seconds."""
     setting = os.environ.get("AIODAG_POLL_US", "200")
     if not setting.isdecimal():
         raise GraphError(f"AIODAG_POLL_US must be a whole number of microseconds, not {setting!r}")
@@ -20,14 +20,14 @@ def configured_window() -> float:
 
 
 class Poller:
-    """Polls for a window after each burst of traffic, while that pays more often than not.
+    """Polls for a period after each burst of traffic, while that pays more often than not.
 
     Otherwise it polls only during short trials. They are timed by the machine's clock, because a chain of
-    processes gets quick enough for the window only if all of them try at once.
+    processes gets quick enough for the period only if all of them try at once.
     """
 
-    def __init__(self, window: float) -> None:
-        self._window = window
+    def __init__(self, period: float) -> None:
+        self._period = period
         self._opened_at = self._until = 0.0
         self._doubt = 0
         self.most_seconds = 0.0
@@ -43,15 +43,15 @@ class Poller:
             if read_at < self._until:
                 self._doubt = max(self._doubt - 2, 0)
             if self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS:
-                self._until = worked_at + self._window
-                self.most_seconds += self._window
-        if not (self._until and self._window):
+                self._until = worked_at + self._period
+                self.most_seconds += self._period
+        if not (self._until and self._period):
             return False
         os.sched_yield()
         late = perf_counter() - self._until
         if late < 0:
             return True
         # Far too late means that a busy process took the core, where a sleeper would have been woken ahead of it.
-        self._doubt = min(self._doubt + (4 if late > 5 * self._window else 1), _DOUBT_LIMIT)
+        self._doubt = min(self._doubt + (4 if late > 5 * self._period else 1), _DOUBT_LIMIT)
         self._until = 0.0
         return False

@@ -1,6 +1,7 @@
 """A reactor holds one loop's links, and decides when they are read and flushed.
 
-Each turn reads the links, lets the owner work on what came, and flushes. The work never reads the links itself.
+Each turn reads the links, lets the owner work on what came, and flushes. That work never reads the links itself,
+so frames are not dispatched in the middle of it. Only a task or a rank that keeps the loop from turning calls `check`.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ _POLLS_PER_TURN = 32
 
 
 class Reactor:
-    def __init__(self, loop: asyncio.AbstractEventLoop, poll_window: float = 0) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, poll_seconds: float = 0) -> None:
         self.loop = loop
         self.packer = Packer()
-        self.poller = Poller(poll_window)
+        self.poller = Poller(poll_seconds)
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
         """When the links were last read, by `perf_counter`."""

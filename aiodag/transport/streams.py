@@ -23,7 +23,7 @@ from aiodag.transport.link import Link
 CAPACITY = 64
 """How many small items a writer may get ahead of its readers."""
 _ITEM_BYTES = 128 << 10
-WINDOW = CAPACITY * _ITEM_BYTES
+CREDIT_BYTES = CAPACITY * _ITEM_BYTES
 """How many bytes a writer may get ahead. An item's size is rounded up to a multiple of `_ITEM_BYTES`."""
 
 Address = tuple[bytes, int, int]
@@ -177,7 +177,7 @@ class Reader:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self.entries: deque[list[Any]] = deque()
-        """Each an item, its cost, when it arrived, and how many readers have not finished with it."""
+        """Each entry holds an item, its cost, when it arrived, and how many readers have not finished with it."""
         self._current: list[Any] | None = None
         self.arrived_at = 0.0
         """When the item that was last taken had arrived."""
@@ -237,7 +237,7 @@ class Reader:
 
 
 class LocalWriter(Writer):
-    """Both ends in one process. Items pass by reference.
+    """Both ends are in one process, and items pass by reference.
 
     With a capacity of 1 the writer resumes only once the readers are done with an item, as a generator
     would, so it may reuse the object.
@@ -259,7 +259,7 @@ class SizedWriter(LocalWriter):
     """It takes items that have been copied already, each with its size. It may get as far ahead as over a link."""
 
     def __init__(self) -> None:
-        super().__init__(WINDOW)
+        super().__init__(CREDIT_BYTES)
 
     def _send(self, item: Any) -> int:
         parts, size = item
@@ -271,7 +271,7 @@ class LinkWriter(Writer):
     """The sending end over a link takes packed items. CREDIT goes to `refund`, and CLOSE to `close_readers`."""
 
     def __init__(self, link: Sender, address: Address, sent_bytes: dict[int, int]) -> None:
-        super().__init__(WINDOW)
+        super().__init__(CREDIT_BYTES)
         self._sent_bytes = sent_bytes
         self._link = link
         self._address = address
@@ -310,7 +310,7 @@ class LinkInbox(Inbox):
     @property
     def full(self) -> bool:
         """Whether the writer has to wait for a reader."""
-        return self._unread >= WINDOW
+        return self._unread >= CREDIT_BYTES
 
     def on_begin(self) -> None:
         # The first CLOSE may have reached the writer's actor before anything else about this request.
@@ -318,7 +318,7 @@ class LinkInbox(Inbox):
             self._on_all_left()
 
     def receive(self, payloads: list[Payload]) -> None:
-        """One frame's items. They cost the same, because only small ones share a frame."""
+        """Takes one frame's items. They cost the same, because only small ones share a frame."""
         if self._readers:
             cost_each = _cost(size_of(payloads[0]))
             self._unread += cost_each * len(payloads)
@@ -334,7 +334,7 @@ class LinkInbox(Inbox):
     def _save_up(self, credits: int) -> None:
         # Less than half is ever held back, so a writer that waits always has an unread item out.
         self._saved += credits
-        if self._saved >= WINDOW // 2 and self._link is not None:
+        if self._saved >= CREDIT_BYTES // 2 and self._link is not None:
             self._link.send(CREDIT, *self._address, self._saved)
             self._unread -= self._saved
             self._saved = 0

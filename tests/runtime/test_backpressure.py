@@ -1,6 +1,7 @@
 """What waits for a busy actor or a slow reader holds up nothing else, and is not lost."""
 
 import asyncio
+import time
 
 import numpy
 import pytest
@@ -41,10 +42,12 @@ async def test_a_slow_replica_holds_up_only_its_own_requests(compiled, kits, jou
     async with compiled(graph) as dag:
         slow = dag.execute(journal)
         await journal.sees("blocked")
-        futures = [dag.execute(None) for _ in range(80)]
-        # The slow replica has its window, of which more than its credit's worth is held back in the stage before it.
-        await until(lambda: sum(not each.done() for each in futures) == WINDOW - 1)
+        futures = [dag.execute(None) for _ in range(24)]
+        # The slow replica's half of those is more than its credit, so some are held in the stage before it.
         await until(lambda: "its readers to take earlier results" in {each.waits_for for each in dag.stats().waiting})
+        await until(lambda: sum(each.done() for each in futures) >= 12)
+        for _ in range(20):
+            await dag.execute(None)
         journal.write("go")
         await asyncio.gather(slow, *futures)
 
@@ -80,3 +83,15 @@ async def test_a_slow_reader_gets_every_item_before_the_error(compiled, kits):
             async for item in stream:
                 items.append(item)
     assert items == list(range(120))
+
+
+async def test_a_request_that_skips_a_busy_stage_does_not_wait_for_its_replicas(compiled):
+    with aiodag.InputNode() as inp:
+        checked = Kit.bind().apply.bind(lambda is_miss: is_miss or aiodag.SKIP, inp)
+        graph = Kit.options(replicas=2).bind().apply.bind(lambda _: time.sleep(0.02), checked)
+    async with compiled(graph) as dag:
+        misses = [dag.execute(True) for _ in range(250)]
+        await dag.execute(False)
+        assert sum(each.done() for each in misses) < 125
+        for each in misses:
+            each.cancel()

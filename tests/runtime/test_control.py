@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import importlib
 import os
 import signal
 import sys
@@ -180,3 +182,49 @@ async def test_a_plain_call_enters_at_most_twenty_functions_in_its_actor():
     usual = rounds[len(rounds) // 2]  # Now and then a probe falls into a round.
     assert "Link.read" in usual and "Link.flush" in usual
     assert len(usual) <= 20, usual
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+@pytest.mark.slow
+async def test_calls_that_hold_the_gil_one_after_another_are_not_taken_for_one_stuck_call():
+    with aiodag.InputNode() as inp:
+        graph = Kit.bind().echo.bind(Kit.bind().apply.bind(hold_the_gil, inp))
+    async with aiodag.compile(graph, launcher="local", call_timeout=1.5) as dag:
+        assert await asyncio.gather(*map(dag.execute, [0.9] * 8)) == [None] * 8
+
+
+async def test_a_module_that_a_constant_brings_is_imported_on_the_actors_thread(tmp_path, monkeypatch):
+    (tmp_path / "notes_its_thread.py").write_text(
+        "import threading\nTHREAD = threading.get_ident()\ndef is_here():\n    return THREAD == threading.get_ident()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "notes_its_thread", None)
+    del sys.modules["notes_its_thread"]
+    with aiodag.InputNode():
+        graph = Kit.bind().apply.bind(importlib.import_module("notes_its_thread").is_here)
+    async with aiodag.compile(graph, launcher="local") as dag:
+        assert await dag.execute()
+
+
+class ExitsWhenUnpickled:
+    def __reduce__(self):
+        return sys.exit, (2,)
+
+
+async def test_a_constant_that_exits_when_it_is_loaded_fails_the_opening():
+    with aiodag.InputNode():
+        graph = Kit.bind().echo.bind(ExitsWhenUnpickled())
+    with pytest.raises(RuntimeError, match=r"SystemExit\(2\)"):
+        await aiodag.compile(graph, launcher="local")
+
+
+async def test_a_graceful_close_waits_for_a_call_that_is_starting(compiled, kits):
+    with aiodag.InputNode():
+        graph = kits[0].pid.bind()
+    async with compiled(graph) as dag:
+        calling = asyncio.create_task(dag.call(kits[0].add, 1))
+        await asyncio.sleep(0)
+    assert await calling == [2]

@@ -6,7 +6,7 @@ import sys
 from aiodag.driver.requests.phases import RequestState
 from aiodag.driver.requests.retries import TURN_SECONDS
 from aiodag.driver.requests.routing import Router
-from aiodag.driver.requests.table import Action, RequestTable
+from aiodag.driver.requests.table import Action, ClientTable
 
 
 class Counted(RequestState):
@@ -19,7 +19,7 @@ class Counted(RequestState):
 class OneActor:
     def __init__(self, requests):
         self.now, self.worker, ids = 0.0, 1, itertools.count(1)
-        self.table = RequestTable(Router(1, 0, (), {}, None), ids, lambda: self.now, endings=1, retries=5)
+        self.table = ClientTable(Router(1, 0, (), {}, None), ids, lambda: self.now, endings=1, retries=5)
         self.table.on_membership([[1]], 0, {}, None)
         for _ in range(requests):
             (request := Counted()).number = next(ids)

@@ -43,7 +43,7 @@ def with_bug(module, right, wrong):
     copy = types.ModuleType(f"{module.__name__}_with_a_bug")
     with mock.patch.dict(sys.modules, {copy.__name__: copy}):
         exec(source.replace(right, wrong), vars(copy))
-    copy.RequestTable.check_invariants = lambda _: None
+    getattr(copy, "ClientTable" if module is client_table else "WorkerTable").check_invariants = lambda _: None
     return copy
 
 
@@ -80,7 +80,7 @@ BUGS = {
     ),
     "a dead receiver keeps its credit": (
         worker_table,
-        "self.drop_windows(lambda window: window[1] == peer)",
+        "self.drop_accounts(lambda account: account[1] == peer)",
         "pass",
         "still holds",
     ),

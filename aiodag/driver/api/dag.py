@@ -265,8 +265,7 @@ class Dag:
             await self._client.drain(closer)
             for graph in self._graphs.values():
                 await graph._drain(closer)
-            for client in list(self._calls.clients.values()):
-                await client.drain(closer)
+            await self._calls.drain()
 
     async def _stop(self, *, cancel: bool) -> None:
         if self._state in (_OPEN, _State.DRAINING):

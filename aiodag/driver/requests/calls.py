@@ -23,6 +23,7 @@ class RemoteCalls:
     def __init__(self, pool: ActorPool, directory: Directory, call_timeout: float | None) -> None:
         self.clients: dict[tuple[Any, ...], GraphClient] = {}
         """There is one for each method and form of arguments that has been used."""
+        self._running: set[asyncio.Task[Any]] = set()
         self._pool = pool
         self._directory = directory
         self._call_timeout = call_timeout
@@ -35,7 +36,17 @@ class RemoteCalls:
             client = self.clients[form] = GraphClient(deployment)
             deployment.open_later()
         values = client.deployment.plan.inputs.match(args, kwargs)
-        return await all_or_none(_call_replica(client, replica, values) for replica in replicas)
+        calls = [asyncio.create_task(_call_replica(client, replica, values)) for replica in replicas]
+        self._running.update(calls)
+        try:
+            return await all_or_none(calls)
+        finally:
+            self._running.difference_update(calls)
+
+    async def drain(self) -> None:
+        """Waits for the calls that have been made, even if they are still waiting for a replica."""
+        if self._running:
+            await asyncio.wait(self._running)
 
     async def close(self) -> None:
         await asyncio.gather(*(client.close() for client in self.clients.values()))

@@ -13,7 +13,7 @@ from typing import Any
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
 from aiodag.driver.requests.request import Request, ResultFuture
-from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, RequestTable
+from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, ClientTable
 from aiodag.errors import ClosedError
 from aiodag.logs import request_id
 from aiodag.observability.waiting import Waiting
@@ -30,7 +30,7 @@ _MOST_LISTED = 100
 class BaseClient(abc.ABC):
     new_request: Callable[[], Request]
 
-    def __init__(self, table: RequestTable[Any], on_submit: Callable[[Request], None] | None) -> None:
+    def __init__(self, table: ClientTable[Any], on_submit: Callable[[Request], None] | None) -> None:
         self.table = table
         self.loop = asyncio.get_running_loop()
         self._on_submit = on_submit

@@ -17,7 +17,7 @@ from aiodag.driver.requests.client import BaseClient, request_ids
 from aiodag.driver.requests.phases import CANCELLING, RUNNING
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import Router
-from aiodag.driver.requests.table import RequestTable
+from aiodag.driver.requests.table import ClientTable
 from aiodag.errors import NodeError
 from aiodag.serialization.failures import can_be_raised, summarize, unsendable
 from aiodag.serialization.values import Packer, size_of, unpack
@@ -32,7 +32,7 @@ class FlowClient(BaseClient):
         self, plan: FlowPlan, graphs: Mapping[str, Any], on_submit: Callable[[Request], None] | None, **limits: Any
     ) -> None:
         router = Router(0, CLIENT_ID, (), {}, None)
-        super().__init__(RequestTable(router, request_ids, perf_counter, endings=1, **limits), on_submit)
+        super().__init__(ClientTable(router, request_ids, perf_counter, endings=1, **limits), on_submit)
         self.table.on_membership([[CLIENT_ID]], 0, {}, None)
         self.plan = plan
         self.new_request = functools.partial(FlowRequest, self)

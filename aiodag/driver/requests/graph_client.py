@@ -17,7 +17,7 @@ from aiodag.driver.requests.graph_requests import FRAME_HANDLERS, GraphContext, 
 from aiodag.driver.requests.phases import FAILING, LOST, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import WINDOW, Router
-from aiodag.driver.requests.table import RequestTable
+from aiodag.driver.requests.table import ClientTable
 from aiodag.observability.waiting import SlowRequest, Waiting
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
@@ -48,9 +48,12 @@ def count_endings(plan: GraphPlan) -> int:
 
 
 def _window(plan: GraphPlan) -> int | None:
-    """A replica's load lasts as long as its requests. So a window would hold back calls that are meant to overlap."""
-    may_wait = all(call.op is OpKind.DEF for call in plan.calls) and not any(each.ordered for each in plan.programs)
-    return WINDOW if may_wait else None
+    """A request fills a window from its start to its end, so only a graph of one actor's plain `def`s has one.
+
+    In any other, a full window would hold back calls that could overlap, or requests that skip the slow stage.
+    """
+    is_serial = len(plan.programs) == 1 and all(call.op is OpKind.DEF for call in plan.calls)
+    return WINDOW if is_serial and not plan.programs[0].ordered else None
 
 
 class GraphClient(BaseClient):
@@ -60,7 +63,7 @@ class GraphClient(BaseClient):
         plan = deployment.plan
         replicated = [place for place, actor in enumerate(plan.actors) if actor._options.replicas > 1]
         router = Router(deployment.number, CLIENT_ID, replicated, _loads, _window(plan))
-        table = RequestTable[GraphRequest](router, request_ids, perf_counter, endings=count_endings(plan), **limits)
+        table = ClientTable[GraphRequest](router, request_ids, perf_counter, endings=count_endings(plan), **limits)
         super().__init__(table, on_submit)
         self.deployment = deployment
         deployment.attach(self)

@@ -63,7 +63,7 @@ START, CANCEL, SUCCEED, FAIL, RELEASE, DROP_STATES, SET_TIMER = Action
 Request = TypeVar("Request", bound=RequestState)
 
 
-class RequestTable(Generic[Request]):
+class ClientTable(Generic[Request]):
     def __init__(
         self,
         router: Router,
@@ -207,7 +207,7 @@ class RequestTable(Generic[Request]):
             self.fail(request, request.error)
 
     def fail(self, request: Request, error: Exception) -> None:
-        """Every cancellation is decided here, whoever asked for it. It does nothing if the outcome is known."""
+        """A cancellation by the user is a failure too. It does nothing if the outcome is known."""
         self._fail(request, error)
         self._fill()
 
@@ -232,6 +232,7 @@ class RequestTable(Generic[Request]):
             self._release(request, has_attempt=False)
 
     def _cancel_attempt(self, request: Request, dead: Collection[int]) -> None:
+        """Every cancellation starts here: that of a request which has failed, and that of one which will be retried."""
         request.holders = frozenset(request.route.peers[:-1]).difference(dead)
         self.actions.append((CANCEL, request, (request.attempt, request.route, request.holders)))
         self._drop_holders(request, ())

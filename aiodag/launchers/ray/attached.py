@@ -17,12 +17,12 @@ from aiodag.worker.host.gpu_health import current_device
 from aiodag.worker.host.worker import Worker
 
 
-def start_worker(actor: AttachedActor, drivers_node: str | None, poll_window: float) -> Any:
+def start_worker(actor: AttachedActor, drivers_node: str | None, poll_seconds: float) -> Any:
     """Gives a reference to the worker's Location."""
-    return call_in(actor._handle, _start_thread, drivers_node, poll_window, bool(actor._options.num_gpus))
+    return call_in(actor._handle, _start_thread, drivers_node, poll_seconds, bool(actor._options.num_gpus))
 
 
-def _start_thread(instance: Any, drivers_node: str | None, poll_window: float, has_gpu: bool) -> Location:
+def _start_thread(instance: Any, drivers_node: str | None, poll_seconds: float, has_gpu: bool) -> Location:
     listener, location = listen(drivers_node)
     device = current_device()
 
@@ -31,7 +31,7 @@ def _start_thread(instance: Any, drivers_node: str | None, poll_window: float, h
             sys.modules["torch"].cuda.set_device(device)
         with watching_exit(sock):
             await Worker(
-                sock, poll_window=poll_window, has_gpu=has_gpu, invoker=AttachedInvoker(instance, _loop_of)
+                sock, poll_seconds=poll_seconds, has_gpu=has_gpu, invoker=AttachedInvoker(instance, _loop_of)
             ).serve()
 
     threading.Thread(

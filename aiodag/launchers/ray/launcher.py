@@ -107,7 +107,7 @@ class RayLauncher(Launcher):
         with contextlib.ExitStack() as on_end:
             if isinstance(spec.actor, AttachedActor):
                 serving = None
-                where = await self._placed(attached.start_worker(spec.actor, drivers_node, self.poll_window), spec)
+                where = await self._placed(attached.start_worker(spec.actor, drivers_node, self.poll_seconds), spec)
             else:
                 on_end.callback(self._holding.discard, spec)
                 on_end.callback(_kill, host := self._create(spec))

@@ -23,7 +23,6 @@ from typing import Any
 from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id
-from aiodag.observability.timeline import Slice
 from aiodag.serialization.values import is_immutable
 from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.graphs import LoadedGraph
@@ -295,8 +294,7 @@ class Batcher:
 
     def _end(self, batch: list[Entry], started: float, outcomes: list[Any]) -> None:
         ended = perf_counter()
-        if (slices := self._scheduler.tracker.slices) is not None:
-            slices.append(Slice(self._name, [entry.run.name or entry.run.id for entry in batch], started, ended))
+        self._scheduler.note_time(self._name, [entry.run for entry in batch], started, ended)
         for entry in batch:
             entry.op.seconds += (ended - started) / len(batch)
         for op in {entry.op for entry in batch} if outcomes else ():

@@ -92,7 +92,7 @@ class Engine:
         self._routes.clear()
         self._communicators.setdefault(deployment, deque(maxlen=2)).appendleft(communicator)
         if graph := self.graphs.get(deployment):
-            graph.table.drop_windows(lambda window: window[2] != communicator.epoch)
+            graph.table.drop_accounts(lambda account: account[2] != communicator.epoch)
 
     def add_peer(self, peer: int, sock: socket.socket) -> None:
         connect = self.scheduler.reactor.connect

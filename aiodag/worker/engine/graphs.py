@@ -18,7 +18,7 @@ from aiodag.worker.engine.invoker import Invoker
 from aiodag.worker.engine.runs import Run, Streams
 from aiodag.worker.engine.scheduler import Scheduler
 from aiodag.worker.engine.states import States
-from aiodag.worker.engine.table import ACTIVE, Action, RequestTable
+from aiodag.worker.engine.table import ACTIVE, Action, WorkerTable
 
 
 class LoadedGraph:
@@ -31,7 +31,7 @@ class LoadedGraph:
         self.invoker = invoker
         self.ops: list[Any] = []
         """The engine adds an op for each call, in the bind order."""
-        self.table: RequestTable[Run] = RequestTable(program, self.ops, scheduler.queues, live, perf_counter)
+        self.table: WorkerTable[Run] = WorkerTable(program, self.ops, scheduler.queues, live, perf_counter)
         self.edges = {edge.number: edge for edge in program.edges}
         self.sent_bytes = {edge.number: 0 for edge in program.edges if edge.sender == program.place}
         self.constants = {slot: value for call in program.calls for slot, value in call.constants.items()}

@@ -21,7 +21,7 @@ from aiodag.graph.fields import Factory
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
 from aiodag.logs import request_id
-from aiodag.observability.timeline import Slice, wall_clock_lead
+from aiodag.observability.timeline import wall_clock_lead
 from aiodag.protocol import frames, messages
 from aiodag.serialization.failures import unsendable
 from aiodag.serialization.values import Large, is_immutable
@@ -29,6 +29,7 @@ from aiodag.transport.streams import BrokenOff, Reader, Skipped
 from aiodag.worker.engine.activity import Activity, Label
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.runs import Run
+from aiodag.worker.engine.scheduler import HEARTBEAT_SECONDS
 from aiodag.worker.engine.table import ACTIVE, Step
 
 _QUICK_SECONDS = 50e-6
@@ -90,11 +91,11 @@ class Op(Step):
 
     def record(self, run: Run, started: float) -> None:
         """The method has just returned, raised or given an item."""
-        ended = perf_counter()
-        self.seconds += ended - started
-        self.is_quick = ended - started < _QUICK_SECONDS
-        if (slices := self.tracker.slices) is not None:
-            slices.append(Slice(self.call.name, [run.name or run.id], started, ended))
+        seconds = perf_counter() - started
+        self.seconds += seconds
+        self.is_quick = seconds < _QUICK_SECONDS
+        if seconds > HEARTBEAT_SECONDS or self.tracker.slices is not None:
+            self.scheduler.note_time(self.call.name, [run], started, started + seconds)
 
     def finish(
         self, run: Run, activity: Activity, result: Any, error: BaseException | None = None, batch: int | None = None

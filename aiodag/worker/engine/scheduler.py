@@ -10,11 +10,16 @@ from collections.abc import Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
+from aiodag.observability.timeline import Slice
+from aiodag.protocol.messages import Heartbeat
 from aiodag.transport.link import Link
 from aiodag.transport.reactor import TURN_SECONDS, Reactor
 from aiodag.worker.engine.activity import Timed, Tracker
+from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import Queues
 
+HEARTBEAT_SECONDS = 0.05
+"""After a method has run this long, the controller is told that the worker is alive."""
 _CHECK_SECONDS = 100e-6
 """How long ago the links may have been read when a method starts. A cancellation may have come since."""
 _QUICK_CHECK_SECONDS = 400e-6
@@ -32,7 +37,7 @@ class Scheduler:
         self.batches: deque[Callable[[], None]] = deque()
         """Each runs one batch."""
         self.tasks: set[asyncio.Task[None]] = set()
-        self._batch_due_at = 0.0
+        self._batch_due_at = self._beat_at = 0.0
         self.adopt_context()
 
     def adopt_context(self) -> None:
@@ -62,6 +67,13 @@ class Scheduler:
         self.tracker.busy_since = 0.0
         self.tracker.busy_seconds += now - began
         return bool(immediate or ready or self.batches)
+
+    def note_time(self, node: str, runs: list[Run], started: float, ended: float) -> None:
+        if ended - started > HEARTBEAT_SECONDS and ended - self._beat_at > HEARTBEAT_SECONDS:
+            self._beat_at = ended
+            self.control.tell(Heartbeat())
+        if (slices := self.tracker.slices) is not None:
+            slices.append(Slice(node, [run.name or run.id for run in runs], started, ended))
 
     def check_links(self, before_quick_call: bool = False) -> None:
         """A task calls this before it runs user code, because other tasks may have kept the loop from turning."""

@@ -48,5 +48,5 @@ class States:
         try:
             with self._scheduler.tracker.running(Label(f"{name}.close", self._call_timeout, blocks_loop)):
                 yield
-        except Exception:  # Its request has been answered already, so there is nobody to raise this to.
+        except Exception:  # Its request's calls have all ended, so there is nobody to raise this to.
             logging.getLogger("aiodag").exception("close() failed on a state of type %s", name)

@@ -28,7 +28,7 @@ from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
 
-WINDOW_BYTES = 32 << 20
+CREDIT_BYTES = 32 << 20
 """A call is held once so many bytes of its results wait for the receiver on its request's route."""
 
 _MOST_REMEMBERED = 4096
@@ -66,8 +66,8 @@ class Action(enum.Enum):
 ACTIVE, ABORTED, CANCELLING, FORGOTTEN = Phase
 WAITING, READY, HELD = Turn
 
-Window = tuple[int, int, int]
-"""Credit is kept for each edge, receiver and epoch. An epoch's end may lose values, which are never acknowledged."""
+Account = tuple[int, int, int]
+"""Credit is kept for each edge, receiver and epoch. Values that an epoch's end loses are never acknowledged."""
 
 
 class RequestState(msgspec.Struct, eq=False):
@@ -122,7 +122,7 @@ class Queues:
 Request = TypeVar("Request", bound=RequestState)
 
 
-class RequestTable(Generic[Request]):
+class WorkerTable(Generic[Request]):
     def __init__(
         self, program: Program, steps: Sequence[Step], queues: Queues, live: Container[int], clock: Callable[[], float]
     ) -> None:
@@ -144,10 +144,10 @@ class RequestTable(Generic[Request]):
         self._has_resources = bool(streams) or program.sequence_slot is not None
         self._line: OrderedDict[int, Request] = OrderedDict()
         """With `ordered`, these are the requests in admission order. Only the first may start calls."""
-        self._in_flight: dict[Window, list[int]] = {}
+        self._in_flight: dict[Account, list[int]] = {}
         """The sizes of the large values that have been sent and not acknowledged."""
-        self._held: dict[Window, list[Request]] = {}
-        """The windows that are full, with the requests that wait for each."""
+        self._held: dict[Account, list[Request]] = {}
+        """The accounts that are full, with the requests that wait for each."""
 
     def open(self, request: Request) -> Request:
         request.unfinished = self._endings
@@ -264,41 +264,41 @@ class RequestTable(Generic[Request]):
     def on_sent(self, request: Request, edge: Edge, size: int) -> None:
         """A large value has gone to another worker."""
         if (peer := request.route.peers[edge.receiver]) in self._live:
-            self._in_flight.setdefault(window := (edge.number, peer, request.route.epoch), []).append(size)
-            if self._is_full(window):
-                self._held.setdefault(window, [])
+            self._in_flight.setdefault(account := (edge.number, peer, request.route.epoch), []).append(size)
+            if self._is_full(account):
+                self._held.setdefault(account, [])
 
-    def on_credit(self, window: Window, size: int) -> None:
-        if size in (sizes := self._in_flight.get(window, [])):
+    def on_credit(self, account: Account, size: int) -> None:
+        if size in (sizes := self._in_flight.get(account, [])):
             sizes.remove(size)
             if not sizes:
-                del self._in_flight[window]
-            self._resume_held(window)
+                del self._in_flight[account]
+            self._resume_held(account)
 
-    def _is_full(self, window: Window) -> bool:
+    def _is_full(self, account: Account) -> bool:
         # One value may always wait, so that making huge ones overlaps with reading them.
-        return len(sizes := self._in_flight.get(window, ())) > 1 and sum(sizes) > WINDOW_BYTES
+        return len(sizes := self._in_flight.get(account, ())) > 1 and sum(sizes) > CREDIT_BYTES
 
     def hold_if_congested(self, request: Request, step: Step) -> bool:
         """Only the receivers on this request's route count, so a slow replica holds up no other."""
         for edge in step.edges if step.index == request.cursor else ():
-            if (window := (edge.number, request.route.peers[edge.receiver], request.route.epoch)) in self._held:
+            if (account := (edge.number, request.route.peers[edge.receiver], request.route.epoch)) in self._held:
                 request.turn = HELD
-                self._held[window].append(request)
+                self._held[account].append(request)
                 return True
         return False
 
-    def _resume_held(self, window: Window) -> None:
-        if not self._is_full(window):
-            for request in reversed(self._held.pop(window, [])):
+    def _resume_held(self, account: Account) -> None:
+        if not self._is_full(account):
+            for request in reversed(self._held.pop(account, [])):
                 if request.phase is ACTIVE:
                     request.turn = READY
                     self._ready.appendleft((self._steps[request.cursor], request))
 
-    def drop_windows(self, is_obsolete: Callable[[Window], bool]) -> None:
-        for window in list(filter(is_obsolete, self._in_flight)):
-            del self._in_flight[window]
-            self._resume_held(window)
+    def drop_accounts(self, is_obsolete: Callable[[Account], bool]) -> None:
+        for account in list(filter(is_obsolete, self._in_flight)):
+            del self._in_flight[account]
+            self._resume_held(account)
 
     def abort(self, request: Request) -> None:
         """The request has failed here. It is kept until it has been cancelled, because more frames may come."""
@@ -319,7 +319,7 @@ class RequestTable(Generic[Request]):
         self._advance(request)
 
     def on_peer_lost(self, peer: int) -> None:
-        self.drop_windows(lambda window: window[1] == peer)
+        self.drop_accounts(lambda account: account[1] == peer)
         for request in [each for each in self.requests.values() if peer in each.unheard]:
             self.on_cancel(request, peer)
 
@@ -337,7 +337,7 @@ class RequestTable(Generic[Request]):
 
     def check_invariants(self) -> None:
         held = {request for requests in self._held.values() for request in requests}
-        assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full windows hold calls"
+        assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full accounts hold calls"
         assert all(peer in self._live for _, peer, _ in self._in_flight), "no credit is awaited from the dead"
         assert self._line.keys() <= self.requests.keys(), "a forgotten request has left the line"
         assert not any(each.running or each.turn is not WAITING for each in list(self._line.values())[1:])
@@ -347,7 +347,7 @@ class RequestTable(Generic[Request]):
             assert request.phase is CANCELLING or not request.unheard
             if request.phase is ACTIVE:
                 assert request.unfinished or request.running, "a request that has ended is forgotten"
-                assert (request.turn is HELD) == (request in held), "a held call waits for a full window"
+                assert (request.turn is HELD) == (request in held), "a held call waits for a full account"
                 assert request.turn is not WAITING or not request.unacknowledged, "only a ready call withholds credit"
             else:
                 assert not request.unacknowledged, "an aborted request withholds no credit"

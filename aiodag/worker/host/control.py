@@ -1,7 +1,7 @@
 """A worker's control thread answers the controller. It never waits for user code.
 
 It has a loop and a link of its own. It hands its changes to the engine without waiting for them. Whatever may run user
-code or block, such as unpickling a program, gets a further thread.
+code or block is handed to another thread, and other messages are answered meanwhile.
 """
 
 from __future__ import annotations
@@ -9,14 +9,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import io
+import pickle
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from time import perf_counter
 from typing import Any
 
-from aiodag.concurrency import start_abandonable
+from aiodag.concurrency import settle, start_abandonable
 from aiodag.observability.prometheus import collect_metrics
 from aiodag.observability.waiting import Status
 from aiodag.protocol import frames, messages
@@ -27,6 +30,7 @@ from aiodag.serialization.values import Payload, unpack
 from aiodag.transport.link import Link, unexpected
 from aiodag.transport.reactor import Reactor
 from aiodag.worker.engine.engine import Engine
+from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.status import read_status
 from aiodag.worker.host.sockets import Sockets
 
@@ -34,6 +38,20 @@ _HEALTH_SECONDS = 0.5
 _COLLECT_SECONDS = 2.0
 _STALL_GRACE_SECONDS = 30.0
 """User code outside any call gets this much longer than `call_timeout`, because unpickling may import a library."""
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not module.startswith(("builtins", "aiodag.compiler.", "aiodag.graph.")):
+            raise pickle.UnpicklingError(f"{module} is not aiodag's")
+        return super().find_class(module, name)
+
+
+def _without_user_objects(program: Payload) -> Any:
+    """Gives the program if unpickling it runs none of the user's code, and else None."""
+    with contextlib.suppress(pickle.UnpicklingError):
+        return _PlainUnpickler(io.BytesIO(program)).load() if isinstance(program, bytes) else None
+    return None
 
 
 class ControlThread:
@@ -147,7 +165,15 @@ class ControlThread:
             self.link.tell(messages.PeerLost(peer))
 
     async def _install(self, message: messages.Install, program: Payload) -> None:
-        graph = await self._in_a_thread(lambda: self._engine.load(unpack(program), message.call_timeout))
+        if (plain := _without_user_objects(program)) is not None:
+            graph = self._engine.load(plain, message.call_timeout)
+        else:  # Unpickling may import a module, whose code expects the actor's thread.
+            loaded: Future[LoadedGraph] = Future()
+            loaded.set_running_or_notify_cancel()
+            self._scheduler.reactor.post(
+                settle, loaded, lambda: self._engine.load(unpack(program), message.call_timeout)
+            )
+            graph = await asyncio.wrap_future(loaded)
         self._engine.change(self._engine.add_graph, message.deployment, graph)
 
     def _uninstall(self, message: messages.Uninstall, _: Payload) -> None:

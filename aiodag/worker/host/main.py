@@ -10,7 +10,7 @@ from aiodag.worker.host.worker import Worker
 
 
 def run_worker(
-    sock: socket.socket, *, name: str, log_format: str, log_level: str, threads: int, poll_window: float, has_gpu: bool
+    sock: socket.socket, *, name: str, log_format: str, log_level: str, threads: int, poll_seconds: float, has_gpu: bool
 ) -> None:
     label_output(name, log_format, log_level)
     # Set before the actor's module is imported, so that an actor without torch need not load it.
@@ -22,6 +22,6 @@ def run_worker(
         torch.set_num_threads(threads)
 
     async def serve() -> None:
-        await Worker(sock, poll_window=poll_window, has_gpu=has_gpu, owns_process=True).serve()
+        await Worker(sock, poll_seconds=poll_seconds, has_gpu=has_gpu, owns_process=True).serve()
 
     run_actor_loop(serve())

@@ -59,11 +59,11 @@ class _RankState:
 
 
 class _Rank(Invoker):
-    def __init__(self, instance: object, scheduler: Scheduler, poll_window: float) -> None:
+    def __init__(self, instance: object, scheduler: Scheduler, poll_seconds: float) -> None:
         super().__init__(instance)
         self._scheduler = scheduler
         self._states = States(scheduler)
-        self._reactor = Reactor(scheduler.reactor.loop, poll_window)
+        self._reactor = Reactor(scheduler.reactor.loop, poll_seconds)
 
     def _run(self, name: str | None, args: Any, kwargs: Any, with_states: bool) -> Any:
         """A call with no name makes a state."""
@@ -104,7 +104,7 @@ class _Rank(Invoker):
 
 class Leader(_Rank):
     def __init__(self, instance: object, scheduler: Scheduler, sockets: Sequence[socket.socket]) -> None:
-        super().__init__(instance, scheduler, poll_window=0)
+        super().__init__(instance, scheduler, poll_seconds=0)
         self._followers = [self._reactor.connect(sock, self._on_lost, on_message=self._on_outcome) for sock in sockets]
         self._outcomes: dict[Link, Any] = {}
         self._state_numbers = itertools.count()
@@ -166,9 +166,9 @@ class Leader(_Rank):
 
 class Follower(_Rank):
     def __init__(
-        self, instance: object, scheduler: Scheduler, sock: socket.socket, rank: int, poll_window: float
+        self, instance: object, scheduler: Scheduler, sock: socket.socket, rank: int, poll_seconds: float
     ) -> None:
-        super().__init__(instance, scheduler, poll_window)
+        super().__init__(instance, scheduler, poll_seconds)
         self._rank = rank
         self._orders: deque[Any] = deque()
         """Each is a message, or the payload of a call."""

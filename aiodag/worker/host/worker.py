@@ -49,7 +49,7 @@ class Worker:
         self,
         sock: socket.socket,
         *,
-        poll_window: float,
+        poll_seconds: float,
         has_gpu: bool,
         owns_process: bool = False,
         blueprint: Blueprint | None = None,
@@ -60,11 +60,11 @@ class Worker:
         With an `invoker`, the object exists already, and the worker builds none.
         """
         tensors.has_gpu.set(has_gpu)
-        self._reactor = Reactor(asyncio.get_running_loop(), poll_window)
+        self._reactor = Reactor(asyncio.get_running_loop(), poll_seconds)
         self._control = ControlThread(sock, self._on_lifecycle)
         self._scheduler = Scheduler(self._reactor, self._control.link, self._check_gpu)
         self._engine = Engine(self._scheduler, invoker or Invoker(None))
-        self._poll_window = poll_window
+        self._poll_seconds = poll_seconds
         self._owns_process = owns_process
         self._blueprint = blueprint
         self._build: asyncio.Future[tuple[Build, int, Payload]] = self._reactor.loop.create_future()
@@ -134,7 +134,7 @@ class Worker:
             return Invoker(instance)
         if ranks.rank == 0:
             return Leader(instance, self._scheduler, sockets)
-        return Follower(instance, self._scheduler, sockets[0], ranks.rank, self._poll_window)
+        return Follower(instance, self._scheduler, sockets[0], ranks.rank, self._poll_seconds)
 
     async def _end_calls(self) -> None:
         communication = self._control.communication

@@ -29,7 +29,7 @@ class Worker:
         self.module = module = world.worker_module
         steps = [module.Step(call, program) for call in program.calls]
         self.queues = module.Queues()
-        self.table = module.RequestTable(program, steps, self.queues, live, lambda: world.now)
+        self.table = module.WorkerTable(program, steps, self.queues, live, lambda: world.now)
         self.held, self.running, self.states = {}, [], set()
         self.spawned = []
         """These calls have left the table's queues, and wait for their task or their batch to begin."""

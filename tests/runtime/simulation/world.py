@@ -44,7 +44,7 @@ class World:
         window = None if self.is_ordered else rng.choice([None, 1, 2])
         router = Router(1, CLIENT_ID, [at for at, count in enumerate(replicas) if count > 1], self.loads, window)
         limits = {"max_inflight": self.max_inflight, "max_queued": rng.choice([None, None, 2]), "retries": self.retries}
-        self.table = client_module.RequestTable(
+        self.table = client_module.ClientTable(
             router, self.ids, lambda: self.now, endings=count_endings(plan), **limits
         )
         self.links, self.workers, self.members = defaultdict(deque), {}, [[] for _ in replicas]
