@@ -7,9 +7,8 @@ numbers one value of one request at one place. An *edge* carries all that one pl
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -57,16 +56,16 @@ class Edge:
     slots: tuple[int, ...]
     transport: str = "shm"
     """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
+    slot_indexes: tuple[tuple[int, int], ...] = field(init=False)
+    """Each slot, with the index of its part. A loop over these takes a fraction of the time of `zip`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "slot_indexes", tuple((slot, index) for index, slot in enumerate(self.slots)))
 
     @property
     def ends(self) -> tuple[int, int]:
         """Its two places, whichever way it leads. They are the ranks of its process group, in order."""
         return min(self.sender, self.receiver), max(self.sender, self.receiver)
-
-    @functools.cached_property
-    def slot_indexes(self) -> tuple[tuple[int, int], ...]:
-        """Each slot, with the index of its part. A loop over these takes a fraction of the time of `zip`."""
-        return tuple((slot, index) for index, slot in enumerate(self.slots))
 
     def store(self, parts: Any, values: dict[int, Any]) -> None:
         for slot, index in self.slot_indexes:

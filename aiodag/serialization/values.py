@@ -109,13 +109,13 @@ class Packer:
         self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler), pickler.clear_memo
 
     def pack(self, value: Any) -> Packed:
+        dump, clear_memo, chunks = self._dump, self._clear_memo, self._chunks
         try:
-            self._dump(value)
+            dump(value)
         except BaseException:
             self._reset()
             raise
-        self._clear_memo()
-        chunks = self._chunks
+        clear_memo()
         packed: bytes = chunks.pop()
         if len(packed) < _SMALL and not (chunks or self._buffers or self._in_band or self._globals):
             return packed

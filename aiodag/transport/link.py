@@ -33,7 +33,7 @@ OnMessage = Callable[["Link", Message, int, Any], None]
 OnLost = Callable[["Link", Exception | None], None]
 """The link has closed. Its peer is gone or, with an exception, a frame could not be handled."""
 
-_HEADER_BYTES = HEADER.size
+_HEADER_BYTES, _pack_header, _unpack_header = HEADER.size, HEADER.pack, HEADER.unpack_from
 _LARGEST = 1 << 36
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
@@ -112,7 +112,7 @@ class Link:
             reactor.wake()
         if type(packed) is not bytes:
             return self._send_large(kind, route, request, edge, packed)  # type: ignore[arg-type]
-        self._unsent += (HEADER.pack(kind, INLINE, len(route), request, edge, amount, len(packed)), route, packed)
+        self._unsent += (_pack_header(kind, INLINE, len(route), request, edge, amount, len(packed)), route, packed)
         return len(packed)
 
     def send_item(self, address: tuple[bytes, int, int], packed: Packed) -> int:
@@ -235,9 +235,9 @@ class Link:
             self._on_lost(self, error)
 
     def _parse(self, data: bytes) -> None:
-        start, size = 0, len(data)
+        start, size, on_frame = 0, len(data), self._on_frame
         while (route_start := start + _HEADER_BYTES) <= size:
-            kind, form, route_size, request, edge, amount, payload_size = HEADER.unpack_from(data, start)
+            kind, form, route_size, request, edge, amount, payload_size = _unpack_header(data, start)
             payload_start = route_start + route_size
             if (end := payload_start + payload_size) > size:
                 if payload_size > _LARGEST:
@@ -246,7 +246,7 @@ class Link:
                 break
             route, payload, start = data[route_start:payload_start], data[payload_start:end], end
             if form == INLINE and kind < MESSAGE:
-                self._on_frame(self, kind, route, request, edge, amount, payload)
+                on_frame(self, kind, route, request, edge, amount, payload)
             elif form == PARTS:
                 start += self._receive_large((kind, route, request, edge, amount), payload, memoryview(data)[end:])
             else:

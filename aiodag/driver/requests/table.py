@@ -136,7 +136,7 @@ class ClientTable(Generic[Request]):
 
     def _start(self, request: Request, route: Route | None = None) -> None:
         router = self._router
-        if request.phase < PENDING:
+        if request.phase is not PENDING:
             request.phase, self.admitted[request] = PENDING, True
             self.room -= 1
         if (sequence := request.sequence) is not None:

@@ -124,7 +124,7 @@ class Engine:
         if (run := graph.table.requests.get(request)) is None:
             if kind in (frames.CREDIT, frames.CLOSE):
                 return
-            run = graph.table.open(Run(id=request, route=route, values=graph.constants.copy()))
+            run = Run(graph.table, request, route, graph.constants.copy())
         if route.communicator is not None and kind <= frames.END and edge in route.communicator.receivers:
             deliver = functools.partial(graph.handlers[kind], run, link, edge, amount)
             route.communicator.receivers[edge].on_frame(link, kind, payload, deliver)

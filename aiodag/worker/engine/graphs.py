@@ -55,7 +55,7 @@ class LoadedGraph:
                 parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
                 for slot, index in edge.slot_indexes:
                     part = run.values[slot] = parts[index]
-                    has_skips |= part is SKIP
+                    has_skips = has_skips or part is SKIP
             except Exception as error:
                 self._fail_to_unpack(run, edge, error)
         # The client needs no credit, because `max_inflight` bounds what it sends.

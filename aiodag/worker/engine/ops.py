@@ -185,7 +185,7 @@ class DefOp(Op):
     """A `def` runs on the thread that read its input, because a hop to another would double the latency."""
 
     def run(self, run: Run) -> None:
-        values = run.values
+        values, invoke = run.values, self.invoke
         for slot in self.call.skipped_by:
             if values.get(slot) is SKIP:
                 self.skip(run)
@@ -198,7 +198,7 @@ class DefOp(Op):
             try:
                 if self.needs_preparing:
                     self.prepare(run)
-                result = self.invoke(values)
+                result = invoke(values)
             finally:
                 self.record(run, activity.started)
         except BaseException as error:

@@ -38,7 +38,9 @@ class Streams:
                 reader.leave()
 
 
-class Run(RequestState, kw_only=True):
+class Run(RequestState):
+    """Few requests change these fields, so they are defaults on the class."""
+
     route: LinkedRoute
     values: dict[int, Any]
     """The values are kept by slot."""

@@ -58,10 +58,10 @@ class Scheduler:
             self._batch_due_at = now + TURN_SECONDS
         else:
             while queue := immediate or ready:
-                op, run = queue[0]
+                op, run = queue.popleft()
                 if now - began > (_QUICK_CHECK_SECONDS if op.is_quick else _CHECK_SECONDS):
+                    queue.appendleft((op, run))
                     break
-                queue.popleft()
                 op.run(run)
                 now = perf_counter()
         self.tracker.busy_since = 0.0

@@ -22,8 +22,6 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
@@ -32,6 +30,7 @@ CREDIT_BYTES = 32 << 20
 """A call is held once so many bytes of its results wait for the receiver on its request's route."""
 
 _MOST_REMEMBERED = 4096
+_NOBODY = frozenset[int]()
 
 
 class Phase(enum.Enum):
@@ -70,28 +69,31 @@ Account = tuple[int, int, int]
 """Credit is kept for each edge, receiver and epoch. Values that an epoch's end loses are never acknowledged."""
 
 
-class RequestState(msgspec.Struct, eq=False):
-    """One request on one worker. Only the table writes these fields."""
+class RequestState:
+    """One request on one worker. Making it opens the request in its table, and only the table writes its fields."""
 
-    id: int
-    route: Route
-    phase: Phase = ACTIVE
-    turn: Turn = WAITING
-    cursor: int = 0
-    """The index of the call whose turn it is."""
-    ready_at: float = 0.0
-    """When that call became ready."""
-    arrived: int = 0
-    """A bit is set for each source that has ended."""
-    unfinished: int = 0
-    """How many of its calls and incoming streams have not ended."""
-    running: int = 0
-    has_skips: bool = False
-    parked: tuple[Any, ...] = ()
-    """The steps over a stream whose turn has passed, and whose other arguments are still to come."""
-    unacknowledged: tuple[tuple[Edge, int], ...] = ()
-    unheard: frozenset[int] = frozenset()
-    """While it is cancelling, these peers could still send frames about it."""
+    def __init__(self, table: WorkerTable[Any], attempt: int, route: Route, values: Any = None) -> None:
+        self.id = attempt
+        self.route = route
+        self.values = values
+        """They are the engine's. The table never looks at them."""
+        self.phase = ACTIVE
+        self.turn = WAITING
+        self.cursor = 0
+        """The index of the call whose turn it is."""
+        self.ready_at = 0.0
+        """When that call became ready."""
+        self.arrived = 0
+        """A bit is set for each source that has ended."""
+        self.unfinished = table.endings
+        self.running = 0
+        self.has_skips = False
+        self.parked: tuple[Any, ...] = ()
+        """The steps over a stream whose turn has passed, and whose other arguments are still to come."""
+        self.unacknowledged: tuple[tuple[Edge, int], ...] = ()
+        self.unheard = _NOBODY
+        """While it is cancelling, these peers could still send frames about it."""
+        table.requests[attempt] = self
 
 
 class Step:
@@ -140,7 +142,8 @@ class WorkerTable(Generic[Request]):
         self._live = live
         self._clock = clock
         streams = [edge for edge in program.edges if edge.stream]
-        self._endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
+        self.endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
+        """How many calls and incoming streams have to end for a request to succeed."""
         self._has_resources = bool(streams) or program.sequence_slot is not None
         self._line: OrderedDict[int, Request] = OrderedDict()
         """With `ordered`, these are the requests in admission order. Only the first may start calls."""
@@ -148,11 +151,6 @@ class WorkerTable(Generic[Request]):
         """The sizes of the large values that have been sent and not acknowledged."""
         self._held: dict[Account, list[Request]] = {}
         """The accounts that are full, with the requests that wait for each."""
-
-    def open(self, request: Request) -> Request:
-        request.unfinished = self._endings
-        self.requests[request.id] = request
-        return request
 
     def on_value(self, request: Request, edge: Edge, unacknowledged_bytes: int, has_skips: bool) -> None:
         if has_skips:
@@ -328,7 +326,7 @@ class WorkerTable(Generic[Request]):
         self._line.clear()
         for request in list(self.requests.values()):
             self.abort(request)
-            request.phase, request.unheard = CANCELLING, frozenset()
+            request.phase, request.unheard = CANCELLING, _NOBODY
             self._advance(request)
 
     @property

@@ -56,7 +56,7 @@ class Worker:
             table.on_credit((number, peer, route.epoch), amount)
         else:
             if (request := table.requests.get(attempt)) is None:
-                request = table.open(self.module.RequestState(attempt, route))
+                request = self.module.RequestState(table, attempt, route)
                 self.held[attempt] = Held()
             held, edge = self.held[attempt], self.world.plan.edges[number]
             if kind == frames.CANCEL:
