@@ -1,6 +1,7 @@
 """Decides how long a loop keeps turning after traffic. Waking a sleeping process is most of a hop's cost."""
 
 import os
+from collections.abc import Callable
 from time import perf_counter
 
 from aiodag.errors import GraphError
@@ -26,32 +27,37 @@ class Poller:
     processes gets quick enough for the period only if all of them try at once.
     """
 
-    def __init__(self, period: float) -> None:
-        self._period = period
+    def __init__(self, period: float, poll: Callable[[int], object]) -> None:
+        """`poll(0)` says whether a frame has come."""
+        self._poll = poll
+        self.period = period
         self._opened_at = self._until = 0.0
         self._doubt = 0
+        self.hits = 0
+        """How often, since the last pause, a frame has come within a period of the work before it."""
         self.most_seconds = 0.0
         """How long it can have polled for, in all."""
 
-    def pause(self, read_at: float, worked_at: float) -> bool:
-        """Lets any other process have the core. Gives False if the loop should now sleep.
-
-        The two times are those of the latest read of the links, and of the end of the work that followed it.
-        """
+    def pause(self, worked_at: float) -> bool:
+        """Lets any other process have the core. Gives False if the loop should now sleep."""
         if worked_at != self._opened_at:
             self._opened_at = worked_at
-            if read_at < self._until:
-                self._doubt = max(self._doubt - 2, 0)
+            if self._until:  # Frames that came while it slept do not show that polling would have kept its core.
+                self._doubt = max(self._doubt - 2 * self.hits, 0)
+            self.hits = 0
             if self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS:
-                self._until = worked_at + self._period
-                self.most_seconds += self._period
-        if not (self._until and self._period):
+                self._until = worked_at + self.period
+                self.most_seconds += self.period
+        if not (self._until and self.period):
             return False
         os.sched_yield()
         late = perf_counter() - self._until
         if late < 0:
             return True
         # Far too late means that a busy process took the core, where a sleeper would have been woken ahead of it.
-        self._doubt = min(self._doubt + (4 if late > 5 * self._period else 1), _DOUBT_LIMIT)
+        is_far_too_late = late > 5 * self.period
+        if not is_far_too_late and self._poll(0):
+            return True  # The core went to a neighbour, which has meanwhile sent what this process waits for.
+        self._doubt = min(self._doubt + (4 if is_far_too_late else 1), _DOUBT_LIMIT)
         self._until = 0.0
         return False

@@ -33,7 +33,6 @@ class Reactor:
     def __init__(self, loop: asyncio.AbstractEventLoop, poll_seconds: float = 0) -> None:
         self.loop = loop
         self.packer = Packer()
-        self.poller = Poller(poll_seconds)
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
         """When the links were last read, by `perf_counter`."""
@@ -42,10 +41,11 @@ class Reactor:
         self.has_flush_timer = False
         self._context = contextvars.copy_context()
         """Its callbacks serve all requests, so they must not inherit the name of the one that woke them."""
-        self._work: Callable[[], bool] = bool
+        self._work: Callable[[], bool] | None = None
         self._tasks: Collection[object] | None = None
         self._links: dict[int, Link] = {}
         self._readable = select.poll()
+        self.poller = Poller(poll_seconds, self._readable.poll)
         self._scratch = memoryview(bytearray(256 * 1024))
         self._is_scheduled = self._is_closed = False
         self._worked_at = self._flush_due_at = 0.0
@@ -122,20 +122,26 @@ class Reactor:
         self.checked_at = perf_counter()
 
     def _turn(self, was_scheduled: bool) -> None:
+        """Reads, works and flushes until the loop is needed. The loop calls it when a link stirs, or as scheduled."""
         self._is_scheduled &= not was_scheduled
+        poller = self.poller
         may_sleep, polls, give_way_at = was_scheduled, 0, perf_counter() + TURN_SECONDS
         try:
             # A turn of the loop costs as much as a hop, so several polls share one.
             while polls < _POLLS_PER_TURN and self.checked_at < give_way_at:
-                if may_sleep and not self.is_awake and not self.poller.pause(self.checked_at, self._worked_at):
+                if may_sleep and not self.is_awake and not poller.pause(self._worked_at):
                     return
-                if (events := self._readable.poll(0)) or self.is_awake:
+                # A reactor with no work of its own is woken only to flush. Reading first would delay its frames.
+                events = [] if self.is_awake and was_scheduled and self._work is None else self._readable.poll(0)
+                if events or self.is_awake:
                     self.is_awake = True
+                    if events and perf_counter() < self._worked_at + poller.period:
+                        poller.hits += 1
                     for descriptor, _ in events:
                         if link := self._links.get(descriptor):
                             link.read(self._scratch)
                     self.checked_at = perf_counter()
-                    is_unfinished = self._work()
+                    is_unfinished = self._work is not None and self._work()
                     while self.unflushed:
                         self.unflushed.pop().flush()
                     self.is_awake, self._held, self._worked_at = is_unfinished, 0, perf_counter()
