@@ -1,11 +1,11 @@
-"""The errors that aiodag raises. A method's own exceptions reach the driver as their own types."""
+"""These are aiodag's own errors. A method's own exceptions reach the driver as their own types."""
 
 
 class AiodagError(Exception):
-    """The base of every error below."""
+    """Every error of aiodag's derives from this one."""
 
     started = False
-    """Whether the request that failed with it had begun to run. If not, it is safe to send again."""
+    """It says whether the request that failed with it had begun to run. If not, it is safe to send again."""
 
 
 class GraphError(AiodagError):

@@ -1,4 +1,4 @@
-"""Log lines, plain or JSON, that say which actor and which request they come from."""
+"""Log lines, plain or JSON, say which actor and which request they come from."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ def json_line(message: str, actor: str | None, **fields: str) -> str:
 
 
 def label(actor: str | None) -> str:
-    """What a plain line starts with."""
+    """Gives the text that a plain line starts with."""
     return "".join(f"[{_printable(str(each))}] " for each in (actor, request_id.get()) if each)
 
 

@@ -1,4 +1,4 @@
-"""Two actors, each in a process of its own. Run it, or serve it: aiodag serve examples/first_graph.py:graph"""
+"""Each of two actors runs in a process of its own. Run it, or serve it: aiodag serve examples/first_graph.py:graph"""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""One training step on a 1F1B schedule over three stages, checked against one process.
+"""This runs one training step on a 1F1B schedule over three stages, and checks it against one process.
 
 The schedule is the order in which each stage's calls are bound.
 """
@@ -46,7 +46,7 @@ class Stage:
 
 
 def schedule(stage: int) -> list[tuple[str, int]]:
-    """Enough forwards to fill the stages after this one, and then one forward for each backward."""
+    """Gives enough forwards to fill the stages after this one, and then one forward for each backward."""
     steps = [(2 * batch, "forward", batch) for batch in range(MICROBATCHES)]
     steps += [(2 * (batch + STAGES - 1 - stage) + 1, "backward", batch) for batch in range(MICROBATCHES)]
     return [(direction, batch) for _, direction, batch in sorted(steps)]

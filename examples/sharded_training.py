@@ -1,4 +1,7 @@
-"""FSDP-style training, checked against one process. Each worker keeps a shard of the weights and gets its own data."""
+"""This trains in the style of FSDP, and checks against one process.
+
+Each worker has a shard of the weights and its own data.
+"""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Two pipeline stages, each an MLP that is split over two ranks, checked against one process.
+"""This runs two pipeline stages, each an MLP that is split over two ranks, and checks them against one process.
 
 Run it, or serve it: aiodag serve examples/tensor_parallel.py:model
 """

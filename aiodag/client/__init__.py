@@ -1,4 +1,4 @@
-"""The async HTTP client. It imports neither Ray nor torch."""
+"""This package is the async HTTP client. It imports neither Ray nor torch."""
 
 from aiodag.client.client import Client
 

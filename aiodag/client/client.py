@@ -82,14 +82,14 @@ class Client:
             await session.close()
 
     async def execute(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """The graph's result or, for a stream, the list of its items."""
+        """Gives the graph's result or, for a stream, the list of its items."""
         async with self._post(name, _encode(args, kwargs)) as response:
             if wire.STREAM_HEADER in response.headers:
                 return [item async for item in _items(response)]
             return wire.decode(await response.read())
 
     def stream(self, name: str, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        """The graph's items. The request is sent at the first read, and leaving early cancels it."""
+        """Yields the graph's items. The request is sent at the first read, and leaving early cancels it."""
         return self._stream(name, _encode(args, kwargs))
 
     async def _stream(self, name: str, body: bytes) -> AsyncGenerator[Any, None]:

@@ -1,4 +1,4 @@
-"""Which refusals the client sends again, and after how long."""
+"""Decides which refusals the client sends again, and after how long."""
 
 import email.utils
 import random
@@ -21,7 +21,7 @@ def may_have_run(response: aiohttp.ClientResponse) -> bool:
 
 
 def pause_after(response: aiohttp.ClientResponse, attempt: int) -> float | None:
-    """Seconds to wait before the next attempt, or None if there must be none."""
+    """Gives the seconds to wait before the next attempt, or None if there must be none."""
     if response.status not in (429, 503) or may_have_run(response):
         return None
     backoff = _FIRST_PAUSE_SECONDS * (1 << min(attempt, _MOST_DOUBLINGS))

@@ -1,4 +1,4 @@
-"""MessagePack as the client and the server speak it. Nothing here unpickles.
+"""The client and the server write MessagePack in this way. Nothing here unpickles.
 
 An array is extension type 1 and a tensor type 2. Each holds `[dtype, shape, row-major bytes]`.
 """
@@ -36,14 +36,14 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 
 def has_rows(value: Any) -> bool:
-    """Whether it is an array or a tensor that JSON shows as the list of its rows."""
+    """Says whether it is an array or a tensor that JSON shows as the list of its rows."""
     if _is(value, "torch", "Tensor"):
         return type(value).__module__.startswith("torch") and is_dense(value, sys.modules["torch"]) and value.ndim > 0
     return _is(value, "numpy", "ndarray") and value.ndim > 0 and not _is(value, "numpy", "matrix")
 
 
 def dense(tensor: Any) -> Any:
-    """Its elements, on the CPU and safe to read."""
+    """Gives its elements, on the CPU and safe to read."""
     torch = sys.modules["torch"]
     tensor = tensor.detach()
     if tensor.is_sparse:  # An index that is out of range would crash the process.
@@ -53,7 +53,7 @@ def dense(tensor: Any) -> Any:
 
 
 def _labelled(table: Any) -> Any:
-    """A pandas Series or DataFrame. Labels that only count from 0 say nothing, so those rows are a list."""
+    """Converts a pandas Series or DataFrame. Labels that only count from 0 say nothing, so those rows are a list."""
     if table.ndim == 2:
         return _by_label(table.columns, [_labelled(column) for _, column in table.items()])
     values = table.astype(object).where(table.notna(), None).tolist()
@@ -79,7 +79,7 @@ def _listed(array: Any) -> Any:
 
 
 def simplify(value: Any, by_alias: bool = True) -> Any:
-    """A value that msgspec cannot encode, in terms that it can. What is masked or missing becomes None."""
+    """Converts a value that msgspec cannot encode into one that it can. What is masked or missing becomes None."""
     if value is SKIP or _is(value, "pandas.api.typing", "NAType") or _is(value, "pandas.api.typing", "NaTType"):
         return None
     if hasattr(value, "model_dump"):
@@ -106,7 +106,7 @@ def simplify(value: Any, by_alias: bool = True) -> Any:
 
 
 def as_extension(value: Any) -> tuple[int, str, tuple[int, ...], memoryview] | None:
-    """The type, dtype, shape and bytes of an array or a tensor that is sent in binary."""
+    """Gives the type, dtype, shape and bytes of an array or a tensor that is sent in binary."""
     is_array = _is(value, "numpy", "ndarray") and _ARRAY_DTYPE.fullmatch(value.dtype.str)
     if is_array and not (_is(value, "numpy.ma", "MaskedArray") and sys.modules["numpy.ma"].is_masked(value)):
         flat = sys.modules["numpy"].ascontiguousarray(value).reshape(-1)

@@ -19,7 +19,7 @@ from aiodag.collectives.transports import Announce, Spans, TensorTransport, capt
 
 _SMALLEST_SEGMENT = 8 << 20
 _MOST_OF_THE_GPU = 1 / 16
-"""What the segments of one edge may take together."""
+"""The segments of one edge may take this much together."""
 _SAMPLE_BYTES = 2 << 20
 _SAMPLE_VALUE = 0xA5
 
@@ -114,7 +114,7 @@ class IpcTransport(TensorTransport):
 
 
 def share_sample(stream: TransferStream) -> SharedMemory:
-    """Memory with known content, by which another process can try whether CUDA IPC works."""
+    """Shares memory with known content, by which another process can try whether CUDA IPC works."""
     with stream.running():
         (sample := SharedMemory(stream.device, _SAMPLE_BYTES)).bytes.fill_(_SAMPLE_VALUE)
     return sample

@@ -1,4 +1,4 @@
-"""GPU memory that two processes can map, taken straight from the CUDA driver.
+"""Allocates GPU memory that two processes can map, straight from the CUDA driver.
 
 torch's own sharing would not do. It fails under `expandable_segments` and `cudaMallocAsync`, makes the receiver wait
 for an event of the sender's, and never frees memory whose receiver has died.
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 _LAZY_ENABLE_PEER_ACCESS = 1
-"""The only flag that cuIpcOpenMemHandle takes."""
+"""This is the only flag that cuIpcOpenMemHandle takes."""
 
 
 class CudaDriverError(RuntimeError):
@@ -40,7 +40,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 @functools.cache
 def _primary_context(index: int) -> ctypes.c_void_p:
-    """The context that torch uses on that device."""
+    """Gives the context that torch uses on that device."""
     _call("cuDeviceGet", ctypes.pointer(device := ctypes.c_int()), index)
     _call("cuDevicePrimaryCtxRetain", ctypes.pointer(context := ctypes.c_void_p()), device)
     return context

@@ -1,4 +1,4 @@
-"""torch.distributed's default group, for the methods of an actor with ranks."""
+"""Sets up torch.distributed's default group, for the methods of an actor with ranks."""
 
 from __future__ import annotations
 

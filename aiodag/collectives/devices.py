@@ -23,7 +23,7 @@ _POOLED_FROM = 256 << 10
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a contiguous tensor. As bytes, every dtype can travel on every backend."""
+    """Gives a view of a contiguous tensor. As bytes, every dtype can travel on every backend."""
     return tensor.view(-1).view(torch.uint8)
 
 
@@ -38,7 +38,7 @@ class TransferStream:
             return torch.empty(shape, dtype=dtype, device=self.device)
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A contiguous copy on this stream's device."""
+        """Makes a contiguous copy on this stream's device."""
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
     def completion(self) -> Completion | None:

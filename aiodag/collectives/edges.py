@@ -1,4 +1,4 @@
-"""The two ends of an edge that has a tensor transport.
+"""These are the two ends of an edge that has a tensor transport.
 
 A value is pickled with its tensors left out of band. The pickle takes the link, followed by a message that says where
 the tensors belong. Transfers on an edge keep their order, so the receiver pairs them with frames by counting.

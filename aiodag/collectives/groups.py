@@ -1,4 +1,4 @@
-"""The process groups behind transfers and collectives. One thread runs a group's operations, and any may abort it."""
+"""Process groups carry transfers and collectives. One thread runs a group's operations, and any may abort it."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Group(abc.ABC):
         self.size = size
         self.stream = stream
         self.is_busy = False
-        """Whether an operation has been launched and has not succeeded."""
+        """It says whether an operation has been launched and has not succeeded."""
         self._backend: Any = None
         self._aborted = False
 

@@ -16,11 +16,11 @@ from aiodag.collectives.devices import Completion, TransferStream
 from aiodag.collectives.groups import Group
 
 Launch = Callable[[], None]
-"""What the sender's communication thread does in its turn."""
+"""The sender's communication thread calls this in its turn."""
 Announce = Callable[[Any, Launch, Completion | None], None]
 """It has the receiver call `receive` with this header, in the same turn. It first waits for the completion, if any."""
 Spans = list[tuple[int, int]]
-"""Where each tensor starts and stops in a buffer."""
+"""Spans say where each tensor starts and stops in a buffer."""
 
 _ALIGNMENT = 256
 
@@ -57,7 +57,7 @@ class TensorTransport(abc.ABC):
         """The receiver's communication thread calls it. Gives each tensor's bytes, once all have arrived."""
 
     def receipt(self, header: Any) -> int | None:  # noqa: B027
-        """What the sender's `on_receipt` must be given once `receive` has returned, if anything."""
+        """Gives what the sender's `on_receipt` must be given once `receive` has returned, if anything."""
 
     def on_receipt(self, receipt: int) -> None:
         raise AssertionError("this transport gives no receipts")

@@ -22,12 +22,12 @@ class _OpenEdge:
 
 @dataclass
 class Reads:
-    """What one call, or the output, reads."""
+    """This lists what one call, or the output, reads."""
 
     place: int
     needs: set[int] = field(default_factory=set)
     maps: dict[int, int] = field(default_factory=dict)
-    """The edge of each stream that it reads item by item, by source."""
+    """It gives the edge of each stream that it reads item by item, by source."""
     wholes: list[WholeRead] = field(default_factory=list)
     states: dict[int, Callable[[], Any]] = field(default_factory=dict)
     constants: dict[int, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What a graph or a flow takes, and how a caller's arguments are matched to it."""
+"""Finds the inputs of a graph or a flow, and matches a request's arguments to them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from aiodag.graph.nodes import Argument, BoundCall, Node, nodes_in
 
 @dataclass(frozen=True)
 class Input:
-    """One input. It has a `position`, a `keyword` or, in a flow, both."""
+    """An input has a `position`, a `keyword` or, in a flow, both."""
 
     position: int | None
     keyword: str | None
@@ -31,7 +31,7 @@ class Input:
 
     @property
     def has_fixed_default(self) -> bool:
-        """Whether it has a default that is not made anew for each request."""
+        """Says whether it has a default that is not made anew for each request."""
         return not (self.required or type(self.default) is Factory)
 
     @property
@@ -40,7 +40,7 @@ class Input:
 
 
 class Inputs:
-    """The inputs, positional ones first. `bare` says that the graph uses `inp` itself."""
+    """This lists the inputs, with the positional ones first. `bare` says that the graph uses `inp` itself."""
 
     def __init__(self, inputs: Iterable[Input], *, bare: bool = False) -> None:
         self._inputs = tuple(inputs)
@@ -62,7 +62,7 @@ class Inputs:
         return argument.key or 0
 
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """One value for each input, or a TypeError as from any function."""
+        """Gives one value for each input, or raises a TypeError as any function would."""
         if len(args) > self._positions:
             raise TypeError(f"got {len(args)} positional arguments, but the inputs are ({self})")
         if not kwargs and len(args) == len(self._inputs):
@@ -138,7 +138,7 @@ def _unconstrained(annotation: Any) -> Any:
 
 
 def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, Any]]:
-    """Each use of an argument, with the annotation and default that its parameter lends it."""
+    """Yields each use of an argument, with the annotation and default that its parameter lends it."""
     for call in calls:
         signature = call.method.signature
         for name, bound in signature.bind(*call.args, **call.kwargs).arguments.items():

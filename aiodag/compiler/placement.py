@@ -1,4 +1,4 @@
-"""What is known of a graph only once its actors run: which GPUs they share, and so how their tensors travel."""
+"""Decides how a graph's tensors travel. That depends on which GPUs its actors share, so they must be running."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from aiodag.graph.actors import Actor
 Key = TypeVar("Key")
 
 CONNECT_SECONDS = 300.0
-"""How long NCCL may take to connect. With a wrong network it would try for ever."""
+"""NCCL may take this long to connect. With a wrong network it would try for ever."""
 
 
 class Affinity(enum.IntEnum):
-    """The first matters most."""
+    """These are in the order of their importance."""
 
     TOGETHER = 0
     APART = 1
@@ -29,7 +29,7 @@ class Affinity(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Tie(Generic[Key]):
-    """Whether two should share a GPU."""
+    """A tie says whether two should share a GPU."""
 
     affinity: Affinity
     one: Key
@@ -42,7 +42,7 @@ class Gpu:
 
     uuid: str
     nccl_host: str | None = None
-    """The actor's NCCL_HOSTID."""
+    """This is the actor's NCCL_HOSTID."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +51,19 @@ class GroupSetup:
     """The places are in the order of their ranks."""
     backends: frozenset[str]
     addresses: tuple[str, ...]
-    """Where the others reach each rank."""
+    """The others reach each rank at its address here."""
     port: int
-    """Where rank 0 serves the store."""
+    """Rank 0 serves the store on this port."""
     ticket: int
     """The store's listener is kept under this ticket."""
     is_local: bool
-    """Whether its actors can never have a peer on another host."""
+    """It is true if the actors can never have a peer on another host."""
 
 
 @dataclass(frozen=True)
 class Placement:
     transports: Mapping[int, str]
-    """The transport of each edge whose tensors do not take the link."""
+    """It gives the transport of each edge whose tensors do not take the link."""
     groups: Sequence[GroupSetup]
 
 
@@ -73,7 +73,7 @@ def _collective_places(plan: GraphPlan) -> list[tuple[int, ...]]:
 
 
 def gpu_places(plan: GraphPlan) -> set[int]:
-    """The places whose transports depend on which GPU they have."""
+    """Gives the places whose transports depend on which GPU they have."""
     edges = [edge.ends for edge in plan.edges if edge.transport not in ("shm", "gloo")]
     actors = list(plan.actors)
     return set().union(
@@ -115,7 +115,7 @@ def _resolve(plan: GraphPlan, edge: Edge, gpus: Mapping[int, Gpu], in_one_proces
 def needed_groups(
     plan: GraphPlan, transports: Mapping[int, str], gpus: Mapping[int, Gpu]
 ) -> dict[tuple[int, ...], set[str]]:
-    """The backends for each list of places. A collective's backend follows its tensors, so it may need either."""
+    """Gives the backends for each list of places. A collective's backend follows its tensors, so it may need either."""
     groups: dict[tuple[int, ...], set[str]] = {}
     for number, transport in transports.items():
         if transport != "cuda_ipc":
@@ -127,7 +127,7 @@ def needed_groups(
 
 
 def gpu_ties(plan: Plan) -> set[Tie[Actor]]:
-    """What the transports of a graph, or of a flow's graphs, ask of their actors' GPUs."""
+    """Gives what the transports of a graph, or of a flow's graphs, ask of their actors' GPUs."""
     if isinstance(plan, FlowPlan):
         return set().union(*map(gpu_ties, plan.graphs.values()))
     assert isinstance(plan, GraphPlan)

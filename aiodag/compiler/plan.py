@@ -22,9 +22,9 @@ class Plan:
     inputs: Inputs
     streams: bool
     result_annotation: Any
-    """The type of the result or, for a stream, of an item."""
+    """This is the type of the result or, for a stream, of an item."""
     actors: Mapping[Actor, str]
-    """Each actor's name. The order gives the places."""
+    """It gives each actor's name. The order gives the places."""
 
     @property
     def name(self) -> str:

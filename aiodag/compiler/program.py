@@ -1,4 +1,4 @@
-"""The parts of a plan, and the words that the rest of the runtime uses.
+"""This module defines the parts of a plan, and the words that the rest of the runtime uses.
 
 A *place* is an actor's index in the plan, or CLIENT. A *source* is a call's number, or INPUT. A *slot*
 numbers one value of one request at one place. An *edge* carries all that one place needs from one source.
@@ -24,7 +24,7 @@ INPUT = 0
 
 @dataclass(frozen=True)
 class Container:
-    """A list, tuple or dict with slots inside."""
+    """This is a list, tuple or dict with slots inside."""
 
     kind: type
     keys: tuple[Any, ...]
@@ -55,16 +55,16 @@ class Edge:
     paths: tuple[tuple[Any, ...], ...]
     slots: tuple[int, ...]
     transport: str = "shm"
-    """How its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
+    """It says how its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
     slot_indexes: tuple[tuple[int, int], ...] = field(init=False)
-    """Each slot, with the index of its part. A loop over these takes a fraction of the time of `zip`."""
+    """It pairs each slot with the index of its part. A loop over these takes a fraction of the time of `zip`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "slot_indexes", tuple((slot, index) for index, slot in enumerate(self.slots)))
 
     @property
     def ends(self) -> tuple[int, int]:
-        """Its two places, whichever way it leads. They are the ranks of its process group, in order."""
+        """Gives its two places, whichever way it leads. They are the ranks of its process group, in order."""
         return min(self.sender, self.receiver), max(self.sender, self.receiver)
 
     def store(self, parts: Any, values: dict[int, Any]) -> None:
@@ -72,7 +72,7 @@ class Edge:
             values[slot] = parts[index]
 
     def picker(self) -> Callable[[Any], Any]:
-        """A function from the source's value to the sequence of parts that travels."""
+        """Gives a function from the source's value to the sequence of parts that travels."""
         paths = self.paths
         if paths == ((),):
             return lambda value: (value,)
@@ -104,13 +104,13 @@ class WholeRead:
 
 
 class OpKind(enum.Enum):
-    """How a worker runs a call."""
+    """An op's kind says how a worker runs a call."""
 
     DEF = enum.auto()
     COROUTINE = enum.auto()
     BATCH = enum.auto()
     STREAM = enum.auto()
-    """A generator, or any method that is called for each item of a stream."""
+    """The method is a generator, or is called for each item of a stream."""
 
 
 @dataclass(frozen=True)
@@ -123,24 +123,24 @@ class Call:
     args: tuple[Template, ...]
     kwargs: Mapping[str, Template]
     needs: frozenset[int]
-    """The sources that must have ended before it starts."""
+    """These sources must have ended before the call starts."""
     maps: tuple[int, ...]
-    """The stream edges for whose items it is called."""
+    """The method is called for each item on these stream edges."""
     wholes: tuple[WholeRead, ...]
     states: Mapping[int, Callable[[], Any]]
     constants: Mapping[int, Any]
     slots: frozenset[int]
-    """Every slot that its arguments read."""
+    """The call's arguments read these slots."""
     skipped_by: tuple[int, ...]
-    """The slots that hold other calls' results. It is skipped if one of them is SKIP."""
+    """These slots hold other calls' results. It is skipped if one of them is SKIP."""
     is_choice: bool
-    """Whether it is an `either`, which has no method."""
+    """It is true for an `either`, which has no method."""
     batching: Batching | None
     hints: tuple[Hint, ...]
     returns: int | None
-    """The length of the tuple that it must return, if any."""
+    """If it is set, the method must return a tuple of this length."""
     collective: CollectiveOp | None
-    """The collective that it is one rank's part of. Such a call has no method."""
+    """The call is one rank's part of this collective. Such a call has no method."""
     collective_places: tuple[int, ...]
 
     @property
@@ -166,7 +166,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Program:
-    """One actor's share of a plan."""
+    """A program is one actor's share of a plan."""
 
     place: int
     calls: tuple[Call, ...]
@@ -174,20 +174,20 @@ class Program:
     source_names: Mapping[int, str]
     sequence_slot: int | None
     reports: bool
-    """Whether it must tell the client that its calls have ended, because no result implies that."""
+    """It is true if the worker must tell the client that its calls have ended, because no result implies that."""
     ordered: bool
     feeders: frozenset[int]
-    """The calls whose items become those of the output stream."""
+    """The items of these calls become those of the output stream."""
 
     @property
     def neighbours(self) -> set[int]:
-        """The places of the other actors that share an edge with this one."""
+        """Gives the places of the other actors that share an edge with this one."""
         return {place for edge in self.edges for place in edge.ends} - {CLIENT, self.place}
 
 
 @dataclass(frozen=True)
 class Dataflow:
-    """All the calls of a graph, and the edges between them."""
+    """A dataflow holds all the calls of a graph, and the edges between them."""
 
     calls: tuple[Call, ...]
     edges: tuple[Edge, ...]

@@ -1,4 +1,4 @@
-"""The type of a graph's result, from the return annotations of the methods that make its parts."""
+"""Infers the type of a graph's result from the return annotations of the methods that make its parts."""
 
 from __future__ import annotations
 

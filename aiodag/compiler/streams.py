@@ -16,7 +16,7 @@ Event = tuple[str, int]
 
 
 class _Groups:
-    """Disjoint sets of call numbers."""
+    """This keeps disjoint sets of call numbers."""
 
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}

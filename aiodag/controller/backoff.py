@@ -1,4 +1,4 @@
-"""The pauses between tries to bring an actor or a graph back."""
+"""Sets the pauses between tries to bring an actor or a graph back."""
 
 TRIES_BEFORE_OUTAGE = 5
 """Once so many in a row have failed, requests fail instead of waiting. The tries go on."""

@@ -1,4 +1,4 @@
-"""Connection setup: gives workers their sockets, to each other, to the driver, and for process groups."""
+"""Gives workers their sockets: to each other, to the driver, and for process groups."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from aiodag.protocol import frames, messages
 from aiodag.transport import handshake
 
 CLIENT_ID = 0
-"""The peer id of the client in the process that has opened the graphs. Workers' ids start at 1."""
+"""This is the peer id of the client in the process that has opened the graphs. Workers' ids start at 1."""
 
 _FIRST_ANSWER_SECONDS = 60.0
 
@@ -138,7 +138,7 @@ async def open_store(workers: Sequence[WorkerHandle], ticket: int) -> tuple[tupl
 
 
 def are_local(workers: Sequence[WorkerHandle]) -> bool:
-    """Whether no other host can ever reach them: they are local actors, or their Ray cluster is on loopback."""
+    """Says whether no other host can ever reach them: they are local actors, or their Ray cluster is on loopback."""
     return all(worker.address.startswith("127.") for worker in workers)
 
 

@@ -68,9 +68,9 @@ class Deployment:
         self.pool = pool
         self.replicas = [directory[actor][1] for actor in plan.actors]
         self.members: dict[WorkerHandle, Replica] = {}
-        """The workers that have the graph installed, and links to all their neighbours."""
+        """These workers have the graph installed, and links to all their neighbours."""
         self.transports: dict[int, str] = {}
-        """What each edge really uses, in the words of `stats()`."""
+        """It says what each edge really uses, in the words of `stats()`."""
         self._rendezvous = Rendezvous(plan, directory, pool.coordinator, is_call)
         self._call_timeouts = [actor._options.call_timeout or call_timeout for actor in plan.actors]
         self._programs = [self._pack(program) for program in plan.programs]
@@ -83,7 +83,7 @@ class Deployment:
         self._steps: dict[WorkerHandle | None, asyncio.Task[None]] = {}
         """Each adds a worker or, under None, forms the groups. They run side by side, so that none delays another."""
         self._failures: dict[WorkerHandle | None, list[Exception]] = {}
-        """The errors of each step that keeps failing."""
+        """It holds the errors of each step that keeps failing."""
         self._is_opening = False
         self._changed = asyncio.Event()
 
@@ -96,7 +96,7 @@ class Deployment:
 
     @property
     def loss(self) -> str | None:
-        """Why no request will ever run again."""
+        """Says why no request will ever run again, if that is so."""
         return next((replicas[0].loss for replicas in self.replicas if all(each.loss for each in replicas)), None)
 
     def attach(self, client: Client) -> None:

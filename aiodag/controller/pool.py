@@ -27,7 +27,7 @@ _pools: dict[tuple[asyncio.AbstractEventLoop, str], ActorPool] = {}
 class ReplicaSet:
     replicas: list[Replica]
     users: int = 1
-    """How many leases hold it."""
+    """This many leases hold it."""
 
     @property
     def lives(self) -> list[asyncio.Task[None]]:
@@ -46,7 +46,7 @@ class ActorPool:
         self.reactor = Reactor(asyncio.get_running_loop(), self.launcher.poll_seconds)
         self.coordinator = Coordinator()
         self.deployments: dict[int, Callable[[WorkerHandle, DeploymentReport, bytes], None]] = {}
-        """Each open deployment's handler for what its workers report."""
+        """Each open deployment has a handler here for what its workers report."""
         self.replica_sets: dict[Actor, ReplicaSet] = {}
         self.leases = 0
         self._context = Context(self.launcher, self.reactor, on_frame, self._on_report)

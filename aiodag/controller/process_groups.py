@@ -47,7 +47,7 @@ class ProcessGroups:
         self.gpus: dict[int, Gpu] = {}
         self.transports: dict[int, str] = {}
         self.participants: dict[int, WorkerHandle] = {}
-        """The workers that have been told to form the groups, by place."""
+        """These workers have been told to form the groups. They are listed by place."""
         self.closing: asyncio.Task[None] | None = None
         """Once it has ended, the participants that had died without the controller's noticing are known to be dead."""
         self._deployment = deployment

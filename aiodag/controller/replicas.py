@@ -53,9 +53,9 @@ class Replica:
         self.workers: list[WorkerHandle] = []
         self.pid: int | None = None
         self.loss: str | None = None
-        """Why it will not come back."""
+        """If the replica will not come back, this says why."""
         self.outage: str | None = None
-        """Why nobody should wait for it: it is lost, or its starts keep failing."""
+        """If it is lost, or its starts keep failing, this says why nobody should wait for it."""
         self.restarts = 0
         self.start_seconds = 0.0
         self.watchers: dict[Callable[[Replica], None], None] = {}
@@ -72,7 +72,7 @@ class Replica:
 
     @property
     def leader(self) -> WorkerHandle | None:
-        """The worker that takes its calls, while it is ready."""
+        """Gives the worker that takes its calls, while it is ready."""
         return self.workers[0] if self.state is State.READY else None
 
     @property
@@ -192,4 +192,4 @@ class Replica:
 
 
 Directory = Mapping[Actor, tuple[str, Sequence[Replica]]]
-"""The actors of a graph or a flow, each with its name there and its replicas."""
+"""A directory gives each actor of a graph or a flow its name there, and its replicas."""

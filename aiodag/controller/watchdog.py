@@ -40,7 +40,7 @@ class _Watched:
     status: Status = field(default_factory=Status)
     heartbeats: int = 0
     silent_ticks: int | None = None
-    """How long a probe has gone unanswered, if one has. Seconds would not do: this loop may have been slow."""
+    """A probe has gone unanswered for this many ticks. Seconds would not do: this loop may have been slow."""
 
 
 class Watchdog:
@@ -53,7 +53,7 @@ class Watchdog:
     ) -> None:
         """`call_timeouts` is by place."""
         self.is_awake = False
-        """Whether `wake` has been called since the last tick."""
+        """It says whether `wake` has been called since the last tick."""
         self._deployment = deployment
         self._plan = plan
         self._requests_before = requests_before
@@ -66,7 +66,7 @@ class Watchdog:
         self._ticks_left = self._holds = 0
         self._asked: set[int] = set()
         self._known: set[int] = set()
-        """The requests that were out when the statuses at hand were asked for."""
+        """These requests were out when the statuses at hand were asked for."""
         self._changed_at: dict[int, tuple[Any, float]] = {}
 
     def add(self, worker: WorkerHandle, place: int, name: str) -> None:

@@ -34,7 +34,7 @@ _ids = itertools.count(1)
 
 
 class State(enum.Enum):
-    """The states of a worker, and of a replica."""
+    """A worker goes through these states, and so does a replica."""
 
     STARTING = enum.auto()
     READY = enum.auto()
@@ -45,12 +45,12 @@ class State(enum.Enum):
 
 @dataclass(frozen=True)
 class Context:
-    """What all the workers of one pool share."""
+    """All the workers of one pool share this."""
 
     launcher: Launcher
     reactor: Reactor
     on_frame: OnFrame
-    """The client's handler for the frames of its requests."""
+    """This is the client's handler for the frames of its requests."""
     on_report: Callable[[WorkerHandle, messages.DeploymentReport, bytes], None]
 
 
@@ -59,9 +59,9 @@ class WorkerHandle:
 
     control: Link
     data: Link
-    """The client's link to the worker's engine."""
+    """This is the client's link to the worker's engine."""
     orders: Link
-    """The link to the worker's communication thread."""
+    """This is the link to the worker's communication thread."""
     host: str | None
     address: str
 
@@ -84,7 +84,7 @@ class WorkerHandle:
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._launch_error: Exception | None = None
         self._cause: str | None = None
-        """Why it has to end, if that is known before its process has."""
+        """It says why it has to end, if that is known before its process has."""
         self._launched, self._draining = asyncio.Event(), asyncio.Event()
         self._closed = asyncio.Event()
         self.life = asyncio.create_task(self._live(), name=f"aiodag actor {self.name}")

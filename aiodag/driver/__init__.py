@@ -1,1 +1,1 @@
-"""The part of aiodag that runs in the program which opens a graph, and sends it requests."""
+"""This part of aiodag runs in the program that opens a graph and sends it requests."""

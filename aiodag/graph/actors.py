@@ -1,4 +1,4 @@
-"""Declaring actors. Nothing starts until a graph that uses one is opened."""
+"""Users declare actors with this module. Nothing starts until a graph that uses one is opened."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.graph.nodes import CallNode, bind_call, check_signature, placeholders
 
 Origin = tuple[str, int, int]
-"""The module and line that declared an actor, and how many it had declared by then. A process that imports the
-module again gets the same."""
+"""An origin is the module and the line that declared an actor, and how many actors it had declared by then.
+
+A process that imports the module again gets the same origin.
+"""
 
 _declarations = itertools.count()
 _declarations_at: Counter[tuple[str, int]] = Counter()
@@ -70,7 +72,7 @@ class ActorOptions:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """How to build an actor's object."""
+    """A blueprint says how to build an actor's object."""
 
     cls: type
     args: tuple[Any, ...]
@@ -83,7 +85,7 @@ class NoSuchMethodError(GraphError, AttributeError):
 
 @dataclass(frozen=True)
 class ActorReference:
-    """What a declared actor becomes in another process. It is good for naming that actor to `aiodag.barrier`."""
+    """A declared actor becomes this in another process. It is good for naming that actor to `aiodag.barrier`."""
 
     _origin: Origin
     _label: str
@@ -96,7 +98,7 @@ class ActorReference:
 
 
 class Actor:
-    """A declared actor. Its attributes are its class's methods, so its own are underscored."""
+    """This is a declared actor. Its attributes are its class's methods, so its own are underscored."""
 
     def __init__(self, blueprint: Blueprint, options: ActorOptions, site: tuple[str, int]) -> None:
         self._blueprint = blueprint
@@ -116,7 +118,7 @@ class Actor:
 
 
 class Method:
-    """A method of a declared actor: bind it into a graph, or hand it to `dag.call`."""
+    """This is a method of a declared actor. Bind it into a graph, or hand it to `dag.call`."""
 
     def __init__(self, actor: Actor, name: str) -> None:
         cls = actor._blueprint.cls
@@ -142,7 +144,7 @@ class Method:
         return batching_of(self.function)
 
     def annotation(self, annotation: Any) -> Any:
-        """The type of one call's value, where the signature has `annotation`."""
+        """Gives the type of one call's value, where the signature has `annotation`."""
         resolved = resolve_annotation(self.function, annotation)
         return element_annotation(resolved) if self.batching else resolved
 
@@ -155,7 +157,7 @@ class Method:
 
 
 class ActorClass:
-    """A class with its actor options."""
+    """This is a class with its actor options."""
 
     def __init__(self, cls: type, options: ActorOptions) -> None:
         self._cls = cls

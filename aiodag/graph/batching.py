@@ -1,4 +1,4 @@
-"""`@aiodag.batch`: a method that takes many calls at once."""
+"""`@aiodag.batch` marks a method that takes many calls at once."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def batching_of(function: Callable[..., Any]) -> Batching | None:
 
 
 def element_annotation(annotation: Any) -> Any:
-    """What one call passes, or gets, where its batched method has `annotation`."""
+    """Gives what one call passes, or gets, where its batched method has `annotation`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Annotated or origin in (typing.Union, types.UnionType):
         return element_annotation(next(each for each in arguments if each is not type(None)))

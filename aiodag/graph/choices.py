@@ -1,4 +1,4 @@
-"""`either`: joins branches of which some may have been skipped."""
+"""`either` joins branches of which some may have been skipped."""
 
 import inspect
 from typing import Any
@@ -22,7 +22,7 @@ class ChoiceMethod(Method):
 
 
 def either(*options: Any) -> CallNode:
-    """The first of these nodes or constants that was not skipped. Over streams it chooses for each item.
+    """Gives the first of these nodes or constants that was not skipped. Over streams it chooses for each item.
 
     It is a call like any other, on the actor of the option that was bound last.
     """

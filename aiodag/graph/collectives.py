@@ -26,7 +26,7 @@ class ReduceOp(enum.Enum):
 class CollectiveOp:
     operation: str
     calls: range
-    """The numbers of its calls, in the order of their ranks."""
+    """These are the numbers of its calls, in the order of their ranks."""
     op: ReduceOp | None
     root: int | None
 

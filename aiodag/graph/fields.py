@@ -13,7 +13,7 @@ EMPTY = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Factory:
-    """A default that is made anew for each request."""
+    """This is a default that is made anew for each request."""
 
     make: Callable[[], Any]
 
@@ -27,7 +27,7 @@ def is_field(default: Any) -> bool:
 
 
 def default_of(parameter: inspect.Parameter) -> Any:
-    """The value that the parameter has if it is left out, a Factory of that, or EMPTY."""
+    """Gives the value that the parameter has if it is left out, a Factory of that, or EMPTY."""
     if not is_field(field := parameter.default):
         return field
     if field.is_required():
@@ -36,7 +36,7 @@ def default_of(parameter: inspect.Parameter) -> Any:
 
 
 def constrained(annotation: Any, parameter: inspect.Parameter) -> Any:
-    """`annotation`, with the limits and descriptions of the parameter's Field."""
+    """Adds the limits and descriptions of the parameter's Field to `annotation`."""
     return Annotated[annotation, parameter.default] if is_field(parameter.default) else annotation
 
 

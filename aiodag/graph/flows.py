@@ -11,7 +11,7 @@ from aiodag.graph.functions import kind_of
 
 
 class Flow:
-    """An async function or generator, and the graphs that it is handed compiled."""
+    """A flow is an async function or generator, with the graphs that it is handed in compiled form."""
 
     def __init__(self, function: Callable[..., Any], graphs: dict[str, Any]) -> None:
         self.name: str = getattr(function, "__name__", "flow")

@@ -1,4 +1,4 @@
-"""What can be learnt from a user's function without calling it."""
+"""Inspects a user's function without calling it."""
 
 import enum
 import inspect
@@ -36,7 +36,7 @@ def kind_of(function: Callable[..., Any]) -> Kind:
 
 
 def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
-    """One annotation of `function` as a type. `Any` if it is absent or names what exists only for linters."""
+    """Gives one annotation of `function` as a type. That is `Any` if it is absent, or names what only linters see."""
     if annotation is inspect.Parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"value": annotation})
@@ -48,7 +48,7 @@ def resolve_annotation(function: Callable[..., Any], annotation: Any) -> Any:
 
 
 def result_annotation(function: Callable[..., Any]) -> Any:
-    """The type that `function` returns or, for a generator, yields."""
+    """Gives the type that `function` returns or, for a generator, yields."""
     annotation = resolve_annotation(function, inspect.signature(function).return_annotation)
     return item_annotation(annotation) if kind_of(function).yields else annotation
 

@@ -38,7 +38,7 @@ def _is_length(length: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Hint:
-    """A type for the part of a source's value that `path` leads to."""
+    """A hint gives the type of the part of a source's value that `path` leads to."""
 
     path: tuple[Any, ...]
     type: TorchTensorType
@@ -48,7 +48,7 @@ class Hint:
         return self.type.shape is not None or self.type.dtype is not None
 
     def mismatch(self, value: Any) -> str | None:
-        """What was found and what was expected, if they differ."""
+        """Says what was found and what was expected, if they differ."""
         for key in self.path:
             value = value[key]
         if value is SKIP:

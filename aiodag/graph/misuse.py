@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from aiodag.errors import GraphError
 
 open_block: ContextVar[Any] = ContextVar("aiodag_block", default=None)
-"""The `with InputNode()` block that is being written."""
+"""This is the `with InputNode()` block that is being written."""
 
 REPR_PREFIX = "<aiodag placeholder "
 

@@ -18,7 +18,7 @@ Method: TypeAlias = Any
 
 @dataclass(eq=False)
 class Block:
-    """One `with InputNode()` block: its calls, in bind order."""
+    """A block holds the calls of one `with InputNode()`, in bind order."""
 
     calls: list[BoundCall] = field(default_factory=list)
     hints: list[tuple[BoundCall | Argument, Hint]] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Block:
 
 @dataclass(eq=False)
 class BoundCall:
-    """One use of `method.bind(...)`. Calls are numbered from 1, in bind order."""
+    """This is one use of `method.bind(...)`. Calls are numbered from 1, in bind order."""
 
     number: int
     method: Method
@@ -34,12 +34,12 @@ class BoundCall:
     kwargs: dict[str, Any]
     after: list[BoundCall] = field(default_factory=list)
     returns: int | None = None
-    """The length of the tuple that it must return, for a Ray method with `num_returns`."""
+    """A Ray method with `num_returns` must return a tuple of this length."""
 
 
 @dataclass(frozen=True)
 class Argument:
-    """An argument of the request: a position, a keyword, or None for the one positional argument."""
+    """A request's argument has a position or a keyword. None stands for the only positional argument."""
 
     key: int | str | None
 
@@ -49,7 +49,7 @@ class NoSuchAttributeError(GraphError, AttributeError):
 
 
 class Node(Placeholder):
-    """A value of a request, or the part of it that `_path` leads to.
+    """A node stands for a value of a request, or the part of it that `_path` leads to.
 
     Attributes are underscored so that none of them hides a keyword such as `inp.source`.
     """
@@ -82,12 +82,12 @@ class Node(Placeholder):
 
 
 class CallNode(Node):
-    """The result of a call."""
+    """It stands for the result of a call."""
 
     _source: BoundCall
 
     def _may_compare(self, other: object) -> bool:
-        """So that a program can look for a call in its own list of them."""
+        """Comparing is allowed, so that a program can look for a call in its own list of them."""
         return isinstance(other, CallNode)
 
     def after(self, *others: Node | Whole) -> Self:
@@ -131,7 +131,7 @@ class InputNode(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Whole(Placeholder):
-    """A stream taken as one value. See `whole`."""
+    """It stands for a stream taken as one value. See `whole`."""
 
     node: CallNode
 
@@ -144,7 +144,7 @@ def whole(node: Node) -> Whole:
 
 
 class MultiOutputNode:
-    """Several outputs, which come back as a list or a dict."""
+    """This joins several outputs, which come back as a list or a dict."""
 
     def __init__(self, outputs: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> None:
         if not isinstance(outputs, list | tuple | dict):
@@ -168,7 +168,7 @@ class State:
 
 
 def is_container(value: Any) -> bool:
-    """Whether nodes are looked for inside `value`."""
+    """Says whether nodes are looked for inside `value`."""
     return type(value) in (list, tuple, dict) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
@@ -180,14 +180,14 @@ def rebuild(kind: Any, keys: tuple[Any, ...], items: list[Any]) -> Any:
 
 
 def take_apart(container: Any) -> tuple[tuple[Any, ...], list[Any]]:
-    """The keys and items that `rebuild` needs."""
+    """Gives the keys and items that `rebuild` needs."""
     if isinstance(container, dict):
         return tuple(container), list(container.values())
     return (), list(container)
 
 
 def placeholders(value: Any) -> Iterator[Node | Whole | State]:
-    """Everything in `value` that is not a constant."""
+    """Yields everything in `value` that is not a constant."""
     if isinstance(value, Node | Whole | State):
         yield value
     elif isinstance(value, MultiOutputNode):

@@ -1,4 +1,4 @@
-"""`SKIP`: the result that makes the calls which depend on it unnecessary."""
+"""A method returns `SKIP` to make the calls that depend on its result unnecessary."""
 
 from typing import Any, Final, Self
 

@@ -1,4 +1,4 @@
-"""What every launcher provides."""
+"""Every launcher provides this interface."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ Ties = Collection[Tie[Actor]]
 
 @dataclass(eq=False)
 class WorkerSpec:
-    """One of an actor's processes, through all its restarts."""
+    """A spec describes one of an actor's processes, through all its restarts."""
 
     actor: Actor
     name: str
     replica: int
     rank: int = 0
     partings: int = 0
-    """How often it has been restarted because it could not reach another."""
+    """It has been restarted this often because it could not reach another worker."""
     blueprint: bytes | None = field(default=None, repr=False)
-    """The class and the constructor's arguments, pickled before the first start. None if no worker is sent them."""
+    """The class and the constructor's arguments are pickled before the first start, unless no worker is sent them."""
 
 
 class GoneForGoodError(GraphError):
@@ -49,20 +49,20 @@ def warn_of_ray_options(specs: Sequence[WorkerSpec], launcher: str) -> None:
 
 
 class Process(abc.ABC):
-    """Where one actor runs."""
+    """One worker runs in this process."""
 
     socket: socket.socket
     """It leads to its worker's control thread."""
     host: str | None = None
     """It is equal for processes that can share memory."""
     address = LOOPBACK
-    """Where other hosts reach it."""
+    """Other hosts reach it at this address."""
     reason_seconds = 0.05
-    """How long the news of its death may wait for `exit_reason`."""
+    """The news of its death may wait this long for `exit_reason`."""
 
     @abc.abstractmethod
     def exit_reason(self) -> str | None:
-        """How it ended, or None while it runs."""
+        """Says how it ended, or gives None while it runs."""
 
     @abc.abstractmethod
     async def kill(self) -> None:
@@ -72,7 +72,7 @@ class Process(abc.ABC):
         """Call `on_exit` when it ends. Its closed socket says so too, unless a child of it holds that open."""
 
     async def wait(self, timeout: float) -> str | None:
-        """`exit_reason`, as soon as there is one."""
+        """Gives `exit_reason` as soon as there is one."""
         deadline = asyncio.get_running_loop().time() + timeout
         while (reason := self.exit_reason()) is None and asyncio.get_running_loop().time() < deadline:
             await asyncio.sleep(0.002)
@@ -81,7 +81,7 @@ class Process(abc.ABC):
 
 class Launcher(abc.ABC):
     shares_memory = False
-    """Whether workers live in this process."""
+    """It is true if workers live in this process."""
 
     def __init__(self) -> None:
         self.poll_seconds = configured_poll_seconds()
@@ -92,7 +92,7 @@ class Launcher(abc.ABC):
         self._environments.update(dict.fromkeys(specs, await asyncio.to_thread(Environment.current)))
 
     def _settings(self, spec: WorkerSpec, has_gpu: bool) -> dict[str, Any]:
-        """The keywords of `run_worker`."""
+        """Gives the keywords of `run_worker`."""
         return {
             "name": spec.name,
             **self._log_settings,
@@ -102,7 +102,7 @@ class Launcher(abc.ABC):
         }
 
     def needs_blueprint(self, actor: Actor) -> bool:
-        """Whether the worker must be sent the class and its constructor's arguments."""
+        """Says whether the worker must be sent the class and its constructor's arguments."""
         return not self.shares_memory
 
     def shun(self, host: str | None, but_not: str | None = None) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""What an actor inherits from the driver. It is read once, so that a restarted replica equals the others."""
+"""An actor inherits the driver's environment. It is read once, so that a restarted replica equals the others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`python -m aiodag.launchers SOCKET`: forks local actors' processes, and reports how each of them ends.
+"""`python -m aiodag.launchers SOCKET` forks local actors' processes, and reports how each of them ends.
 
 It has loaded the worker and nothing of the user's, and has no threads, so forking it is safe. Its children start at
 once, and have their code at the same addresses. That makes a hop between two on one core a quarter quicker, because the
@@ -24,7 +24,7 @@ from aiodag.transport.sockets import keep_private
 from aiodag.worker.host.main import run_worker
 
 DESCRIPTORS = ("order", "report", "link", "parent_death_pipe", "stdout", "stderr")
-"""What comes with each request. `order` is a file with the pickled Environment and settings."""
+"""These come with each request. `order` is a file with the pickled Environment and settings."""
 
 
 def serve(requests: socket.socket) -> dict[str, int] | None:

@@ -13,7 +13,10 @@ from aiodag.compiler.placement import Affinity, Key, Tie
 from aiodag.errors import GraphError
 
 Shares = dict[str, Fraction]
-"""How much of each GPU, by the name that CUDA_VISIBLE_DEVICES takes. The first is the actor's device 0."""
+"""Shares say how much of each GPU an actor has, by its name in CUDA_VISIBLE_DEVICES.
+
+The first is the actor's device 0.
+"""
 
 NO_GPU_ADVICE = '. Without GPUs, use num_gpus=0, and transport="gloo" or "auto" in hints'
 
@@ -23,7 +26,7 @@ _MOST_TRIES = 2000
 
 
 def visible_gpus() -> tuple[list[str], dict[str, str]]:
-    """Their names, and the variables under which those hold. They are indexes if possible: vLLM takes nothing else."""
+    """Gives their names, and the variables under which those hold. vLLM takes only indexes, so those are preferred."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(_installed_gpus().values()), _BY_BUS
     names = [name for each in listed.split(",") if (name := each.strip())]
@@ -38,7 +41,7 @@ def visible_gpus() -> tuple[list[str], dict[str, str]]:
 
 @functools.cache
 def _installed_gpus() -> dict[str, str]:
-    """The index of each UUID."""
+    """Gives the index of each UUID."""
     if shutil.which("nvidia-smi") is None:
         return {}
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -70,14 +73,14 @@ def share_out(
 
 
 class _Search(Generic[Key]):
-    """First fit, which takes choices back when a later demand does not fit."""
+    """This searches by first fit, and takes choices back when a later demand does not fit."""
 
     def __init__(
         self, gpus: Sequence[str], taken: Mapping[Key, Shares], wanted: Mapping[Key, float], ties: Sequence[Tie[Key]]
     ) -> None:
         self.placed = dict(taken)
         self.obstacle: tuple[Key, Fraction] | None = None
-        """The first demand that did not fit, and how much was free then."""
+        """This is the first demand that did not fit, and how much was free then."""
         self._wanted = wanted
         self._free = {gpu: Fraction(1) - sum(shares.get(gpu, 0) for shares in taken.values()) for gpu in gpus}
         self._partners: dict[Key, list[tuple[Key, bool]]] = {key: [] for key in (*taken, *wanted)}
@@ -106,7 +109,7 @@ class _Search(Generic[Key]):
         return len(untried) == len(order)
 
     def _order(self) -> list[Key]:
-        """The largest first, and each followed by those that must share its GPU, before others fill that."""
+        """Puts the largest first. Each is followed by those that must share its GPU, before others fill that."""
         order: dict[Key, None] = {}
         for first in (*self.placed, *sorted(self._wanted, key=lambda key: -self._wanted[key])):
             group = [first]

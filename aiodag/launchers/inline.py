@@ -1,4 +1,4 @@
-"""Actors as objects in this process. Each has a thread and a loop, so that it behaves as it would elsewhere."""
+"""Runs actors in this process. Each has a thread and a loop, so that it behaves as it would elsewhere."""
 
 import copy
 import socket

@@ -1,4 +1,4 @@
-"""Actors as processes that descend from this one."""
+"""Runs actors as processes that descend from this one."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _gpus_in_use: weakref.WeakKeyDictionary[WorkerSpec, gpus.Shares] = weakref.WeakK
 
 
 class ForkServer:
-    """The process that forks the actors. It lasts as long as any of them."""
+    """This process forks the actors. It lasts as long as any of them."""
 
     def __init__(self) -> None:
         self.children = 0

@@ -50,7 +50,7 @@ def collect() -> dict[str, Source]:
 
 
 def _neighbours(loaded: dict[str, Path]) -> Iterator[tuple[str, Path]]:
-    """What a method could import once it runs: the rest of each package, and what lies beside a script."""
+    """Yields what a method could import later: the rest of each package, and what lies beside a script."""
     for name, path in loaded.items():
         if "." not in name and path.name == "__init__.py":
             yield from _package(name, path.parent)

@@ -14,7 +14,7 @@ _STOP_SIGNALS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: 
 
 
 def _ignore(*_: object) -> None:
-    """A handler, because programs that an actor runs would inherit SIG_IGN."""
+    """This is a handler, because programs that an actor runs would inherit SIG_IGN."""
 
 
 def ignore_stop_signals() -> None:
@@ -24,7 +24,7 @@ def ignore_stop_signals() -> None:
 
 
 def restore_in_forked_children() -> None:
-    """So that `multiprocessing` can terminate them. The signals are blocked until then, or one could be lost."""
+    """This lets `multiprocessing` terminate them. The signals are blocked until then, or one could be lost."""
     before = threading.local()
 
     def block() -> None:

@@ -12,7 +12,7 @@ MOST_SLICES = 100_000
 
 
 class Slice(NamedTuple):
-    """A stretch of time in which a method ran: a call, a batch, or the making of one item."""
+    """A slice is a stretch of time in which a method ran: a call, a batch, or the making of one item."""
 
     node: str
     requests: list[int | str]

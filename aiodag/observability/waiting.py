@@ -14,26 +14,26 @@ from aiodag.compiler.program import INPUT, Call
 
 
 class Status(msgspec.Struct):
-    """A worker's answer to a probe. Requests go by the ids of their attempts, and calls by their numbers."""
+    """A worker answers a probe with this. Requests go by the ids of their attempts, and calls by their numbers."""
 
     busy_seconds: float = 0.0
     is_busy: bool = False
-    """Whether it holds a request of the graph, or runs any user code."""
+    """It is true if the worker holds a request of the graph, or runs any user code."""
     overdue: str | None = None
     """It says which user code has run past its `call_timeout`."""
     blocker: str | None = None
-    """The `def` that keeps everything else on this worker waiting."""
+    """This `def` keeps everything else on the worker waiting."""
     started: dict[int, int] = {}
-    """How many of this worker's calls have had their turn, for each request that the probe named."""
+    """For each request that the probe named, this many of the worker's calls have had their turn."""
     open_calls: dict[tuple[int, int], str] = {}
-    """What each call that has started waits for, by request and call."""
+    """It says what each call that has started waits for, by request and call."""
     held: set[int] = set()
-    """The requests whose next call waits for credit."""
+    """The next call of each of these requests waits for credit."""
     calls: dict[int, tuple[Any, ...]] = {}
-    """The totals of each call: calls, errors, seconds, seconds of waiting, and batches."""
+    """Each call has five totals: calls, errors, seconds, seconds of waiting, and batches."""
     queued: dict[int, int] = {}
     sent_bytes: dict[int, int] = {}
-    """The total of each edge."""
+    """Each edge has carried this many bytes."""
 
     def add_totals(self, other: Status) -> None:
         for call, added in other.calls.items():
@@ -49,14 +49,14 @@ class SlowRequest(NamedTuple):
     workers: Sequence[int]
     is_cancelled: bool
     items: int
-    """How many items it has delivered, which is a sign of progress."""
+    """It has delivered this many items, which is a sign of progress."""
 
 
 @dataclass(frozen=True)
 class Waiting:
     request: int | str
     seconds: float
-    """How long ago the request was made."""
+    """The request was made this long ago."""
     node: str | None
     actor: str | None
     """The node and the actor are None while the request waits to start."""
@@ -68,7 +68,7 @@ class Waiting:
 
 
 class Report(NamedTuple):
-    """What is known of one worker on a route."""
+    """A report holds what is known of one worker on a route."""
 
     name: str
     status: Status

@@ -1,1 +1,1 @@
-"""What processes say to each other: data frames, and control messages."""
+"""Processes talk to each other in data frames and control messages."""

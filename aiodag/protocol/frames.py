@@ -1,4 +1,4 @@
-"""The frames that links carry. A frame is a fixed header, then its route, and then its payload."""
+"""Links carry frames. A frame is a fixed header, then its route, and then its payload."""
 
 import struct
 from typing import Final, Self
@@ -9,7 +9,7 @@ VERSION: Final = 1
 """It changes whenever a frame or a message does. A controller refuses a worker that has another."""
 
 HEADER: Final = struct.Struct("<BBIQIQQ")
-"""The kind, the payload's form, the route's size, the request, the edge, an amount, and the payload's size."""
+"""It holds the kind, the payload's form, the route's size, the request, the edge, an amount, and the payload's size."""
 
 VALUE: Final = 0  # A source has ended, and these are the parts of its value that the receiver reads.
 BEGIN: Final = 1  # A stream's producer has started, so a CLOSE will find it from now on.
@@ -38,12 +38,12 @@ class Route(msgspec.Struct, eq=False):
     """A route names the processes that one attempt of a request runs on. Every frame of the attempt carries it."""
 
     key: bytes
-    """The route as it is sent. Its first four bytes are the deployment."""
+    """This is the route as it is sent. Its first four bytes are the deployment."""
     deployment: int
     epoch: int
     """It changes whenever the graph's process groups are formed anew."""
     peers: tuple[int, ...]
-    """The id of a worker for each place, and then the client's. So the place CLIENT, which is -1, is an index too."""
+    """It has a worker's id for each place, and then the client's. So the place CLIENT, which is -1, is an index too."""
 
     @classmethod
     def through(cls, deployment: int, epoch: int, peers: tuple[int, ...]) -> Self:

@@ -1,4 +1,4 @@
-"""The control messages. Each is a tagged struct, and one that the receiver does not expect closes the link.
+"""Each control message is a tagged struct. One that the receiver does not expect closes the link.
 
 A message that is sent with a call number gets a Reply with that number. Python objects, such as a program or an
 exception, do not go into fields. They travel pickled, as the message's attachment.
@@ -25,17 +25,17 @@ class Reply(Message):
 
 
 class Hello(Message):
-    """The first message. The reply is the worker's protocol version, so these two must never change."""
+    """This is the first message. The reply is the worker's protocol version, so these two must never change."""
 
 
 class RankSetup(msgspec.Struct):
     rank: int
     size: int
     store: tuple[str, int]
-    """Where rank 0 serves the process group's store."""
+    """Rank 0 serves the process group's store here."""
     address: str
     is_local: bool
-    """Whether the ranks can never have a peer on another host."""
+    """It is true if the ranks can never have a peer on another host."""
     tickets: list[int]
     """Rank 0 gets the store's listener, and a socket to each other rank. Those get a socket to rank 0."""
 
@@ -52,7 +52,7 @@ class Stop(Message):
 
 
 class SocketStep(Message):
-    """A step in making a socket. The worker keeps the socket under the ticket until it is used or discarded."""
+    """This is a step in making a socket. The worker keeps the socket under the ticket until it is used or discarded."""
 
     ticket: int
 
@@ -225,7 +225,7 @@ class Span(Message):
 
 
 class DeploymentReport(Message):
-    """A message for one deployment. The controller drops it if that has been closed."""
+    """This is a message for one deployment. The controller drops it if that has been closed."""
 
     deployment: int
 
@@ -236,7 +236,7 @@ class Arrive(DeploymentReport):
     request: int
     ticket: int
     where: int | list[tuple[tuple[str, int, int] | None, str]]
-    """The call's number or, for `aiodag.barrier`, the origin and the name of each actor."""
+    """This is the call's number or, for `aiodag.barrier`, the origin and the name of each actor."""
     timeout: float | None = None
     is_skipped: bool = False
     tensor: TensorSpec | None = None
@@ -271,7 +271,7 @@ class DropStates(Message):
 
 
 class TensorReport(Message):
-    """A message for the other end of an edge that has a tensor transport."""
+    """This is a message for the other end of an edge that has a tensor transport."""
 
     deployment: int
     epoch: int
@@ -298,7 +298,7 @@ class RankOutcome(Message):
 
 
 class MemoryReport(Message):
-    """A message about a link's shared memory, which the link handles itself."""
+    """This is a message about a link's shared memory, which the link handles itself."""
 
 
 class AddSegment(MemoryReport):

@@ -35,7 +35,7 @@ class AttachedMethod(Method):
         self.kind = description.kind
         self.signature = description.signature
         self.function = _describe
-        """Only lends a scope to annotations, which have been resolved already."""
+        """It only lends a scope to annotations, which have been resolved already."""
         self._batching = description.batching
 
     @property

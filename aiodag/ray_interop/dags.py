@@ -16,7 +16,7 @@ from aiodag.graph.nodes import InputNode, MultiOutputNode, is_container, rebuild
 from aiodag.ray_interop.actors import attach
 
 Unit = tuple[Any, ...]
-"""What is bound in one step: a call, or all the calls of one collective."""
+"""A unit is bound in one step. It is a call, or all the calls of one collective."""
 
 
 def is_ray_graph(graph: Any) -> bool:

@@ -1,1 +1,1 @@
-"""How values, arrays, tensors and exceptions become bytes, and come back."""
+"""This package turns values, arrays, tensors and exceptions into bytes, and back."""

@@ -10,7 +10,7 @@ from aiodag.serialization.values import Packer, unpack
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception from an actor: its traceback there."""
+    """An exception from an actor has this as its cause, to show its traceback there."""
 
 
 def can_be_raised(error: BaseException) -> bool:
@@ -54,7 +54,7 @@ def unpack_failure(payload: bytes) -> Exception:
 
 
 def unsendable(what: str, parts: Iterable[object], cause: Exception) -> NodeError:
-    """The error for values that could not be packed."""
+    """Gives the error for values that could not be packed."""
     types = ", ".join(type(part).__name__ for part in parts)
     error = NodeError(f"{what} ({types}) cannot be pickled: {summarize(cause)}")
     error.__cause__ = cause
@@ -62,7 +62,7 @@ def unsendable(what: str, parts: Iterable[object], cause: Exception) -> NodeErro
 
 
 def unreadable(source: str, cause: Exception) -> NodeError:
-    """The error for a value that could not be unpacked."""
+    """Gives the error for a value that could not be unpacked."""
     error = NodeError(f"the value from {source} cannot be unpickled: {summarize(cause)}")
     error.__cause__ = cause
     return error

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 has_gpu: ContextVar[bool] = ContextVar("aiodag_has_gpu", default=False)
-"""Whether CUDA tensors that arrive here go to the GPU. Only actors that were given one set it."""
+"""It says whether CUDA tensors that arrive here go to the GPU. Only actors that were given one set it."""
 
 
 class _Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
@@ -22,7 +22,7 @@ class _Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
 
 
 class Carried(bytearray):
-    """An empty buffer that holds a tensor's place in a pickle, while the tensor takes another transport."""
+    """This empty buffer holds a tensor's place in a pickle, while the tensor takes another transport."""
 
     tensor: Any
 
@@ -32,7 +32,7 @@ def is_dense(tensor: Any, torch: Any) -> bool:
 
 
 def readable(tensor: Any) -> Any:
-    """A dense tensor, made safe to read through its address. Reading memory that it lacks would crash the process."""
+    """Makes a dense tensor safe to read through its address. Reading memory that it lacks would crash the process."""
     if tensor._is_zerotensor():  # Autograd's gradient that is known to be zero has no memory.
         return tensor.new_zeros(tensor.shape)
     if count := tensor.numel():

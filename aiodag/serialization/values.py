@@ -1,4 +1,4 @@
-"""Serialization: pickle 5, with large buffers kept out of band so that they are copied only once."""
+"""Values travel as pickle 5, with large buffers kept out of band so that they are copied only once."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range
 
 @dataclass
 class Large:
-    """A large value, whose buffers may still be the sender's own memory: copy them at once."""
+    """A large value's buffers may still be the sender's own memory, so copy them at once."""
 
     chunks: list[Any]
-    """The pickle, in pieces."""
+    """These are the pieces of the pickle, in pieces."""
     buffers: list[Any]
 
     def parts(self) -> list[Any]:
-        """A private copy, in the form that `unpack` takes."""
+        """Gives a private copy, in the form that `unpack` takes."""
         # A buffer that is not a view of bytes is a carried tensor.
         copies = [bytearray(each) if isinstance(each, memoryview) else each.detach().clone() for each in self.buffers]
         return [b"".join(self.chunks), *copies]
@@ -42,7 +42,7 @@ class Large:
 
 Packed: TypeAlias = bytes | Large
 Payload: TypeAlias = bytes | list[Any]
-"""A packed value as it arrives: a pickle, or a pickle followed by its buffers."""
+"""A packed value arrives as a pickle, or as a pickle followed by its buffers."""
 
 
 @dataclass
@@ -129,12 +129,12 @@ class Packer:
         return large or packed
 
     def snapshot(self, value: Any) -> Payload:
-        """The value as it is now, for `unpack` to make later."""
+        """Captures the value as it is now, for `unpack` to make later."""
         packed = self.pack(value)
         return packed if isinstance(packed, bytes) else packed.parts()
 
     def copy(self, value: Any) -> Any:
-        """What a receiver would get."""
+        """Gives what a receiver would get."""
         return value if is_immutable(value) else unpack(self.snapshot(value))
 
 

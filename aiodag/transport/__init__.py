@@ -1,1 +1,1 @@
-"""How frames get from one process to another. This package knows nothing of graphs."""
+"""This package gets frames from one process to another. It knows nothing of graphs."""

@@ -1,4 +1,4 @@
-"""Shared memory for large values, in one direction of one link.
+"""An arena is shared memory for large values, in one direction of one link.
 
 The sender owns *segments*: anonymous files whose descriptors cross the link, so that they cannot outlive
 both processes and do not count against /dev/shm. Neither end keeps the descriptor once it has mapped the file.
@@ -31,7 +31,7 @@ _FIRST_SEGMENT = 32 << 20
 _TRIM_SECONDS = 0.5
 
 Slab = tuple[int, int]
-"""A segment's index and an offset in it."""
+"""A slab is named by a segment's index and an offset in it."""
 
 
 def round_up(size: int) -> int:

@@ -1,4 +1,7 @@
-"""Host memory for transfers. Touching fresh pages costs more than sending them, so large buffers are reused."""
+"""A pool lends host memory to transfers.
+
+Touching fresh pages costs more than sending them, so large buffers are reused.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class Pool:
         self._free: deque[mmap.mmap] = deque()
 
     def take(self, size: int) -> memoryview:
-        """Bytes that come back when the last view of them dies."""
+        """Lends bytes that come back when the last view of them dies."""
         rounded = round_up(size)
         memory = self._reuse(rounded) or mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE)
         return lease(memory, 0, rounded, functools.partial(self._give_back, memory))[:size]

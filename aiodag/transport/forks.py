@@ -12,10 +12,10 @@ import os
 from aiodag.transport.mapping import PrivateCopy
 
 Region = tuple[mmap.mmap, int, int]
-"""A mapping, an offset in it and a size."""
+"""A region is a mapping, an offset in it and a size."""
 
 shared_values: dict[Region, list[PrivateCopy]] = {}
-"""Where each such value lies, while it is alive in this process, with its copy once it has one."""
+"""It says where each such value lies while it is alive in this process, and holds its copy once there is one."""
 
 
 def _copy_values() -> None:

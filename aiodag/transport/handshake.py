@@ -24,7 +24,7 @@ _MOST_UNPROVEN = 64
 @dataclass(frozen=True)
 class Endpoint:
     address: str | tuple[str, int]
-    """A Unix socket's path, or a host and a port."""
+    """It is a Unix socket's path, or a host and a port."""
     token: bytes = field(repr=False)
 
 

@@ -44,7 +44,7 @@ _decode_parts = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]
 
 
 class Owner(Protocol):
-    """What a link needs of its reactor."""
+    """A link needs this much of its reactor."""
 
     loop: asyncio.AbstractEventLoop
     packer: Packer
@@ -81,12 +81,12 @@ class Link:
         self._backlog = Backlog(sock)
         self._unsent: list[Any] = []
         self._items: list[Any] | None = None
-        """The latest run of small items in `_unsent`. Its first entry is their route, request and edge."""
+        """This is the latest run of small items in `_unsent`. Its first entry is their route, request and edge."""
         self._partial = bytearray()
         self._missing = 0
-        """How many more bytes the frame in `_partial` needs, if its header has arrived."""
+        """The frame in `_partial` needs this many more bytes, if its header has arrived."""
         self._unfilled: deque[memoryview] = deque()
-        """Where the raw bytes of a large value go. Its frame waits in `_held`."""
+        """The raw bytes of a large value go here. Its frame waits in `_held`."""
         self._held: tuple[Any, ...] = ()
         self._read_error: OSError | None = None
         self._descriptors: deque[int | None] = deque()
@@ -97,7 +97,7 @@ class Link:
 
     @property
     def is_cut(self) -> bool:
-        """Whether the other host has stopped answering. Any thread may ask."""
+        """Says whether the other host has stopped answering. Any thread may ask."""
         errors = (self._read_error, self._backlog.error)
         timed_out = any(error and not isinstance(error, ConnectionError) for error in errors)
         return not self.is_unix and (timed_out or tcp.is_unanswered(self._socket))

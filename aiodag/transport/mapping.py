@@ -36,7 +36,7 @@ def _address_of(memory: mmap.mmap) -> int:
 
 
 def map_shared(descriptor: int) -> mmap.mmap:
-    """The whole file. Before Python 3.13 `mmap.mmap` keeps a duplicate of the descriptor, so it is not given one."""
+    """Maps the whole file. Before Python 3.13 `mmap.mmap` keeps a duplicate of a descriptor, so it is given none."""
     size = os.fstat(descriptor).st_size
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     _checked(_libc().mmap(_address_of(memory), size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))

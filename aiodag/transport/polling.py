@@ -34,9 +34,9 @@ class Poller:
         self._opened_at = self._until = 0.0
         self._doubt = 0
         self.hits = 0
-        """How often, since the last pause, a frame has come within a period of the work before it."""
+        """Since the last pause, a frame has come this often within a period of the work before it."""
         self.most_seconds = 0.0
-        """How long it can have polled for, in all."""
+        """It has polled for at most this long in all."""
 
     def pause(self, worked_at: float) -> bool:
         """Lets any other process have the core. Gives False if the loop should now sleep."""

@@ -21,7 +21,7 @@ from aiodag.transport.link import Link, OnFrame, OnLost, OnMessage, unexpected
 from aiodag.transport.polling import Poller
 
 TURN_SECONDS = 1e-3
-"""How long work may go on before tasks and timers get a turn of the loop."""
+"""Work may go on for this long before tasks and timers get a turn of the loop."""
 
 _FLUSH_TIMER_SECONDS = 0.005
 _HOLD_SECONDS = 0.002
@@ -35,9 +35,9 @@ class Reactor:
         self.packer = Packer()
         self.unflushed: set[Link] = set()
         self.checked_at = 0.0
-        """When the links were last read, by `perf_counter`."""
+        """The links were last read at this time, by `perf_counter`."""
         self.is_awake = False
-        """Whether another turn will come before the loop sleeps."""
+        """It is true if another turn will come before the loop sleeps."""
         self.has_flush_timer = False
         self._context = contextvars.copy_context()
         """Its callbacks serve all requests, so they must not inherit the name of the one that woke them."""

@@ -21,13 +21,13 @@ from aiodag.serialization.values import Packed, Packer, Payload, size_of, unpack
 from aiodag.transport.link import Link
 
 CAPACITY = 64
-"""How many small items a writer may get ahead of its readers."""
+"""A writer may get this many small items ahead of its readers."""
 _ITEM_BYTES = 128 << 10
 CREDIT_BYTES = CAPACITY * _ITEM_BYTES
-"""How many bytes a writer may get ahead. An item's size is rounded up to a multiple of `_ITEM_BYTES`."""
+"""A writer may get this many bytes ahead. An item's size is rounded up to a multiple of `_ITEM_BYTES`."""
 
 Address = tuple[bytes, int, int]
-"""A route, a request and an edge."""
+"""A channel's address is a route, a request and an edge."""
 
 
 def _cost(size: int) -> int:
@@ -35,7 +35,7 @@ def _cost(size: int) -> int:
 
 
 class Sender(Protocol):
-    """The sending side of a link, or what stands in for it on an edge with a tensor transport."""
+    """This is the sending side of a link, or what stands in for it on an edge with a tensor transport."""
 
     packer: Packer
 
@@ -55,7 +55,7 @@ class Skipped(BaseException):
 
 
 FINISHED, BROKEN_OFF, SKIPPED = range(3)
-"""How a stream ends."""
+"""A stream ends in one of these ways."""
 
 
 def ending_error(ending: int) -> BaseException | None:
@@ -180,11 +180,11 @@ class Reader:
         """Each entry holds an item, its cost, when it arrived, and how many readers have not finished with it."""
         self._current: list[Any] | None = None
         self.arrived_at = 0.0
-        """When the item that was last taken had arrived."""
+        """The item that was last taken arrived at this time."""
         self._left = False
 
     async def read(self) -> Any:
-        """The next item, or StopAsyncIteration. If this is cancelled, no item is lost."""
+        """Gives the next item, or raises StopAsyncIteration. If this is cancelled, no item is lost."""
         if not (self.entries or await self.wait()):
             raise StopAsyncIteration
         return self.take()
@@ -217,7 +217,7 @@ class Reader:
 
     @property
     def by_reference(self) -> bool:
-        """Whether items come by reference, so that reading the next lets the writer change this one."""
+        """Says whether items come by reference, so that reading the next lets the writer change this one."""
         return not isinstance(self._inbox, LinkInbox)
 
     def finish_item(self) -> None:
@@ -289,7 +289,7 @@ class LinkWriter(Writer):
 
 
 class LinkInbox(Inbox):
-    """The receiving end, over a link. Its owner calls `on_begin`, `receive` and `end` as the frames come."""
+    """This is the receiving end of a link. Its owner calls `on_begin`, `receive` and `end` as the frames come."""
 
     def __init__(self) -> None:
         super().__init__(self._save_up, self._send_close)
@@ -309,7 +309,7 @@ class LinkInbox(Inbox):
 
     @property
     def full(self) -> bool:
-        """Whether the writer has to wait for a reader."""
+        """Says whether the writer has to wait for a reader."""
         return self._unread >= CREDIT_BYTES
 
     def on_begin(self) -> None:

@@ -1,4 +1,4 @@
-"""What is particular to links between hosts: noticing that the other end is unreachable.
+"""A link between hosts has to notice that the other end is unreachable.
 
 Only the other host's kernel is asked, never its process, so a busy actor cannot be taken for a dead one.
 """
@@ -9,7 +9,7 @@ import struct
 import sys
 
 CUT_SECONDS = 5
-"""How long a host may leave packets unanswered."""
+"""A host may leave packets unanswered for this long."""
 
 _INFO = struct.Struct("=BBBB52xI")
 """It reads Linux's tcp_info: state, ca_state, retransmits, probes, and milliseconds since the last acknowledgement."""

@@ -1,1 +1,1 @@
-"""A load tester for HTTP servers that reply at once or stream. Its interface is the `aiodag-loadtest` command."""
+"""This is a load tester for HTTP servers that reply at once or stream. Its interface is `aiodag-loadtest`."""

@@ -1,4 +1,4 @@
-"""When the requests of an open loop are due."""
+"""Says when the requests of an open loop are due."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from aiodag_loadtest.plan import Load
 
 
 def due_times(load: Load, process: int) -> Iterator[float]:
-    """One process's share of the schedule, in seconds since the warm-up's end."""
+    """Yields one process's share of the schedule, in seconds since the warm-up's end."""
     assert load.rate is not None
     part = load.duration / len(load.shape)
     stages = [(-load.warmup, load.warmup, load.rate * load.shape[0])]

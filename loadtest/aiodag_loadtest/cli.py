@@ -1,4 +1,4 @@
-"""The `aiodag-loadtest` command."""
+"""This is the `aiodag-loadtest` command."""
 
 import contextlib
 import dataclasses
@@ -50,7 +50,7 @@ def _share(value: float | None) -> float | None:
 
 
 def _writable(path: Path | None) -> Path | None:
-    """Checked first, or an hour's results would be lost at the end."""
+    """This is checked first, or an hour's results would be lost at the end."""
     if path is not None:
         usable = os.access(path, os.W_OK) if path.exists() else path.parent.is_dir() and os.access(path.parent, os.W_OK)
         if path.is_dir() or not usable:

@@ -32,7 +32,7 @@ def _leave() -> None:
 
 
 class _Items:
-    """The timing of one stream's items. Gaps are handed on at once, so that a long stream takes no memory."""
+    """This times one stream's items. Gaps are handed on at once, so that a long stream takes no memory."""
 
     def __init__(self, on_gap: Callable[[float], None] | None) -> None:
         self.count = 0
@@ -68,7 +68,7 @@ class Generator:
         )
 
     def take_tally(self) -> Tally:
-        """What has happened since the last call."""
+        """Gives what has happened since the last call."""
         taken, self._tally = self._tally, Tally()
         return taken
 

@@ -1,4 +1,4 @@
-"""The report as one HTML file, with no script and nothing to fetch."""
+"""Draws the report as one HTML file, with no script and nothing to fetch."""
 
 from html import escape
 

@@ -1,4 +1,4 @@
-"""What a run is to do: where to send what, how fast, and what counts as good. Times are in seconds."""
+"""A plan says where to send what, how fast, and what counts as good. Times are in seconds."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class Target:
 @dataclass(frozen=True)
 class Load:
     rate: float | None
-    """None in a closed loop, which has a concurrency instead."""
+    """It is None in a closed loop, which has a concurrency instead."""
     concurrency: int | None
     arrivals: str
     shape: tuple[float, ...]
@@ -48,9 +48,9 @@ class Load:
 @dataclass(frozen=True)
 class Objectives:
     limits: dict[str, float]
-    """The most that one request may take, by the name of the measure."""
+    """One request may take at most this long, by the name of the measure."""
     attainment: float | None
-    """The share of requests that must succeed within every limit; None if the run is not judged."""
+    """This share of requests must succeed within every limit. It is None if the run is not judged."""
 
 
 @dataclass(frozen=True)

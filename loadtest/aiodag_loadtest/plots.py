@@ -1,4 +1,4 @@
-"""Line plots as inline SVG. Colours come from the page's style sheet."""
+"""Draws line plots as inline SVG. Colours come from the page's style sheet."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ def line_plot(
     lines: dict[str, Sequence[float | None]],
     x_names: Sequence[str] | None = None,
 ) -> str:
-    """A figure, or nothing if there are no values. A None leaves a gap in its line."""
+    """Gives a figure, or nothing if there are no values. A None leaves a gap in its line."""
     lines = {name: ys for name, ys in lines.items() if any(y is not None for y in ys)}
     if not lines:
         return ""
@@ -59,7 +59,7 @@ def line_plot(
 
 
 def _ticks(highest: float) -> list[float]:
-    """Round values from zero to at least `highest`."""
+    """Gives round values from zero to at least `highest`."""
     highest = highest or 1
     unit = 10.0 ** math.floor(math.log10(highest / 5))
     step = next(unit * each for each in (1, 2, 5, 10, 20) if unit * each * 6 >= highest)

@@ -29,7 +29,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Chunk(msgspec.Struct):
-    """The fields that tell an error, or OpenAI's bookkeeping, from an item."""
+    """These fields tell an error, or OpenAI's bookkeeping, from an item."""
 
     error: Any = None
     object: Any = None
@@ -87,7 +87,7 @@ async def read_reply(response: aiohttp.ClientResponse, on_item: Callable[[], Non
 
 
 async def _quote(response: aiohttp.ClientResponse) -> str:
-    """The start of an error's body. All of it is read, or every refusal would cost a new connection."""
+    """Gives the start of an error's body. All of it is read, or every refusal would cost a new connection."""
     start = b""
     with contextlib.suppress(aiohttp.ClientError):
         while chunk := await response.content.readany():

@@ -1,4 +1,4 @@
-"""The report of a run, as it is written to JSON. The table and the page are drawn from it."""
+"""Builds the report of a run, as it is written to JSON. The table and the page are drawn from it."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""One run from start to end: its totals, its timeline, and how it is interrupted."""
+"""Drives one run from start to end. It keeps the totals and the timeline, and handles interruption."""
 
 import contextlib
 import signal
@@ -23,7 +23,7 @@ class Run:
     total: Tally = field(default_factory=Tally)
     timeline: list[Point] = field(default_factory=list)
     elapsed: float = 0
-    """Seconds since the warm-up's end."""
+    """This many seconds have passed since the warm-up's end."""
     interrupted: bool = False
 
 

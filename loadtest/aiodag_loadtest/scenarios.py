@@ -1,4 +1,4 @@
-"""Scenario files: TOML whose keys are the command's flags."""
+"""A scenario file is TOML whose keys are the command's flags."""
 
 import difflib
 import json
@@ -11,7 +11,7 @@ from aiodag_loadtest.plan import UsageError
 
 
 def read_scenario(path: Path, flags: Collection[str]) -> dict[str, Any]:
-    """The flags' values as they would be typed, so that they are checked as typed ones are."""
+    """Gives the flags' values as they would be typed, so that they are checked as typed ones are."""
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

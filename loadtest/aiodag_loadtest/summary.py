@@ -1,4 +1,4 @@
-"""A report in words and tables, the same for the terminal and the page."""
+"""Puts a report into words and tables, which the terminal and the page share."""
 
 import math
 from dataclasses import dataclass
@@ -41,7 +41,10 @@ def passed(report: Report) -> bool:
 
 
 def grade(report: Report) -> Literal["passed", "warning", "missed"]:
-    """For the verdict's colour. A run with no objective passes despite failures, but must not look clean."""
+    """The grade gives the verdict its colour.
+
+    A run with no objective passes despite failures, but must not look clean.
+    """
     if not passed(report):
         return "missed"
     is_doubtful = report["interrupted"] or not report["succeeded"] or _has_unjudged_failures(report)
@@ -53,7 +56,7 @@ def _has_unjudged_failures(report: Report) -> bool:
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that a near miss does not read as the share that it missed."""
+    """It rounds down, so that a near miss does not read as the share that it missed."""
     return f"{math.floor(round(share * 10_000, 6)) / 100:.2f}%"
 
 

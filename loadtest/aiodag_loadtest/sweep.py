@@ -10,7 +10,7 @@ _KEPT = ("throughput_per_s", "goodput_per_s", "latency_ms", "ttft_ms", "failures
 
 
 def sweep(run_at: Callable[[float], Report], rate: float, most_steps: int, ceiling: float) -> Report:
-    """The report of the best run (or, if none met the objectives, the last), with every step under `sweep`."""
+    """Gives the best run's report, or the last one's if none met the objectives. Every step is under `sweep`."""
     met, missed = 0.0, math.inf
     best, steps = None, []
     for _ in range(most_steps):

@@ -100,7 +100,7 @@ def _bodies(body: str | None, inputs: Path | None, method: str) -> list[bytes | 
 
 
 def _read_lines(path: Path) -> list[tuple[str, str, Any]]:
-    """Each line's place, text and value."""
+    """Gives each line's place, text and value."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

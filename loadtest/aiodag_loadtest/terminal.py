@@ -1,4 +1,4 @@
-"""Live progress on standard error, and the final tables on standard output."""
+"""Shows live progress on standard error, and the final tables on standard output."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""A run's figures over time, in a bounded number of points."""
+"""A timeline holds a run's metrics over time, in a bounded number of points."""
 
 import math
 
@@ -23,7 +23,7 @@ class Timeline:
         self._points: list[Point] = []
         self._complete, self._partial = Tally(), Tally()
         self._start = self._end = 0.0
-        """Of the complete interval."""
+        """The complete interval starts here."""
         self._in_flight = 0
 
     def add(self, tick: int, tally: Tally, elapsed: float) -> None:

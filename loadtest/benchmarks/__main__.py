@@ -22,7 +22,7 @@ _TRIES = 3
 
 
 def _turns(part: str, peers: str) -> dict[str, list[str]]:
-    """The command for each turn of one round."""
+    """Gives the command for each turn of one round."""
     ours = sys.executable
     if part == "http":
         from benchmarks import over_http  # The other parts run where there is no HTTP client.
@@ -44,7 +44,7 @@ def _figures(command: Sequence[str]) -> Figures:
 
 
 def _stolen_seconds() -> float:
-    """For which the host of this virtual machine has withheld a core that had work, for each core."""
+    """Gives how long the host of this virtual machine has withheld a core that had work, for each core."""
     return getattr(psutil.cpu_times(), "steal", 0.0) / (os.cpu_count() or 1)
 
 

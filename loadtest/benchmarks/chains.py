@@ -1,4 +1,4 @@
-"""aiodag's chains of echo stages, with default settings whatever the work."""
+"""These are aiodag's chains of echo stages, with default settings whatever the work."""
 
 import contextlib
 import time

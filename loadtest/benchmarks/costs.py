@@ -1,4 +1,4 @@
-"""What aiodag costs by itself: `python -m benchmarks.costs` prints the figures."""
+"""`python -m benchmarks.costs` prints what aiodag costs by itself."""
 
 import asyncio
 import json

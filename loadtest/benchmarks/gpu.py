@@ -1,4 +1,4 @@
-"""The GPU paths beside their baselines: `python -m benchmarks.gpu` prints the figures. One GPU is enough."""
+"""`python -m benchmarks.gpu` measures the GPU paths beside their baselines. One GPU is enough."""
 
 import asyncio
 import json

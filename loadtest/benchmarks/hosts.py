@@ -1,4 +1,4 @@
-"""One contender's turn on two Ray nodes: `python -m benchmarks.hosts NAME` prints its figures.
+"""`python -m benchmarks.hosts NAME` measures one contender on two Ray nodes.
 
 Stages alternate between the nodes, the first on the one that the driver is not on, so every hop crosses.
 """

@@ -1,4 +1,4 @@
-"""One contender's turn at the in-process work: `python -m benchmarks.in_process NAME` prints its figures."""
+"""`python -m benchmarks.in_process NAME` measures one contender at the in-process work."""
 
 import contextlib
 import json

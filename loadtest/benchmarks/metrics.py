@@ -1,4 +1,4 @@
-"""What counting requests costs: `python -m benchmarks.metrics` prints the figures with and without.
+"""`python -m benchmarks.metrics` measures the server with and without its counting of requests.
 
 The difference is far smaller than a shared machine's noise, so two servers take many short turns.
 """

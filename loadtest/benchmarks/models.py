@@ -1,4 +1,4 @@
-"""Real models beside their peers, in float32: `python -m benchmarks.models` prints the figures."""
+"""`python -m benchmarks.models` measures real models beside their peers, in float32."""
 
 import asyncio
 import json

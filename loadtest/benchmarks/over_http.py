@@ -1,4 +1,4 @@
-"""One server's turn: a small JSON echo through three stages under wrk, and streams through three stages."""
+"""Measures one server on a small JSON echo through three stages under wrk, and on streams through three stages."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""A server that is offered five times its capacity: `python -m benchmarks.overload` prints the figures."""
+"""`python -m benchmarks.overload` measures a server that is offered five times its capacity."""
 
 import json
 import subprocess

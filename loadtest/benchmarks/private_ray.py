@@ -1,4 +1,4 @@
-"""A Ray cluster that stays on this machine, for benchmarks and tests.
+"""Starts a Ray cluster that stays on this machine, for benchmarks and tests.
 
 Left to itself, Ray listens on every interface, asks cloud metadata addresses where it runs (unless $HOME holds
 a cluster file), and reports to its makers even that statistics are off.
@@ -29,7 +29,7 @@ os.environ.update(LOOPBACK)
 
 @contextlib.contextmanager
 def _private_home() -> Iterator[dict[str, str]]:
-    """The rest of the environment for a process that starts Ray."""
+    """Gives the rest of the environment for a process that starts Ray."""
     with tempfile.TemporaryDirectory(prefix="ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))

@@ -1,4 +1,4 @@
-"""A language model with random bfloat16 weights, made without a network. Each token is a word, such as `w17`."""
+"""Makes a language model with random bfloat16 weights, without a network. Each token is a word, such as `w17`."""
 
 from collections.abc import Iterable
 from pathlib import Path

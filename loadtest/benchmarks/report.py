@@ -1,4 +1,4 @@
-"""From each round's figures to a Markdown table and a chart."""
+"""Turns each round's figures into a Markdown table and a chart."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Result:
     baseline: str | None
     theirs: float
     scores: list[float]
-    """For each round: the ratio or, with no baseline, our figure."""
+    """Each round has the ratio here or, with no baseline, our figure."""
 
     @property
     def is_met(self) -> bool:
@@ -58,7 +58,7 @@ def table(results: Sequence[Result]) -> str:
 
 
 def every_baseline(rows: Sequence[Row], rounds: Sequence[Figures]) -> str:
-    """For the rows that have a choice of baselines."""
+    """Lists all the baselines of the rows that have a choice of them."""
     if not (rows := [row for row in rows if len(row.baselines) > 1]):
         return ""
     lines = [f"| peer | {' | '.join(row.work for row in rows)} |", f"|---|{'--:|' * len(rows)}"]
@@ -69,7 +69,7 @@ def every_baseline(rows: Sequence[Row], rounds: Sequence[Figures]) -> str:
 
 
 def chart(results: Sequence[Result]) -> str:
-    """A bar for each median on a logarithmic scale, with a line over the rounds and a tick at the target."""
+    """Draws a bar for each median on a logarithmic scale, with a line over the rounds and a tick at the target."""
 
     def x(ratio: float) -> float:
         return round(470 + 175 * math.log10(min(max(ratio, 0.6), 100)), 1)

@@ -1,4 +1,4 @@
-"""What is reported, and the targets. A key is a turn's name and one of its figures."""
+"""These rows say what is reported, and set the targets. A key is a turn's name and one of its figures."""
 
 from dataclasses import dataclass, field
 
@@ -19,11 +19,11 @@ class Row:
     """More is better only for "/s"."""
     ours: str
     baselines: dict[str, str] = field(default_factory=dict)
-    """By label. The best of them counts."""
+    """They are kept by label. The best of them counts."""
     least: float | None = None
-    """How many times better than the baseline ours must be."""
+    """Ours must be this many times better than the baseline."""
     most: float | None = None
-    """How many times the baseline ours may be or, with no baseline, its own limit."""
+    """Ours may be this many times the baseline. With no baseline, this is its own limit."""
 
 
 def _beside_graphs(work: str, unit: str, key: str, least: float | None = None) -> Row:

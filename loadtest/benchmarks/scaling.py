@@ -1,4 +1,4 @@
-"""How cost grows with ten times the work: `python -m benchmarks.scaling` prints the figure for each size."""
+"""`python -m benchmarks.scaling` measures how cost grows with ten times the work."""
 
 import asyncio
 import contextlib

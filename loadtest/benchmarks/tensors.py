@@ -40,7 +40,7 @@ class Holder:
 
 @aiodag.actor(ranks=2)
 class Bare:
-    """torch.distributed at its best: in place, in a buffer that is reused. It times itself."""
+    """This is torch.distributed at its best: in place, in a buffer that is reused. It times itself."""
 
     def __init__(self, megabytes: int, device: str) -> None:
         self.tensor = torch.zeros(megabytes << 18, device=device)

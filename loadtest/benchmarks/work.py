@@ -1,4 +1,4 @@
-"""The work that every contender is given, and how it is timed. The peers' environment imports this too."""
+"""Every contender is given this work, and is timed in this way. The peers' environment imports this too."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ SECONDS = 2.0
 class Timing:
     p50: float
     p99: float
-    """In microseconds."""
+    """Both percentiles are in microseconds."""
     rate: float
     cpu: float
     """Microseconds for each request, of this process and all that descend from it."""
@@ -34,7 +34,7 @@ def family() -> list[psutil.Process]:
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    """From the scheduler's own counters, which are finer than clock ticks."""
+    """It reads the scheduler's own counters, which are finer than clock ticks."""
     total = 0
     for file in [file for each in processes for file in Path(f"/proc/{each.pid}/task").glob("*/schedstat")]:
         with contextlib.suppress(OSError):

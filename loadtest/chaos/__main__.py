@@ -31,10 +31,10 @@ class Report:
     tally: Tally
     kills: list[Kill]
     footprints: list[dict[str, float]]
-    """After the warm-up, and at the end."""
+    """One is taken after the warm-up, and one at the end."""
 
     def faults(self) -> list[str]:
-        """What breaks the promise on any machine. Times depend on the machine, and are only reported."""
+        """Lists what breaks the promise on any machine. Times depend on the machine, and are only reported."""
         found = [f"{graph}: {count} {kind}" for (graph, kind), count in self.tally.items() if kind not in _SOUND]
         found += [f"{graph}: no right answer" for graph in served if not self.tally[graph, "right"]]
         if failed := self.tally["plain", "actor died"]:

@@ -1,4 +1,4 @@
-"""What is served. Every answer is a digest of its own request, so one that is mixed up or damaged shows."""
+"""These graphs are served. Every answer is a digest of its own request, so one that is mixed up or damaged shows."""
 
 import asyncio
 import hashlib
@@ -9,11 +9,11 @@ import aiodag
 
 RANKS = 3
 SPARED = "witness"
-"""The actor that is never killed, so that what it accumulates can be seen."""
+"""This actor is never killed, so that what it accumulates can be seen."""
 
 
 def sign(data: bytes, *salts: object) -> bytes:
-    """The data with a digest of it, so that large values stay large from stage to stage."""
+    """Gives the data with a digest of it, so that large values stay large from stage to stage."""
     for salt in salts:
         data += hashlib.sha256(data + str(salt).encode()).digest()
     return data

@@ -20,9 +20,9 @@ _DOUBLE_SHARE = 0.15
 @dataclass(frozen=True)
 class Kill:
     noticed: float
-    """Seconds until the server's figures showed the death."""
+    """The server's stats showed the death after this many seconds."""
     recovered: float
-    """Seconds until the replica was up and its graph ready."""
+    """The replica was up, and its graph ready, after this many seconds."""
     start_up: float
 
 

@@ -14,7 +14,7 @@ _DISCONNECT_SHARE = 0.1
 _LARGE_SHARE = 0.05
 
 Tally = Counter[tuple[str, str]]
-"""By graph and outcome."""
+"""Requests are counted by graph and outcome."""
 
 
 def _expected(graph: str, data: bytes, count: int) -> list[object]:

@@ -135,7 +135,7 @@ def create_app(graphs: Any, **settings: Any) -> FastAPI:
 
 
 def router(graphs: Any, **settings: Any) -> APIRouter:
-    """The routes and the lifespan of `create_app`, for `app.include_router`. The console is not among them."""
+    """Return the routes and the lifespan of `create_app`, for `app.include_router`. The console is left out."""
     if settings.get("cors_origins"):
         raise ValueError("a router cannot answer CORS preflights: add Starlette's CORSMiddleware to your app")
     return make_router(Service(graphs, Settings(**settings)))

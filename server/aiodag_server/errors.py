@@ -1,4 +1,4 @@
-"""The error that the command reports without a traceback."""
+"""The command reports this error without a traceback."""
 
 
 class UsageError(Exception):

@@ -1,4 +1,4 @@
-"""What can be set on a service. Each is a keyword of `create_app` and `router`, and a flag of `aiodag serve`."""
+"""Each setting of a service is a keyword of `create_app` and `router`, and a flag of `aiodag serve`."""
 
 import re
 from collections.abc import Sequence

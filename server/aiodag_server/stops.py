@@ -8,11 +8,11 @@ class StopFilter:
     def __init__(self, stop: str | Sequence[str] | None) -> None:
         self._stops = sorted(filter(None, [stop] if isinstance(stop, str) else stop or ()))
         self.held = ""
-        """What could still turn out to begin a stop string. It belongs to the text if nothing follows."""
+        """This text could still turn out to begin a stop string. It belongs to the text if nothing follows."""
         self.stopped = False
 
     def release(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+        """Return the text that is now known to come before any stop string."""
         if not self._stops:
             return piece
         text = self.held + piece

@@ -1,1 +1,1 @@
-"""The objects that users hold: Dag, Stream and Sequence."""
+"""Users hold these objects: Dag, Stream and Sequence."""

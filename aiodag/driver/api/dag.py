@@ -1,4 +1,4 @@
-"""A compiled graph or flow: opening it, sending it requests, and closing it."""
+"""A Dag is a compiled graph or flow. Users open it, send it requests, and close it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from aiodag.ray_interop import dags
 from aiodag.ray_interop.actors import AttachedActor
 
 _CLEAN_UP_SECONDS = 2.0
-"""How long cancelled flows may take to end before their graphs stop."""
+"""Cancelled flows may take this long to end before their graphs stop."""
 
 _closing: set[asyncio.Task[None]] = set()
 """The loop holds its tasks only weakly."""
@@ -95,7 +95,7 @@ class Dag:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opened = asyncio.Event()
         self._graphs: dict[str, Dag] = {}
-        """A flow's graphs."""
+        """A flow keeps its graphs here."""
         self._is_recording = False
 
     @property
@@ -104,7 +104,7 @@ class Dag:
 
     @property
     def is_full(self) -> bool:
-        """Whether a request made now would fail with OverloadedError."""
+        """Says whether a request made now would fail with OverloadedError."""
         if self._loop is None or ((table := self._client.table).room > 0 and table.is_ready):
             return False
         return table.is_full

@@ -1,4 +1,4 @@
-"""The options of `aiodag.compile`."""
+"""Checks the options of `aiodag.compile`."""
 
 from dataclasses import dataclass
 

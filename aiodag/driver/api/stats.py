@@ -22,10 +22,10 @@ class NodeStats:
     errors: int
     seconds: float
     wait_seconds: float
-    """How long calls have waited, from when they had their arguments until they started."""
+    """Calls have waited this long in all, from when they had their arguments until they started."""
     batches: int
     queued: int
-    """How many calls have their arguments, and now wait for their actor."""
+    """This many calls have their arguments, and now wait for their actor."""
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,23 @@ class EdgeStats:
 @dataclass(frozen=True)
 class ActorStats:
     pid: int | None
-    """The process id of its first replica, or of that replica's rank 0."""
+    """This is the process id of its first replica, or of that replica's rank 0."""
     alive: bool
-    """Whether any replica is up."""
+    """It is true while any replica is up."""
     calls: int
     seconds: float
     pids: list[int | None]
-    """The process id of each replica, which is None while it is down."""
+    """Each replica has its process id here, or None while it is down."""
     restarts: int
     start_seconds: float
-    """How long its latest start took, on the slowest replica."""
+    """Its latest start took this long on the slowest replica."""
     busy_seconds: float
-    """How long it has computed, for any graph, averaged over the replicas. Its rate of growth is the busy share."""
+    """It has computed for this long, for any graph, averaged over the replicas.
+
+    The rate of growth is its busy share.
+    """
     lost: bool = False
-    """Whether every replica is down for good, as opposed to restarting."""
+    """It is true once every replica is down for good, as opposed to restarting."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,10 @@ class Stats:
     nodes: Mapping[str, NodeStats]
     actors: Mapping[str, ActorStats]
     waiting: Sequence[Waiting]
-    """Where each slow request is, oldest first. One may wait at several nodes."""
+    """It says where each slow request is, oldest first. One may wait at several nodes."""
     edges: Sequence[EdgeStats]
     lost: str | None = None
-    """Why the graph will never run a request again. None while it serves, and while it may recover."""
+    """It says why the graph will never run a request again. It is None while the graph serves or may recover."""
 
 
 def read_stats(clients: Sequence[tuple[str, BaseClient]], calls: Iterable[BaseClient], directory: Directory) -> Stats:

@@ -15,7 +15,7 @@ from aiodag.graph.skipping import SKIP
 
 
 class Stream:
-    """An async iterator of a request's items. It ends without an error only if the whole request succeeded.
+    """This is an async iterator of a request's items. It ends without an error only if the whole request succeeded.
 
     Closing it, dropping it or cancelling a read cancels the request.
     """

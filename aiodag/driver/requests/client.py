@@ -22,7 +22,7 @@ request_ids = itertools.count(CLIENT_ID << 48 | 1)
 """An id is the client that made it, and then a count. It says nothing else."""
 
 _RELEASE_SECONDS = 5.0
-"""How long a drain waits for calls whose requests have failed or been cancelled."""
+"""A drain waits this long for calls whose requests have failed or been cancelled."""
 _DRAIN_CHECK_SECONDS = 0.05
 _MOST_LISTED = 100
 

@@ -70,7 +70,7 @@ class FlowRequest(Request):
     def __init__(self, client: FlowClient) -> None:
         self.client = client
         self.inner: dict[Request, None] = {}
-        """Its requests to the flow's graphs that have not been released, oldest first."""
+        """These are its requests to the flow's graphs that have not been released, oldest first."""
         # It is copied now, because a queued request is started by whichever one ends before it.
         self._context = contextvars.copy_context()
 

@@ -1,4 +1,4 @@
-"""The client of one graph. It takes the controller's memberships, and the frames that workers send back."""
+"""A graph's client takes the controller's memberships, and the frames that workers send back."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from aiodag.transport.link import Link
 _clients: dict[bytes, GraphClient] = {}
 """The open clients are kept by the first bytes of their routes."""
 _loads: dict[int, int] = {}
-"""How many requests and sequences each replica has, of all graphs."""
+"""It counts how many requests and sequences each replica has, of all graphs."""
 
 
 def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amount: int, payload: Any) -> None:

@@ -1,4 +1,4 @@
-"""One request to a graph: its inputs go out to the workers, and its results and errors come back."""
+"""A request to a graph sends its inputs to the workers, and collects its results and errors."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from aiodag.transport.link import Link
 from aiodag.transport.streams import BROKEN_OFF, Inbox, LinkInbox, LocalWriter
 
 _LATE_ITEM_SECONDS = 1.0
-"""How long a stream's error waits for the next of the items that were made before it."""
+"""A stream's error waits this long for the next of the items that were made before it."""
 
 
 class GraphContext:
-    """What all the requests to one graph share."""
+    """All the requests to one graph share this."""
 
     def __init__(self, client: BaseClient, deployment: Deployment) -> None:
         plan = self.plan = deployment.plan
@@ -37,7 +37,7 @@ class GraphContext:
         self.coordinator = deployment.pool.coordinator
         self.watchdog = deployment.watchdog
         self.links: dict[int, Link] = {}
-        """The links to the workers that requests may be out on, by their ids."""
+        """These links lead to the workers that requests may be out on. They are kept by the workers' ids."""
         self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
         self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream]
         self.sent_bytes = {edge.number: 0 for edge, _ in self.inputs}
@@ -47,7 +47,7 @@ class GraphContext:
 
 class GraphRequest(Request):
     items = 0
-    """How many items have come back."""
+    """This many items have come back."""
 
     _context_frame: bytes | None = None
     _late_timer: asyncio.TimerHandle | None = None

@@ -1,4 +1,4 @@
-"""The states that a client's request table keeps. Only the table writes them."""
+"""A client's request table keeps these states. Only the table writes them."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ class SequenceState:
         self.current: Any = None
         self.backlog: deque[Any] = deque()
         self.refusal: str | None = None
-        """Why it takes no more requests."""
+        """If the sequence takes no more requests, this says why."""
         self.loss: str | None = None
-        """The death that took its states."""
+        """This death took the sequence's states."""
         self.has_ended = False
 
 
@@ -54,10 +54,13 @@ class RequestState:
     number: int
     """It is unique, and is also the id of the first attempt."""
     attempt: int
-    """The id that workers know it by. Each attempt has a new one, so that late frames of an earlier one are ignored."""
+    """Workers know the request by this id.
+
+    Each attempt has a new one, so that late frames of an earlier one are ignored.
+    """
     route: Route
     unfinished: int
-    """How many results, ends of streams and DONE frames the attempt still waits for."""
+    """The attempt still waits for this many results, ends of streams and DONE frames."""
     phase = NEW
     has_started = False
     retries = 0
@@ -67,4 +70,4 @@ class RequestState:
     error: Exception | None = None
     """While it is failing, this is what it will fail with."""
     is_broken_off = False
-    """Whether its output stream has ended early, so that no more items will come."""
+    """It is true if the output stream has ended early, so that no more items will come."""

@@ -1,4 +1,4 @@
-"""A request as its user sees it: a future or a stream, and what has to be done to start and stop it."""
+"""A request gives its user a future or a stream, and knows how to start and stop its work."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Request(RequestState, abc.ABC):
     name: int | str
     """It is the request's number, unless the user has named it."""
     since: float
-    """When it was made, by `perf_counter`."""
+    """The request was made at this time, by `perf_counter`."""
     future: ResultFuture | None = None
     inbox: Inbox | None = None
     """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
@@ -76,4 +76,4 @@ class Request(RequestState, abc.ABC):
 
     @abc.abstractmethod
     def is_stalled(self) -> bool:
-        """Whether it cannot go on until its stream is read."""
+        """Says whether it cannot go on until its stream is read."""

@@ -23,9 +23,9 @@ class RetryQueue(Generic[Request]):
         self.waiting: dict[int, Request] = {}
         """The requests are keyed by their numbers, which grow with time."""
         self.running: dict[int, float] = {}
-        """When each retry started."""
+        """It says when each retry started."""
         self._oldest_first: list[int] = []
-        """A heap. It may also hold the numbers of requests that have been discarded."""
+        """This is a heap. It may also hold the numbers of requests that have been discarded."""
         self._width, self._next_width = 1, 2
         self._turn_seconds = TURN_SECONDS
         self._is_in_turn = False

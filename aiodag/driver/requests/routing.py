@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from aiodag.protocol.frames import Route
 
 WINDOW = 16
-"""How many of a graph's requests one replica is given at once, where that is safe. The rest wait in the client."""
+"""One replica is given this many of a graph's requests at once, where that is safe. The rest wait in the client."""
 
 
 class Router:

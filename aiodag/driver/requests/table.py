@@ -88,7 +88,7 @@ class ClientTable(Generic[Request]):
         self.is_ready = False
         self.is_closed = False
         self.outage: str | None = None
-        """Why requests fail at once, instead of waiting for the graph to be ready."""
+        """If requests fail at once, instead of waiting for the graph to be ready, this says why."""
         self._router = router
         self._ids = ids
         self._clock = clock

@@ -1,1 +1,1 @@
-"""Everything that knows of Ray. It is imported only inside functions, so that `import aiodag` does not load it."""
+"""This package launches actors on Ray. Only functions import it, so that `import aiodag` does not load Ray."""

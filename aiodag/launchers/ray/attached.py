@@ -41,7 +41,7 @@ def _start_thread(instance: Any, drivers_node: str | None, poll_seconds: float, 
 
 
 def _loop_of(method: Any) -> asyncio.AbstractEventLoop:
-    """Where Ray runs this coroutine: each concurrency group has a loop, and `__ray_call__` runs on none of them."""
+    """Finds Ray's loop for this coroutine. Each concurrency group has one, and `__ray_call__` runs on none."""
     import ray
 
     unlisted = ray._raylet.PythonFunctionDescriptor("", "")

@@ -1,4 +1,4 @@
-"""A small process beside each Ray actor, which breaks the actor's link to the driver when the actor's process ends.
+"""A small process runs beside each Ray actor. It breaks the actor's link to the driver when the actor ends.
 
 The kernel closes that link by itself, unless native code has forked a child that holds a copy. Ray would not notice
 the death either, because it too waits for a socket to close. This file runs as a script, and loads nothing of aiodag.

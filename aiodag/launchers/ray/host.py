@@ -1,4 +1,4 @@
-"""What runs in a Ray actor before its worker does."""
+"""This code runs in a Ray actor before its worker does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Actors as Ray actors. Ray starts the process; after that, no request involves it."""
+"""Runs actors as Ray actors. Ray starts the process; after that, no request involves it."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class RayLauncher(Launcher):
         super().__init__()
         self._forces_tcp = os.environ.get("AIODAG_FORCE_TCP", "0") not in ("", "0")
         self._nodes: weakref.WeakKeyDictionary[WorkerSpec, str] = weakref.WeakKeyDictionary()
-        """Where each spec is to run, runs or last ran."""
+        """It says where each spec is to run, runs or last ran."""
         self._holding: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
         """These hold their resources or are about to, which Ray's counts show only later."""
         self._shunned_until: dict[str, float] = {}
@@ -165,7 +165,7 @@ class RayLauncher(Launcher):
             placing.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def _obstacle(self, spec: WorkerSpec) -> tuple[str, bool]:
-        """Also gives whether it may have its room already, as Ray does not tell its reservation from others'."""
+        """The second result says whether it may have its room already. Ray does not tell reservations apart."""
         if isinstance(spec.actor, AttachedActor):
             return OBSTACLES, False
         options, demand = _ray_options(spec.actor), _demand(spec.actor)

@@ -49,7 +49,7 @@ def choose_nodes(
 def _search(
     specs: Sequence[WorkerSpec], demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]
 ) -> dict[WorkerSpec, str] | None:
-    """Any way at all to fit them, depth first, and those with the fewest choices before the others."""
+    """Searches depth first for any way to fit them. Those with the fewest choices are placed first."""
     specs = sorted(specs, key=lambda spec: sum(_fits(demands[spec], node.free) for node in nodes))
     ways: list[tuple[list[str], dict[str, Resources]]] = [([], {node.id: node.free for node in nodes})]
     worst_first = sorted(nodes, key=lambda node: not node.is_shunned)
@@ -99,7 +99,7 @@ def describe(resources: Resources) -> str:
 
 
 def shortage(demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]) -> str:
-    """Why these do not fit into what the nodes have free."""
+    """Says why these do not fit into what the nodes have free."""
     wanted: Counter[str] = Counter()
     for spec, demand in demands.items():
         wanted.update(demand)

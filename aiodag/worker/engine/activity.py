@@ -27,18 +27,18 @@ class Label(msgspec.Struct):
 
 
 class Activity(msgspec.Struct, eq=False, gc=False):
-    """A call that has started, or other user code, such as the `close` of a State."""
+    """An activity is a call that has started, or other user code, such as the `close` of a State."""
 
     label: Label
     since: float
-    """When its user code last began to run, by `perf_counter`. It is 0 while none runs."""
+    """Its user code last began to run at this time, by `perf_counter`. It is 0 while none runs."""
     run: Run | None = None
     started: float = 0.0
     ready_at: float = 0.0
     idle: str = "its turn"
-    """What it waits for while none of its user code runs."""
+    """It waits for this while none of its user code runs."""
     waits: tuple[str, ...] = ()
-    """What its method waits for that other calls must bring. That time does not count towards `call_timeout`."""
+    """Its method waits for these, which other calls must bring. That time does not count towards `call_timeout`."""
 
     @contextlib.contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
@@ -57,9 +57,12 @@ class Tracker:
         self.slices: deque[Slice] | None = None
         """It holds the times of calls while a timeline is being recorded."""
         self.busy_seconds = 0.0
-        """How long the actor's thread has run calls or handled their values. Polling and awaiting do not count."""
+        """The actor's thread has run calls, or handled their values, for this long.
+
+        Polling and awaiting do not count.
+        """
         self.busy_since = 0.0
-        """The start of a stretch that is not in `busy_seconds` yet, or 0."""
+        """This is the start of a stretch that is not in `busy_seconds` yet, or 0."""
         self._recordings = 0
         self._marks: tuple[float, float] | None = None
 

@@ -47,7 +47,10 @@ class BatchOp(Op):
 
 
 class Entry:
-    """One call of the method. For an item of a stream, `future` gets the exception or the captured result."""
+    """An entry is one call of the method.
+
+    For an item of a stream, `future` gets the exception or the captured result.
+    """
 
     arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     activity: Activity
@@ -56,7 +59,7 @@ class Entry:
     snapshots: dict[int, Snapshot] | None = None
     """They are of its mutable arguments, by id, from before its batch. Without them it cannot be tried again."""
     failure: BaseException | None = None
-    """What its batch raised, until its arguments have been restored."""
+    """This holds what its batch raised, until its arguments have been restored."""
 
     def __init__(
         self, op: Op, run: Run, future: asyncio.Future[Any] | None = None, capture: Callable[[Any], Any] = list

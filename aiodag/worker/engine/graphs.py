@@ -1,4 +1,4 @@
-"""One graph on one worker. It turns frames into events of its request table, and performs the table's actions."""
+"""A loaded graph turns frames into events of its request table, and performs the table's actions."""
 
 from __future__ import annotations
 

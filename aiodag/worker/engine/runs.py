@@ -1,4 +1,4 @@
-"""What the engine keeps for one request on one worker, beside the state that the table keeps."""
+"""The engine keeps this for each request on a worker, beside the state that the table keeps."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from aiodag.worker.engine.table import RequestState
 
 
 class LinkedRoute(Route):
-    """A route, with the links that lead along it from this worker."""
+    """This is a route, with the links that lead along it from this worker."""
 
     links: dict[int, Link] = {}  # noqa: RUF012 (msgspec copies it)
-    """The links to the client and to each neighbour, by place."""
+    """These links lead to the client and to each neighbour, by place."""
     senders: dict[int, Sender] = {}  # noqa: RUF012
     """Each edge has its link, or what stands in for that if the edge has a tensor transport."""
     communicator: Any = None

@@ -21,7 +21,7 @@ from aiodag.worker.engine.table import Queues
 HEARTBEAT_SECONDS = 0.05
 """After a method has run this long, the controller is told that the worker is alive."""
 _CHECK_SECONDS = 100e-6
-"""How long ago the links may have been read when a method starts. A cancellation may have come since."""
+"""The links may have been read this long before a method starts. A cancellation may have come since."""
 _QUICK_CHECK_SECONDS = 400e-6
 """A method that is known to be quick allows this long. A read costs as much as several such calls."""
 

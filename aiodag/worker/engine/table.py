@@ -43,7 +43,7 @@ class Phase(enum.Enum):
 
 
 class Turn(enum.Enum):
-    """The state of the call that is next in the bind order."""
+    """This is the state of the call that is next in the bind order."""
 
     WAITING = enum.auto()
     """Some of its arguments have not arrived."""
@@ -70,7 +70,7 @@ Account = tuple[int, int, int]
 
 
 class RequestState:
-    """One request on one worker. Making it opens the request in its table, and only the table writes its fields."""
+    """This is one request on one worker. Making it opens the request in its table, which alone writes its fields."""
 
     def __init__(self, table: WorkerTable[Any], attempt: int, route: Route, values: Any = None) -> None:
         self.id = attempt
@@ -80,16 +80,16 @@ class RequestState:
         self.phase = ACTIVE
         self.turn = WAITING
         self.cursor = 0
-        """The index of the call whose turn it is."""
+        """This is the index of the call whose turn it is."""
         self.ready_at = 0.0
-        """When that call became ready."""
+        """That call became ready at this time."""
         self.arrived = 0
         """A bit is set for each source that has ended."""
         self.unfinished = table.endings
         self.running = 0
         self.has_skips = False
         self.parked: tuple[Any, ...] = ()
-        """The steps over a stream whose turn has passed, and whose other arguments are still to come."""
+        """These steps over a stream have had their turn, and their other arguments are still to come."""
         self.unacknowledged: tuple[tuple[Edge, int], ...] = ()
         self.unheard = _NOBODY
         """While it is cancelling, these peers could still send frames about it."""
@@ -97,7 +97,7 @@ class RequestState:
 
 
 class Step:
-    """What the table knows of a call."""
+    """The table knows this much of a call."""
 
     def __init__(self, call: Call, program: Program) -> None:
         self.call = call
@@ -114,7 +114,7 @@ class Step:
 
 
 class Queues:
-    """The calls that can start, of all of a worker's graphs. Each is a step and a request."""
+    """These hold the calls that can start, of all of a worker's graphs. Each entry is a step and a request."""
 
     def __init__(self) -> None:
         self.immediate: deque[tuple[Any, Any]] = deque()
@@ -143,14 +143,14 @@ class WorkerTable(Generic[Request]):
         self._clock = clock
         streams = [edge for edge in program.edges if edge.stream]
         self.endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
-        """How many calls and incoming streams have to end for a request to succeed."""
+        """This many calls and incoming streams have to end for a request to succeed."""
         self._has_resources = bool(streams) or program.sequence_slot is not None
         self._line: OrderedDict[int, Request] = OrderedDict()
         """With `ordered`, these are the requests in admission order. Only the first may start calls."""
         self._in_flight: dict[Account, list[int]] = {}
-        """The sizes of the large values that have been sent and not acknowledged."""
+        """These are the sizes of the large values that have been sent and not acknowledged."""
         self._held: dict[Account, list[Request]] = {}
-        """The accounts that are full, with the requests that wait for each."""
+        """These accounts are full. Each has the requests that wait for it."""
 
     def on_value(self, request: Request, edge: Edge, unacknowledged_bytes: int, has_skips: bool) -> None:
         if has_skips:

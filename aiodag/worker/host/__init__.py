@@ -1,1 +1,1 @@
-"""What surrounds the engine: the start and the end of a worker, its control thread, and its ranks."""
+"""This package surrounds the engine with a worker's start and end, its control thread, and its ranks."""

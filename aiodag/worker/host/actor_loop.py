@@ -1,4 +1,4 @@
-"""An actor's event loop, inside which plain code may run a loop of its own.
+"""Plain code may run a loop of its own inside an actor's event loop.
 
 A constructor or a `def` runs inside a callback of the actor's loop. It may start tasks there, so that loop must stay
 visible to it. It may also call a library's blocking wrapper, and asyncio refuses to start a loop inside another. So

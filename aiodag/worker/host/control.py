@@ -60,9 +60,9 @@ class ControlThread:
         self.loop = asyncio.SelectorEventLoop()
         self.sockets = Sockets()
         self.communication: Any = None
-        """The communication thread. Its module loads torch, so it is imported only when it is needed."""
+        """This is the communication thread. Its module loads torch, so it is imported only when it is needed."""
         self.device: int | None = None
-        """The GPU that the actor's constructor chose. A new thread would start on device 0."""
+        """The actor's constructor chose this GPU. A new thread would start on device 0."""
         self._reactor = Reactor(self.loop)
         self.link = self._reactor.connect(sock, self._on_lost, on_message=self._on_message)
         self._on_lifecycle = on_lifecycle
@@ -70,9 +70,9 @@ class ControlThread:
         self._stopping = asyncio.Event()
         self._watching: asyncio.TimerHandle | None = None
         self._is_pinged = False
-        """Whether the actor's thread has been given a callback that it has not run yet."""
+        """It is true while the actor's thread has a callback that it has not run yet."""
         self._accounted_at = 0.0
-        """When that thread was last known to be free, or inside a call."""
+        """That thread was last known to be free, or inside a call, at this time."""
         self._collecting = threading.Lock()
         self._handlers: dict[type[Message], Callable[[Any, Payload], Any]] = {
             messages.Hello: lambda *_: frames.VERSION,

@@ -32,7 +32,7 @@ from aiodag.worker.engine.states import States
 logger = logging.getLogger("aiodag")
 
 _AGREE_SECONDS = 3.0
-"""How long a rank that has raised waits for the others to raise too."""
+"""A rank that has raised waits this long for the others to raise too."""
 _DEATH_SECONDS = 1.0
 """If a link is lost because its rank died, the controller has noticed by then, and knows the cause."""
 

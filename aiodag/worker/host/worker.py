@@ -1,4 +1,4 @@
-"""A worker's life, on the actor's thread: it builds the object, serves until it is told to stop, and cleans up."""
+"""A worker builds the actor's object, serves until it is told to stop, and cleans up, all on the actor's thread."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from aiodag.worker.host.gpu_health import current_device, exit_if_context_is_dea
 from aiodag.worker.host.ranks import Follower, Leader
 
 _CLEAN_UP_SECONDS = 2.0
-"""How long cancelled coroutines may take to end when the actor stops."""
+"""Cancelled coroutines may take this long to end when the actor stops."""
 
 
 @contextlib.contextmanager

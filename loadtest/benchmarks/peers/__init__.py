@@ -1,1 +1,1 @@
-"""The peers, each at its best setting. They run in an environment of their own, which does not have aiodag."""
+"""Each peer is at its best setting. The peers run in an environment of their own, which does not have aiodag."""

@@ -1,4 +1,4 @@
-"""Ray Compiled Graphs, with room for twice the callers and a buffer that fits the value."""
+"""Runs Ray Compiled Graphs, with room for twice the callers and a buffer that fits the value."""
 
 import contextlib
 import os

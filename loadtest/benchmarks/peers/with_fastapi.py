@@ -1,4 +1,4 @@
-"""FastAPI on Compiled Graphs, with no validation or response model in the way."""
+"""Runs FastAPI on Compiled Graphs, with no validation or response model in the way."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""LitServe, with one worker, because it has no stages."""
+"""Runs LitServe with one worker, because it has no stages."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""Mosec, in three stages. Its first argument is the batch size."""
+"""Runs Mosec in three stages. Its first argument is the batch size."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""Ray Serve, in three deployments, with its throughput optimizations on and its access log off."""
+"""Runs Ray Serve in three deployments, with its throughput optimizations on and its access log off."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""The `aiodag` command. Each subcommand imports what it needs when it runs, so that the others start quickly."""
+"""This is the `aiodag` command.
+
+Each subcommand imports what it needs when it runs, so that the others start quickly.
+"""
 
 import contextlib
 import os
@@ -60,7 +63,7 @@ def _graphs(
     kv_cache_tokens: int | None = None,
     launcher: str = "auto",
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The graphs by name, and the graph that each model's name stands for."""
+    """Return the graphs by name, and the graph that each model's name stands for."""
     if target is None and not models:
         raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
     graphs = {} if target is None else load_target(target)

@@ -1,4 +1,4 @@
-"""`aiodag call`: from words on a command line to a request, and from its result to the terminal."""
+"""`aiodag call` turns words on a command line into a request, and prints its result."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""What `aiodag serve` writes: its log, and a few words on how far it has got."""
+"""`aiodag serve` writes its log, and a few words on how far it has got."""
 
 import logging
 import sys

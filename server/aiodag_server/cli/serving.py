@@ -26,7 +26,7 @@ from aiodag_server.http.streaming import StreamAborted
 _PROGRESS_SECONDS = 10
 _YOUNG_OBJECTS = 10_000
 _ABORT_SECONDS = 1.0
-"""How long a second signal leaves for an orderly stop. Actors do not outlive this process."""
+"""A second signal leaves this long for an orderly stop. Actors do not outlive this process."""
 
 
 def run_service(service: Service, listener: socket.socket, tls: ssl.SSLContext | None, keep_alive: float) -> None:

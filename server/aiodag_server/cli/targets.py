@@ -22,7 +22,7 @@ def load_target(target: str) -> dict[str, Any]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """By its own name, because that is how the actors' processes will import it."""
+    """Import it by its own name, because that is how the actors' processes will import it."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     module = None if "." in path.stem else _import(path.stem, path.absolute().parent)

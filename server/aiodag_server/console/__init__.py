@@ -28,7 +28,7 @@ _HEADERS = {
 
 @functools.cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    """The body and the media type at each path."""
+    """Return the body and the media type at each path."""
     files = {
         f"/console/{file.name}": (file.read_bytes(), media_type)
         for file in (resources.files(__name__) / "static").iterdir()

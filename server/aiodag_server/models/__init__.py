@@ -1,4 +1,4 @@
-"""Hugging Face models as flows: `aiodag serve --model`, or parts for flows of your own."""
+"""Hugging Face models become flows here, for `aiodag serve --model` or as parts of your own flows."""
 
 import importlib
 from typing import Any

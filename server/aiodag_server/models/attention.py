@@ -1,4 +1,4 @@
-"""Attention for a packed batch: the new tokens of many sequences in one row, each with a cache of its own.
+"""This attention takes a packed batch: the new tokens of many sequences in one row, each with its own cache.
 
 Everything else in a layer treats tokens one by one, so prefill and decode share a forward pass with no padding.
 """
@@ -15,12 +15,12 @@ ATTENTION_NAME = "aiodag_packed"
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's share of a batch."""
+    """A span is one sequence's share of a batch."""
 
     cache: torch.Tensor
-    """By layer, keys or values, head and position."""
+    """It is indexed by layer, keys or values, head and position."""
     position: int
-    """Of its first new token."""
+    """This is the position of its first new token."""
     count: int
 
 

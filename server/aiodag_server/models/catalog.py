@@ -1,4 +1,4 @@
-"""From the `--model` flags to flows by name."""
+"""Turns the `--model` flags into flows by name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from aiodag_server.models.spreading import Demand, Share, shares_in_any_order, s
 def load_models(
     models: Sequence[str], stages: int, dtype: str, kv_cache_tokens: int | None, launcher: str = "auto"
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flows, numbered on repeats of a kind, and the name of the flow that each model's own name stands for."""
+    """Return the flows by name, and the flow that each model's name stands for. Repeats of a kind are numbered."""
     kinds = {model: kind_of(model) for model in models}
     actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
     allotments = _allot(kinds, actors, find_resources(launcher))
@@ -37,7 +37,7 @@ def load_models(
 
 
 def _allot(kinds: Mapping[str, Kind], actors: Mapping[str, int], resources: Resources) -> dict[str, Allotment]:
-    """`actors` counts each model's."""
+    """`actors` says how many actors each model has."""
     if not resources.gpus:  # Sizes matter only on GPUs, and reading them asks the Hub once more.
         return {model: Allotment(resources, [Share(0, 0)] * count) for model, count in actors.items()}
     demands = []

@@ -1,4 +1,4 @@
-"""The limits that a container, or a systemd unit, puts on this process: cgroups of either version."""
+"""Reads the limits that a container or a systemd unit puts on this process, from cgroups of either version."""
 
 import contextlib
 import math
@@ -10,19 +10,19 @@ MOUNT = Path("/sys/fs/cgroup")
 
 
 def cpu_quota() -> float:
-    """In cores. Infinite if there is none."""
+    """Return the quota in cores, which is infinite if there is none."""
     quotas = [*_values("", "cpu.max"), *_values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min((quota / period for quota, period in quotas), default=math.inf)
 
 
 def memory_limit() -> float:
-    """In bytes. Infinite if there is none."""
+    """Return the limit in bytes, which is infinite if there is none."""
     limits = [*_values("", "memory.max"), *_values("memory", "memory.limit_in_bytes")]
     return min((limit for (limit,) in limits), default=math.inf)
 
 
 def _values(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in those files, for each group that sets a limit. Version 2 has no controller's name in its paths."""
+    """Yield the numbers in those files, for each group that sets a limit. Version 2's paths name no controller."""
     own = Path(_group(controller).lstrip("/"))
     # A limit holds for the groups below it too. In a container, the mount's root may be the process's own group.
     for group in (own, *own.parents):

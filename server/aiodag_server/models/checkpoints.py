@@ -14,11 +14,14 @@ import aiodag
 Kind = Literal["language", "embedding", "reranking"]
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
-"""Model types whose forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
+"""In these models a forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
 
 BUILDING = threading.Lock()
-"""Held while a model is built. transformers patches its classes and torch's default dtype meanwhile, and inline actors
-that did so at once would leave each other's patches in place."""
+"""This lock is held while a model is built.
+
+transformers patches its classes and torch's default dtype meanwhile, and inline actors that did so at once would leave
+each other's patches in place.
+"""
 
 _WHOLE = "model.safetensors"
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE]
@@ -50,7 +53,7 @@ def kind_of(model: str) -> Kind:
 
 
 def fetch(model: str, kind: Kind) -> Path:
-    """The folder that holds the model."""
+    """Return the folder that holds the model."""
     if (actual := kind_of(model)) != kind:
         raise aiodag.GraphError(f"{model} is for {actual}, not for {kind}")
     folder = _download(model, _FILES)
@@ -65,7 +68,7 @@ def fetch(model: str, kind: Kind) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers reads: the file that the config names, or the whole one, or the shards in the index."""
+    """Return the files that transformers reads: the one that the config names, the whole one, or the shards."""
     named = read_json(folder / "config.json").get("transformers_weights")
     path = folder / (named or (_WHOLE if (folder / _WHOLE).is_file() else f"{_WHOLE}.index.json"))
     if path.suffix == ".safetensors":
@@ -75,7 +78,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_json(path: Path) -> Any:
-    """An empty dict if there is no such file."""
+    """Return an empty dict if there is no such file."""
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""What the machines that will run a model's actors have to offer. With Ray, the front end's own may be none of them."""
+"""Finds what the machines that will run a model's actors offer. With Ray, this machine may be none of them."""
 
 import json
 import logging
@@ -15,13 +15,13 @@ _ASK_RAY = "import json, ray; ray.init(address='auto'); print('\\n' + json.dumps
 @dataclass(frozen=True)
 class Cluster:
     gpus: int
-    """On all its nodes together."""
+    """All its nodes together have this many GPUs."""
     cores: int | None
-    """Of its smallest node that offers any."""
+    """Its smallest node that offers any cores has this many."""
 
 
 def ray_cluster(launcher: str) -> Cluster | None:
-    """None if that launcher keeps the actors on this machine. It decides "auto" as `aiodag.compile` does."""
+    """Return None if that launcher keeps the actors on this machine. It decides "auto" as `aiodag.compile` does."""
     ray = sys.modules.get("ray")
     if launcher in ("auto", "ray") and ray and ray.is_initialized():
         nodes = ray.nodes()

@@ -1,4 +1,4 @@
-"""Actors that read a text, or a pair of them, once: embedding models and rerankers."""
+"""Embedding models and rerankers are actors that read a text, or a pair of texts, once."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ _CHARACTERS_READ = 200_000
 _CHARACTERS_PER_TOKEN = 16
 """Only so much of a long text is tokenized, by whichever of these allows more."""
 _PASS_TOKENS = 2048
-"""The most that one forward pass takes, padding included."""
+"""One forward pass takes at most this many tokens, padding included."""
 _MOST_PADDING = 48
 """A pass of its own costs about as much as this many tokens."""
 _MIXES_PADDING_IN = ("fnet", "convbert", "funnel", "mobilebert", "nystromformer", "yoso", "canine", "big_bird")
@@ -86,7 +86,7 @@ class _Encoder:
 
     @torch.inference_mode()
     def _encode(self, field: str, columns: list[list[str]], read: Callable[[Any, torch.Tensor], Any]) -> list[Any]:
-        """For each row, what `read` makes of its output and its count of tokens, or why it is refused."""
+        """For each row, return what `read` makes of its output with its count of tokens, or why it is refused."""
         columns = [[self._prompt + text for text in columns[0]], *columns[1:]]
         cut = [list(map(self._cut, column)) for column in columns]
         encoded = self._tokenizer(*cut, truncation=True, max_length=self._max_tokens, return_attention_mask=True)

@@ -20,7 +20,7 @@ Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Ca
 Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
 
 _WINDOW = 2 * BATCH_TEXTS
-"""Of one call's requests at a time, which is enough to have the next batch ready."""
+"""One call has this many requests out at a time, which is enough to have the next batch ready."""
 
 
 def embedding_flow(

@@ -32,7 +32,7 @@ Tokens = Annotated[list[int], Field(fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 _OPEN_ENDED_TOKENS = 2048
-"""The length of an answer that has no `max_tokens`. All of it is reserved, so it cannot be the whole context."""
+"""An answer with no `max_tokens` gets this many. All are reserved, so it cannot be the whole context."""
 
 
 class LanguageModel:
@@ -162,7 +162,7 @@ class LanguageModel:
         yield {"finish_reason": reason, "prompt_tokens": len(prompt), "completion_tokens": made}
 
     def _peers(self) -> int:
-        """How many sequences a batch should hold so that every stage has one to work on. 0 if this one is alone."""
+        """Return how many sequences a batch should hold so that every stage has work, or 0 if this one is alone."""
         holders = self.budget.holders
         return 0 if holders == 1 else math.ceil(holders / len(self._stages))
 
@@ -192,7 +192,7 @@ def _checking(function: Any) -> Any:
 
 
 def _context(model: str, config: Any) -> int:
-    """The longest sequence for which the stages compute what transformers does."""
+    """Return the longest sequence for which the stages compute what transformers does."""
     if not getattr(config, "is_causal", True):
         raise aiodag.GraphError(f"{model} is not supported: its attention is not causal")
     if config.to_dict().get("per_layer_config"):
@@ -205,7 +205,7 @@ def _context(model: str, config: Any) -> int:
 
 
 def _cuts(config: Any, stages: int) -> list[int]:
-    """Where the layers are cut so that the stages have equal work, counting the last one's head."""
+    """Return where the layers are cut so that the stages have equal work, counting the last one's head."""
     layers = config.num_hidden_layers
     if not 1 <= stages <= layers:
         raise aiodag.GraphError(f"the model has {layers} layers, so it cannot be split into {stages} stages")

@@ -1,4 +1,4 @@
-"""What a model's actors get of the machines that they will run on."""
+"""Decides what a model's actors get of the machines that they will run on."""
 
 import math
 import os
@@ -18,13 +18,13 @@ _MOST_THREADS = 16
 
 @dataclass(frozen=True)
 class Hardware:
-    """For each actor."""
+    """One actor gets this hardware."""
 
     device: str
     dtype: torch.dtype
     num_gpus: float
     cache_share: float
-    """Of its GPU's free memory."""
+    """Its KV cache may take this share of its GPU's free memory."""
     threads: int
     threads_alone: int
     """While the other stages of its model have no work."""
@@ -45,17 +45,17 @@ def find_resources(launcher: str) -> Resources:
 
 @dataclass(frozen=True)
 class Allotment:
-    """What one model gets of the resources, where the models beside it are known."""
+    """One model gets this much of the resources, when the models beside it are known."""
 
     resources: Resources
     shares: Sequence[Share]
-    """For each of its actors."""
+    """Each of its actors has one share."""
 
 
 def choose_hardware(
     config: Any, dtype: str, actors: int, stages: int = 1, allotment: Allotment | None = None
 ) -> list[Hardware]:
-    """For each of this model's `stages` actors. `actors` counts those of every model."""
+    """Return the hardware for each of this model's `stages` actors. `actors` counts those of every model."""
     # A model that is declared in Python is not told its launcher. On a machine with GPUs it may well be the local one.
     resources = allotment.resources if allotment else find_resources("local" if torch.cuda.device_count() else "auto")
     gpus = resources.gpus
@@ -101,5 +101,5 @@ def _threads_asked_for() -> int | None:
 
 
 def host_memory() -> int:
-    """In bytes: the machine's, or its container's if that is less."""
+    """Return the machine's memory in bytes, or its container's if that is less."""
     return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()))

@@ -1,4 +1,4 @@
-"""Quicker linear layers on a CPU.
+"""Makes linear layers quicker on a CPU.
 
 torch's own rearranges the weights on every call, which for a few rows is half the work. oneDNN lets that be done once.
 """
@@ -17,7 +17,7 @@ class _PackedLinear(torch.nn.Module):
 
 
 def pack_linear_layers(model: torch.nn.Module) -> None:
-    """For inference only. Layers that are not float32 on a CPU with oneDNN stay as they are."""
+    """The packed layers are for inference only. Layers that are not float32 on a CPU with oneDNN stay as they are."""
     for name in [name for name, _ in model.named_children()]:
         child = getattr(model, name)
         if type(child) is not torch.nn.Linear:

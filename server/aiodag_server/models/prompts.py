@@ -1,4 +1,4 @@
-"""From a prompt or a conversation to tokens that fit a model."""
+"""Turns a prompt or a conversation into tokens that fit a model."""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint does around its transformer. Each step is followed, or it is refused."""
+"""A sentence-transformers checkpoint has steps around its transformer. Each is followed, or the model is refused."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ _PLAIN = {
 
 @dataclass(frozen=True)
 class Reading:
-    """How a model gets from a text to tokens."""
+    """This says how a model gets from a text to tokens."""
 
     max_tokens: int | None
     lowercases: bool = False
@@ -31,7 +31,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How an embedding model gets from a text to a vector."""
+    """This says how an embedding model gets from a text to a vector."""
 
     reading: Reading
     pooling: str
@@ -65,7 +65,7 @@ def embedding_recipe(model: str, folder: Path) -> Recipe:
 
 
 def reranking_recipe(model: str, folder: Path) -> tuple[Reading, bool]:
-    """Also whether its scores go through a sigmoid."""
+    """The second result says whether the model's scores go through a sigmoid."""
     kinds = [kind for kind, _ in _modules(folder)]
     if kinds not in ([], ["Transformer"]):
         raise _refusal(model, f"its modules are {', '.join(kinds)}, and a reranker must be only a Transformer")

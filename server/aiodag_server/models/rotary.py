@@ -1,4 +1,4 @@
-"""Rotary position embeddings for a packed batch."""
+"""Computes rotary position embeddings for a packed batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ _FIXED_TYPES = ("default", "linear", "yarn", "llama3")
 
 
 def depends_on_length(config: Any) -> bool:
-    """Whether transformers may choose the frequencies by the furthest position in a batch, as for longrope."""
+    """Say whether transformers may choose the frequencies by the furthest position in a batch, as for longrope."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [each for each in parameters.values() if isinstance(each, dict)]
     return any(each.get("rope_type", "default") not in _FIXED_TYPES for each in (parameters, *by_layer_type))
@@ -21,7 +21,7 @@ class Rotary:
         self._depends_on_length = depends_on_length(config)
 
     def __call__(self, hidden: torch.Tensor, positions: Sequence[range], prompt_lengths: Sequence[int]) -> Any:
-        """The cosines and sines for each sequence's new positions, as if it ran alone with its prompt in one pass."""
+        """Return each sequence's new cosines and sines, as if it ran alone with its prompt in one pass."""
         if not self._depends_on_length:
             return self._at(hidden, [at for each in positions for at in each])
         # Each is given its prompt's last position too, which is then cut off.

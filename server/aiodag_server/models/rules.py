@@ -1,4 +1,4 @@
-"""What a checkpoint's generation config asks of decoding. Each setting is followed, or the model is refused."""
+"""A checkpoint's generation config sets rules for decoding. Each setting is followed, or the model is refused."""
 
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ _UNSUPPORTED = {
     "stop_strings": None,
     "watermarking_config": None,
 }
-"""Each with the value that changes nothing."""
+"""Each is listed with the value that changes nothing."""
 
 
 def read_rules(folder: Path) -> Any:
-    """A GenerationConfig."""
+    """Return a GenerationConfig."""
     if (folder / "generation_config.json").is_file():
         rules = transformers.GenerationConfig.from_pretrained(folder)
     else:
@@ -45,7 +45,7 @@ def end_tokens(rules: Any) -> list[int]:
 
 
 def logits_processors(rules: Any, prompt: torch.Tensor, capacity: int) -> list[Any]:
-    """Those that transformers' `generate` would apply to this prompt, a batch of one, in the same order."""
+    """Return those that transformers' `generate` would apply to this prompt, as a batch of one, in the same order."""
     length, device, ends = prompt.shape[1], prompt.device, end_tokens(rules)
     shortest = rules.min_length if rules.min_new_tokens is None else length + rules.min_new_tokens
     first = length + (length == 1 and rules.forced_bos_token_id is not None)

@@ -24,7 +24,7 @@ class Sampling:
 
 
 class Sampler:
-    """One sequence's choices. It has a generator of its own, so other requests do not disturb a seed."""
+    """A sampler chooses one sequence's tokens. It has its own generator, so other requests do not disturb a seed."""
 
     def __init__(self, sampling: Sampling, rules: Any, prompt: Sequence[int], capacity: int, device: str) -> None:
         """`rules` is the model's generation config, and `capacity` the most tokens that the sequence can come to."""

@@ -15,18 +15,18 @@ _PARTS = 10_000
 class Demand:
     size: float
     has_cache: bool
-    """Whether it is a language model's stage, which takes free memory for its KV cache."""
+    """It is true for a language model's stage, which takes free memory for its KV cache."""
 
 
 @dataclass(frozen=True)
 class Share:
     num_gpus: float
     cache: float
-    """The part of its GPU's free memory that it may count on."""
+    """It may count on this part of its GPU's free memory."""
 
 
 def shares_in_order(demands: Sequence[Demand], gpus: int) -> list[Share]:
-    """For the local launcher, which gives each actor in turn the first GPU with room.
+    """These suit the local launcher, which gives each actor in turn the first GPU with room.
 
     A whole GPU stands for the least size with which that order still fits, so no GPU gets more than that size.
     """
@@ -55,7 +55,7 @@ def _first_fit(parts: Sequence[int]) -> list[int]:
 
 
 def shares_in_any_order(demands: Sequence[Demand], gpus: int) -> list[Share]:
-    """For Ray, which places actors in any order, and again after a death. Shares by size could then fail to fit."""
+    """These suit Ray, which places actors in any order, and again after a death. Shares by size might then not fit."""
     if len(demands) <= gpus:
         return [Share(1.0, 1.0)] * len(demands)
     ranked = sorted(range(len(demands)), key=lambda at: (not demands[at].has_cache, -demands[at].size))

@@ -1,4 +1,4 @@
-"""An actor that holds a run of a causal model's layers."""
+"""A stage is an actor that holds a run of a causal model's layers."""
 
 import sys
 from collections.abc import Sequence
@@ -20,18 +20,21 @@ from aiodag_server.models.sampling import Sampler, Sampling
 from aiodag_server.models.weights import read_weights
 
 BATCH_TOKENS = 256
-"""The most that a forward pass takes. A longer prompt goes in chunks, so that it does not stall the other sequences."""
+"""A forward pass takes at most this many tokens.
+
+A longer prompt goes in chunks, so that it stalls no other sequence.
+"""
 
 
 class Step(NamedTuple):
-    """What every stage must know of one step of a sequence."""
+    """Every stage must know this much about one step of a sequence."""
 
     count: int  # type: ignore[assignment]
-    """Of its new tokens."""
+    """The step has this many new tokens."""
     peers: int
-    """The most sequences that its batch should hold; 0 if there is no other."""
+    """Its batch should hold at most this many sequences. It is 0 if there is no other."""
     capacity: int
-    """The most tokens that the sequence can come to."""
+    """The sequence can come to at most this many tokens."""
     prompt_length: int
     samples: bool = True
     sampling: Sampling | None = None
@@ -41,7 +44,7 @@ class Step(NamedTuple):
 
 @dataclass
 class KVCache:
-    """The keys and values that a stage keeps for one sequence. The last stage also keeps its sampler here."""
+    """A stage keeps one sequence's keys and values here. The last stage also keeps the sequence's sampler."""
 
     tensor: Any = None
     length: int = 0
@@ -54,7 +57,7 @@ def _share_of_a_batch(inputs: Any, step: Step, cache: KVCache) -> float:
 
 @aiodag.actor
 class Stage:
-    """Built as a whole model with fewer layers, numbered from 0."""
+    """A stage is built as a whole model with fewer layers, which are numbered from 0."""
 
     def __init__(self, folder: Path, layers: range, hardware: Hardware, actors_in_all: int) -> None:
         avoid_cudnn_attention(hardware)
@@ -87,7 +90,7 @@ class Stage:
         )
 
     def cache_room(self) -> int:
-        """How many tokens' keys and values fit this stage's share of the memory."""
+        """Return how many tokens' keys and values fit this stage's share of the memory."""
         if self._hardware.device == "cuda":
             room = 0.7 * torch.cuda.mem_get_info()[0] * self._hardware.cache_share
         else:
@@ -97,7 +100,7 @@ class Stage:
     @aiodag.batch(max_size=BATCH_TOKENS, max_cost=1, cost=_share_of_a_batch)
     @torch.inference_mode()
     def forward(self, inputs: list[Any], steps: list[Step], caches: list[KVCache]) -> list[Any]:
-        """From new tokens, or the stage before's hidden states, to this stage's or to the next token."""
+        """Take new tokens or the previous stage's hidden states. Return this stage's, or else the next token."""
         body, device = self._body, self._hardware.device
         # A lone sequence is in one stage at a time, which can then have the others' cores too.
         threads = self._hardware.threads if steps[0].peers else self._hardware.threads_alone

@@ -1,4 +1,4 @@
-"""From tokens to pieces of text that hold whole characters and no part of a stop string."""
+"""Turns tokens into pieces of text that hold whole characters and no part of a stop string."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 from aiodag_server.stops import StopFilter
 
 _PRIMER_TOKENS = 64
-"""Of a prompt's end. Decoding all of a long one would hold up the other requests."""
+"""This many tokens of a prompt's end are decoded. Decoding all of a long one would hold up the other requests."""
 
 
 class TextStream:

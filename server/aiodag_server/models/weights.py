@@ -15,7 +15,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_weights(folder: Path, model: Any, first_layer: int, dtype: torch.dtype, device: str) -> dict[str, Any]:
-    """Only the tensors that `model` has a place for. Its layers are numbered from 0."""
+    """Read only the tensors that `model` has a place for. Its layers are numbered from 0."""
     with contextlib.ExitStack() as stack:
         holders: dict[str, list[Any]] = {}
         for path in weight_files(folder):

@@ -1,1 +1,1 @@
-"""The APIs that clients already speak, in front of the served graphs."""
+"""This package puts the APIs that clients already speak in front of the served graphs."""

@@ -1,4 +1,4 @@
-"""What the protocols' routes have in common."""
+"""The protocols' routes have this in common."""
 
 import asyncio
 import dataclasses
@@ -47,14 +47,14 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_dict(value: Any) -> Any:
-    """The fields of a dataclass or a pydantic model. Any other value stays as it is."""
+    """Return the fields of a dataclass or a pydantic model. Any other value stays as it is."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
 
 
 def merge_fields(merged: dict[str, Any], fields: dict[str, Any]) -> None:
-    """For one reply from a stream's items: lists are joined, and of other values the last counts."""
+    """Merge a stream's items into one reply. Lists are joined, and of other values the last counts."""
     for name, value in fields.items():
         if isinstance(value, list) and isinstance(merged.get(name), list):
             merged[name] += value

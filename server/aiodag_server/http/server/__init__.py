@@ -1,1 +1,1 @@
-"""The web server of `aiodag serve`. It is uvicorn, with limits on connections that no ASGI app can set."""
+"""The web server of `aiodag serve` is uvicorn, with limits on connections that no ASGI app can set."""

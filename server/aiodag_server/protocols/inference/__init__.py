@@ -1,1 +1,1 @@
-"""The Open Inference Protocol v2, which KServe and Triton speak. Every graph is a model, of version 1."""
+"""KServe and Triton speak this protocol, the Open Inference Protocol v2. Every graph is a model, of version 1."""

@@ -1,4 +1,4 @@
-"""From the Open Inference Protocol's tensors, in JSON or binary, to a graph's arguments."""
+"""Turns the Open Inference Protocol's tensors, in JSON or binary, into a graph's arguments."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _check_objects(name: str, count: int) -> None:
 
 
 def _rows(shape: list[int]) -> list[int]:
-    """How many there are at each depth."""
+    """Return how many rows there are at each depth."""
     return list(itertools.accumulate(shape, operator.mul))
 
 
@@ -116,7 +116,7 @@ async def _from_binary(datatype: str, data: memoryview, count: int) -> Any:
 
 
 async def to_argument(name: str, tensor: Tensor, schema: dict[str, Any], decoder: Decoder) -> Any:
-    """In the form that the input's JSON schema describes. An array if it describes none."""
+    """Convert a tensor to the form that the input's JSON schema describes, or to an array if it describes none."""
     options = [each for each in schema.get("anyOf", [schema]) if each.get("type") != "null"]
     wants_list = any(each.get("type") == "array" for each in options)
     wants_one = tensor.array.size == 1 and any(each.get("type") != "array" for each in options)

@@ -1,4 +1,4 @@
-"""From a graph's results to the Open Inference Protocol's tensors."""
+"""Turns a graph's results into the Open Inference Protocol's tensors."""
 
 from __future__ import annotations
 

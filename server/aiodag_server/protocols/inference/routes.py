@@ -1,4 +1,4 @@
-"""The routes of the Open Inference Protocol."""
+"""These are the routes of the Open Inference Protocol."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from aiodag_server.protocols.inference.outputs import from_result
 _HEADER_LENGTH = b"inference-header-content-length"
 _VERSION = "1"
 _OUTPUT = "output"
-"""The name of a result that is not a dict."""
+"""A result that is not a dict gets this name."""
 _UNSUPPORTED = ("shared_memory_region", "classification", "sequence_id")
 _OWN_PARAMETERS = ("timeout", "binary_data_output")
 _MOST_TENSORS = 1024
@@ -189,7 +189,7 @@ async def _start_inference(
 
 
 def _start(served: ServedGraph, context: RequestContext, args: Any, kwargs: Any) -> Awaitable[Any]:
-    """The result, or the list of a stream's items."""
+    """Start a request, which gives the result, or the list of a stream's items."""
     if served.dag.plan.streams:
         return _gather(served.stream(context, args, kwargs), context)
     return served.execute(context, args, kwargs)
@@ -211,7 +211,7 @@ async def _events(items: Items, head: dict[str, Any]) -> AsyncGenerator[dict[str
 
 
 def _inputs(served: ServedGraph) -> dict[str, Any]:
-    """By their names as tensors."""
+    """Return the graph's inputs by their names as tensors."""
     return {each.keyword or f"input_{each.position}": each for each in served.dag.plan.inputs}
 
 

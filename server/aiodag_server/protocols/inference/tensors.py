@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's tensors and datatypes."""
+"""These are the Open Inference Protocol's tensors and datatypes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Tensor:
     """BYTES are objects, and BF16, which numpy lacks, is float32."""
 
     async def binary(self) -> list[bytes]:
-        """In parts."""
+        """Return the tensor's bytes, in parts."""
         flat = self.array.reshape(-1)
         if self.datatype != "BYTES":
             return [self._packed(flat)]
@@ -44,7 +44,7 @@ class Tensor:
         return bytes(flat.astype(DTYPES[self.datatype], copy=False).tobytes())
 
     async def json(self, name: str) -> Any:
-        """The elements, flat."""
+        """Return the elements in one flat list."""
         flat = self.array.reshape(-1)
         if self.datatype != "BYTES":
             # It would be written as null, which clients read as NaN.
@@ -62,7 +62,7 @@ def objects(elements: list[Any]) -> Any:
 
 
 async def flattened(nested: Any) -> tuple[list[int], Any, set[type]] | None:
-    """The shape of nested lists, their elements, and the types of those. None if rows differ in length."""
+    """Return the shape of nested lists, their elements and those elements' types, or None if rows differ in length."""
     shape, level = [len(nested)], nested
     while True:
         kinds: set[type] = set()
@@ -80,7 +80,7 @@ async def flattened(nested: Any) -> tuple[list[int], Any, set[type]] | None:
 
 
 async def filled(elements: Any, dtype: Any, convert: Callable[[Any], Any] = list, weight: int = 1) -> Any:
-    """A flat array of them, each slice passed through `convert`. Raises for a number that is out of its range."""
+    """Return a flat array of them, each slice passed through `convert`. A number out of its range raises."""
     array, start = numpy.empty(len(elements), dtype), 0
     async for some in in_slices(elements, weight):
         values = convert(some)
@@ -91,7 +91,7 @@ async def filled(elements: Any, dtype: Any, convert: Callable[[Any], Any] = list
 
 
 def element_schema(schema: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """How deep its arrays are nested, and what they hold."""
+    """Return how deep its arrays are nested, and what they hold."""
     depth = 0
     while (schema := schema.get("anyOf", [schema])[0]).get("type") == "array":
         depth, schema = depth + 1, schema.get("items") or {}

@@ -1,1 +1,1 @@
-"""The OpenAI API. A graph is a model if it has an input named `messages`, `prompt` or `texts`."""
+"""In the OpenAI API, a graph is a model if it has an input named `messages`, `prompt` or `texts`."""

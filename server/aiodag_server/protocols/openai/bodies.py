@@ -1,4 +1,4 @@
-"""The bodies of OpenAI requests, with the ranges of the published schema."""
+"""These are the bodies of OpenAI requests, with the ranges of the published schema."""
 
 from typing import Annotated, Any, Literal
 
@@ -87,7 +87,7 @@ _TOKENS = {"type": "array", "items": {"type": "integer"}}
 _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}, _TOKENS, {"type": "array", "items": _TOKENS}]}
 
 SCHEMAS = {"messages": _schema(Chat), "prompt": _schema(Completion), "texts": _schema(Embedding)}
-"""For OpenAPI, by the input that a route's graphs have."""
+"""OpenAPI shows these. They are kept by the input that a route's graphs have."""
 # These are checked apart, where their sizes are bounded first.
 SCHEMAS["prompt"]["properties"]["prompt"] |= _TEXTS
 SCHEMAS["texts"]["properties"]["input"] |= _TEXTS

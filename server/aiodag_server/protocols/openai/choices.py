@@ -1,4 +1,4 @@
-"""One run of a graph, from its items to the deltas of a choice, and from those to a whole one."""
+"""Turns the items of one run of a graph into the deltas of a choice, and those into a whole choice."""
 
 import contextlib
 import logging
@@ -80,7 +80,7 @@ class Choice:
         return delta
 
     def _tool_call(self, given: Any) -> dict[str, Any]:
-        """With all that clients need of a call's first delta: its index, an id, a type, and arguments as text."""
+        """A call's first delta gets all that clients need: its index, an id, a type, and arguments as text."""
         if not isinstance(call := as_dict(given), dict):
             raise TypeError(f"tool_calls must be a list of dicts, but it holds a {type(given).__name__}")
         call = without_nulls(call)
@@ -106,7 +106,7 @@ def _text(value: Any) -> str:
 
 
 class Whole:
-    """The sum of a choice's deltas."""
+    """This is the sum of a choice's deltas."""
 
     def __init__(self) -> None:
         self.logprobs: dict[str, Any] = {}

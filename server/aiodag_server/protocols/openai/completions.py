@@ -1,4 +1,4 @@
-"""A request for chat or text completions: a run of the graph for each choice, and the reply or its chunks."""
+"""A request for chat or text completions runs the graph once for each choice, and gives a reply or its chunks."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ class Completion:
         }
         self._choices: list[Choice] = []
         self._keywords: dict[Choice, dict[str, Any]] = {}
-        """Until the run starts, and has its own copy."""
+        """They are kept until the run starts, and has its own copy."""
 
     async def prepare(self, body: dict[str, Any]) -> None:
         """Checks the inputs of every run before any starts."""

@@ -1,4 +1,4 @@
-"""A request's messages, prompts or texts, in the form that the graph's input takes."""
+"""Puts a request's messages, prompts or texts into the form that the graph's input takes."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from aiodag_server.protocols.base import in_slices
 from aiodag_server.protocols.openai import shapes
 
 _MOST_PARTS = 50_000
-"""Of all messages together."""
+"""All messages together may have this many parts."""
 _MOST_FIELDS = 64
 _MOST_TOKENS = 1 << 21
 _PART_OF_THE_CONVERSATION = ("tool_calls", "function_call", "audio")
@@ -78,7 +78,7 @@ class _Messages:
 
 
 async def texts_or_tokens(field: str, sent: Any, most: int) -> list[Any]:
-    """One text, one list of tokens, or up to `most` of those, as a list of them."""
+    """Take one text, one list of tokens, or up to `most` of those, and return a list of them."""
     if type(sent) is str:
         return [sent]
     if type(sent) is not list or not sent:

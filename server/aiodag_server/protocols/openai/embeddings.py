@@ -1,4 +1,4 @@
-"""A request for embeddings."""
+"""Answers a request for embeddings."""
 
 from typing import Any
 

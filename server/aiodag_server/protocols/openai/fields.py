@@ -1,4 +1,4 @@
-"""From a request's fields to a graph's keywords. Each goes to the input of its name, if the graph has one."""
+"""Turns a request's fields into a graph's keywords. Each goes to the input of its name, if the graph has one."""
 
 import logging
 from typing import Any
@@ -90,14 +90,14 @@ class Fields:
         return self.served.arguments.schemas[keyword]
 
     def checked(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Converted to the inputs' annotations."""
+        """Return the keywords, converted to the inputs' annotations."""
         for each in self.served.dag.plan.inputs:
             if each.required and each.keyword is not None and each.keyword not in keywords:
                 raise Problem(400, f"{each.keyword}: this model requires it")
         return self.served.arguments.checked([], keywords)[1]
 
     def extended(self, reply: dict[str, Any], further: dict[str, Any]) -> dict[str, Any]:
-        """With the graph's further fields, except those that clients read as the API's own."""
+        """Add the graph's further fields, except those that clients read as the API's own."""
         if not further:
             return reply
         taken = further.keys() & {*reply, "usage", "error"}

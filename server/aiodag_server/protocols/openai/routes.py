@@ -1,4 +1,4 @@
-"""The OpenAI routes: which graph answers a request, and the shape of errors."""
+"""The OpenAI routes choose the graph that answers a request, and give errors their shape."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class OpenAI:
         return json_reply(self._card(self._find(context.scope["path_params"]["name"])[0]))
 
     async def _read(self, context: RequestContext, needed: str) -> tuple[str, Fields, dict[str, Any]]:
-        """The model's name, its graph and the body."""
+        """Return the model's name, its graph and the body."""
         self._service.tracker.check_open()
         able = [served for served in self._models.values() if needed in served.keywords]
         if able and all(served.dag.is_full for served in able):

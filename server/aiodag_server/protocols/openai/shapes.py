@@ -1,4 +1,4 @@
-"""What the JSON schema of a graph's input has room for. The input's validator has the last word."""
+"""Finds what the JSON schema of a graph's input has room for. The input's validator has the last word."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def _options(schema: Schema) -> list[Schema]:
 
 
 def names(schema: Schema, kind: type) -> bool:
-    """Whether it asks for that type, as one that takes anything does not."""
+    """Say whether the schema asks for that type. One that takes anything does not."""
     return any(each.get("type") in _TYPES[kind] for each in _options(schema))
 
 
@@ -36,7 +36,7 @@ def items_of(schema: Schema) -> Schema:
 
 
 def field_of(schema: Schema, name: str) -> Schema | None:
-    """None if a value under that name would be refused or left out."""
+    """Return None if a value under that name would be refused or left out."""
     found = []
     for each in _options(schema):
         # A model that does not mention other fields ignores them.
