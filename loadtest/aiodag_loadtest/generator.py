@@ -1,4 +1,4 @@
-"""Sends one process's share of the load, and tallies what comes of each request."""
+"""Sends one process's share of the load, and counts what comes of each request."""
 
 import asyncio
 import contextlib
@@ -11,9 +11,9 @@ from collections.abc import Callable
 import aiohttp
 
 from aiodag_loadtest.arrivals import due_times
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.plan import Plan
 from aiodag_loadtest.replies import Failure, read_reply
-from aiodag_loadtest.tally import Tally
 
 # Shorter than servers' usual five seconds, or a request could go out on a connection that is being closed.
 _KEEP_ALIVE = 2.0
@@ -57,7 +57,7 @@ class Generator:
         self._process, self._start = process, start
         self._numbers = itertools.count(process, plan.load.processes)
         self._chance = random.Random(f"disconnects {plan.load.seed} {process}")
-        self._tally = Tally()
+        self._metrics = Metrics()
         self._in_flight = 0
         self._session = aiohttp.ClientSession(
             # Any cap on connections would make requests wait here, and so close the loop.
@@ -67,9 +67,9 @@ class Generator:
             timeout=aiohttp.ClientTimeout(),
         )
 
-    def take_tally(self) -> Tally:
+    def take_metrics(self) -> Metrics:
         """Gives what has happened since the last call."""
-        taken, self._tally = self._tally, Tally()
+        taken, self._metrics = self._metrics, Metrics()
         return taken
 
     async def run(self) -> None:
@@ -114,15 +114,15 @@ class Generator:
         measured = due >= self._start
         lag = time.monotonic() - due
         if measured:
-            self._tally.sent += 1
+            self._metrics.sent += 1
             if load.concurrency is None:
-                self._tally.durations["lag"].record(lag)
+                self._metrics.durations["lag"].record(lag)
         items = _Items(self._record_gap if measured else None)
         try:
             if leaves:
                 with contextlib.suppress(Failure, _Leaving):
                     await self._exchange(body, _leave, min(load.disconnect_after, load.timeout))
-                self._tally.disconnected += measured
+                self._metrics.disconnected += measured
             elif lag >= load.timeout:
                 raise Failure("generator", "the load tester was more than --timeout behind its schedule")
             else:
@@ -153,35 +153,35 @@ class Generator:
             raise Failure("connection_lost" if response is None else "cut_short", str(error)) from None
 
     def _record_gap(self, seconds: float) -> None:
-        self._tally.durations["gap"].record(seconds)
+        self._metrics.durations["gap"].record(seconds)
 
     def _record_success(self, due: float, items: _Items) -> None:
-        tally, now = self._tally, time.monotonic()
+        metrics, now = self._metrics, time.monotonic()
         measures = {"latency": now - due}
         if items.count:
             measures["ttft"] = items.first - due
         if items.count > 1:
             measures["tpot"] = (now - items.first) / (items.count - 1)
         for name, seconds in measures.items():
-            tally.durations[name].record(seconds)
-        tally.succeeded += 1
-        tally.items += items.count
-        tally.first_success = min(tally.first_success, now - self._start)
-        tally.last_success = now - self._start
+            metrics.durations[name].record(seconds)
+        metrics.succeeded += 1
+        metrics.items += items.count
+        metrics.first_success = min(metrics.first_success, now - self._start)
+        metrics.last_success = now - self._start
 
         # Who asked for an early first item is not served by a late plain reply.
         judged = {"ttft": now - due, "tpot": 0.0, "gap": items.longest_gap} | measures
         if missed := [name for name, limit in self._limits.items() if judged[name] > limit]:
-            tally.over_limit.update(missed)
+            metrics.over_limit.update(missed)
         else:
-            tally.good += 1
+            metrics.good += 1
 
     def _record_failure(self, due: float, failure: Failure) -> None:
-        tally = self._tally
-        tally.failures[failure.kind] += 1
-        tally.durations["failed_latency"].record(time.monotonic() - due)
-        if failure.kind not in tally.examples:
+        metrics = self._metrics
+        metrics.failures[failure.kind] += 1
+        metrics.durations["failed_latency"].record(time.monotonic() - due)
+        if failure.kind not in metrics.examples:
             printable = "".join(
                 each if each.isprintable() else " " for each in self._target.redact(failure.detail)[:_EXAMPLE_LENGTH]
             )
-            tally.examples[failure.kind] = " ".join(printable.split())
+            metrics.examples[failure.kind] = " ".join(printable.split())

@@ -16,8 +16,8 @@ from typing import Self
 import uvloop
 
 from aiodag_loadtest.generator import Generator
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.plan import Plan
-from aiodag_loadtest.tally import Tally
 
 TICK = 0.5
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -29,7 +29,7 @@ class GeneratorDied(Exception):
 
 
 class Generators:
-    """Every process sends one tally per tick of a shared clock, so the parent can read them in step."""
+    """Every process sends its metrics once per tick of a shared clock, so the parent can read them in step."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -55,8 +55,8 @@ class Generators:
             child.join()
             pipe.close()
 
-    def ticks(self) -> Iterator[tuple[int, Tally]]:
-        """Starts the load, and gives each tick's number (negative in the warm-up) and tally."""
+    def ticks(self) -> Iterator[tuple[int, Metrics]]:
+        """Starts the load, and gives each tick's number (negative in the warm-up) and metrics."""
         try:
             for pipe in self._pipes:
                 pipe.recv()
@@ -65,10 +65,10 @@ class Generators:
                 pipe.send(self.start)
             running = list(self._pipes)
             for tick in _tick_numbers(self._plan):
-                merged = Tally()
+                merged = Metrics()
                 for pipe in list(running):
-                    tally, finished = pipe.recv()
-                    merged.add(tally)
+                    metrics, finished = pipe.recv()
+                    merged.add(metrics)
                     if finished:
                         running.remove(pipe)
                 yield tick, merged
@@ -78,7 +78,7 @@ class Generators:
             raise GeneratorDied from None
 
     def stop(self) -> None:
-        """Abandons the requests in flight. `ticks` goes on until it has every process's last tally."""
+        """Abandons the requests in flight. `ticks` goes on until it has every process's last metrics."""
         for pipe in self._pipes:
             with contextlib.suppress(ConnectionError):
                 pipe.send(None)
@@ -119,8 +119,8 @@ async def _generate(plan: Plan, process: int, parent: Connection) -> None:
         await asyncio.wait([running], timeout=max(start + (tick + 1) * TICK - time.monotonic(), 0))
         if running.done() and not running.cancelled():
             running.result()
-        tally, cpu = generator.take_tally(), time.process_time()
-        tally.cpu_seconds, cpu_before = cpu - cpu_before, cpu
-        parent.send((tally, running.done()))
+        metrics, cpu = generator.take_metrics(), time.process_time()
+        metrics.cpu_seconds, cpu_before = cpu - cpu_before, cpu
+        parent.send((metrics, running.done()))
         if running.done():
             return

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
+from aiodag_loadtest.metrics import Durations
 from aiodag_loadtest.runs import Run
-from aiodag_loadtest.tally import Durations
 
 FORMAT_VERSION = 1
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.plan import Plan
 from aiodag_loadtest.processes import STOP_SIGNALS, GeneratorDied, Generators
-from aiodag_loadtest.tally import Tally
 from aiodag_loadtest.timeline import Point, Timeline
 
 # Wrappers such as `timeout` deliver one signal twice, and that is no demand to stop without a report.
@@ -20,7 +20,7 @@ _ECHO_SECONDS = 1
 class Run:
     plan: Plan
     started_at: datetime = field(default_factory=lambda: datetime.now(UTC))
-    total: Tally = field(default_factory=Tally)
+    total: Metrics = field(default_factory=Metrics)
     timeline: list[Point] = field(default_factory=list)
     elapsed: float = 0
     """This many seconds have passed since the warm-up's end."""
@@ -28,7 +28,7 @@ class Run:
 
 
 class Interruption:
-    """Remembers Ctrl-C and SIGTERM, so that they end a run with a report and never strike in the middle of a tally."""
+    """Remembers Ctrl-C and SIGTERM, so that they end a run with a report and never strike in the middle of a tick."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -50,21 +50,21 @@ class Interruption:
             raise KeyboardInterrupt
 
 
-def perform(plan: Plan, interruption: Interruption, on_tick: Callable[[Run, Tally], None]) -> Run:
+def perform(plan: Plan, interruption: Interruption, on_tick: Callable[[Run, Metrics], None]) -> Run:
     run = Run(plan)
     timeline = Timeline(plan.load.duration)
     with Generators(plan) as generators:
         try:
-            for tick, tally in generators.ticks():
+            for tick, metrics in generators.ticks():
                 run.elapsed = time.monotonic() - generators.start
                 if interruption.signal is not None and not run.interrupted:
                     run.interrupted = True
                     generators.stop()
                 if tick < 0:
-                    tally.cpu_seconds = 0
-                run.total.add(tally)
-                timeline.add(tick, tally, run.elapsed)
-                on_tick(run, tally)
+                    metrics.cpu_seconds = 0
+                run.total.add(metrics)
+                timeline.add(tick, metrics, run.elapsed)
+                on_tick(run, metrics)
         except GeneratorDied:
             run.interrupted = True
     run.timeline = timeline.finish(run.elapsed)

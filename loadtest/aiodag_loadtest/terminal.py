@@ -9,17 +9,17 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from aiodag_loadtest import summary
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.plan import Load
 from aiodag_loadtest.reports import Report
 from aiodag_loadtest.runs import Run
-from aiodag_loadtest.tally import Tally
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _COLOURS = {"passed": "green", "warning": "yellow", "missed": "red"}
 
 
 @contextlib.contextmanager
-def progress(load: Load, quiet: bool) -> Iterator[Callable[[Run, Tally], None]]:
+def progress(load: Load, quiet: bool) -> Iterator[Callable[[Run, Metrics], None]]:
     """Gives the function to call on each tick. A log or a pipe gets a line now and then instead of a bar."""
     console = Console(stderr=True, quiet=quiet, highlight=False)
     # No refreshing thread: generators are forked meanwhile.
@@ -35,7 +35,7 @@ def progress(load: Load, quiet: bool) -> Iterator[Callable[[Run, Tally], None]]:
     task = bar.add_task("starting", total=load.warmup + load.duration)
     next_line = 0.0
 
-    def show(run: Run, latest: Tally) -> None:
+    def show(run: Run, latest: Metrics) -> None:
         nonlocal next_line
         if console.is_interactive:
             bar.update(task, completed=load.warmup + run.elapsed, description=_status(run, latest), refresh=True)
@@ -47,7 +47,7 @@ def progress(load: Load, quiet: bool) -> Iterator[Callable[[Run, Tally], None]]:
         yield show
 
 
-def _status(run: Run, latest: Tally) -> str:
+def _status(run: Run, latest: Metrics) -> str:
     load, total = run.plan.load, run.total
     pace = f"{load.concurrency} at a time" if load.rate is None else f"{load.rate:g}/s"
     if run.elapsed < 0:

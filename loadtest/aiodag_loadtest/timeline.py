@@ -2,8 +2,8 @@
 
 import math
 
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.processes import TICK
-from aiodag_loadtest.tally import Tally
 
 _MOST_POINTS = 400
 _TIMER_SLACK = 0.01
@@ -21,17 +21,17 @@ class Timeline:
     def __init__(self, duration: float) -> None:
         self._ticks_per_point = math.ceil(duration / TICK / _MOST_POINTS)
         self._points: list[Point] = []
-        self._complete, self._partial = Tally(), Tally()
+        self._complete, self._partial = Metrics(), Metrics()
         self._start = self._end = 0.0
         """The complete interval starts here."""
         self._in_flight = 0
 
-    def add(self, tick: int, tally: Tally, elapsed: float) -> None:
-        self._partial.add(tally)
+    def add(self, tick: int, metrics: Metrics, elapsed: float) -> None:
+        self._partial.add(metrics)
         end = (tick + 1) * TICK
         if tick >= 0 and (tick + 1) % self._ticks_per_point == 0 and elapsed > end - _TIMER_SLACK:
             self._add_point()
-            self._complete, self._partial = self._partial, Tally()
+            self._complete, self._partial = self._partial, Metrics()
             self._start, self._end = self._end, end
 
     def finish(self, elapsed: float) -> list[Point]:
@@ -41,21 +41,21 @@ class Timeline:
         return self._points
 
     def _add_point(self) -> None:
-        tally, seconds = self._complete, self._end - self._start
+        metrics, seconds = self._complete, self._end - self._start
         if seconds <= 0:
             return
-        self._in_flight += tally.unfinished
-        p50, p99 = tally.durations["latency"].percentiles([50, 99])
+        self._in_flight += metrics.unfinished
+        p50, p99 = metrics.durations["latency"].percentiles([50, 99])
         self._points.append(
             {
                 "t_s": round(self._end, 3),
-                "sent_per_s": round(tally.sent / seconds, 3),
-                "succeeded_per_s": round(tally.succeeded / seconds, 3),
-                "failed_per_s": round(tally.failed / seconds, 3),
+                "sent_per_s": round(metrics.sent / seconds, 3),
+                "succeeded_per_s": round(metrics.succeeded / seconds, 3),
+                "failed_per_s": round(metrics.failed / seconds, 3),
                 "in_flight": self._in_flight,
                 "latency_p50_ms": p50,
                 "latency_p99_ms": p99,
-                "ttft_p99_ms": tally.durations["ttft"].percentiles([99])[0],
-                "lag_p99_ms": tally.durations["lag"].percentiles([99])[0],
+                "ttft_p99_ms": metrics.durations["ttft"].percentiles([99])[0],
+                "lag_p99_ms": metrics.durations["lag"].percentiles([99])[0],
             }
         )

@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import aiodag
 from aiodag_server.models import checkpoints, embedding_flow
+from aiodag_server.models.encoder_configs import read_embedding_config
 from aiodag_server.models.encoders import Embedder
 from aiodag_server.models.hardware import choose_hardware
-from aiodag_server.models.recipes import embedding_recipe
 from benchmarks.servers import server
 from benchmarks.turns import medians_in_turns
 
@@ -113,7 +113,7 @@ async def embeddings() -> dict[str, float]:
     (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), "float32", 2)
     declared = Unbatched.options(num_gpus=hardware.num_gpus, threads=hardware.threads)  # type: ignore[attr-defined]
     with aiodag.InputNode() as inp:
-        one = declared.bind(folder, hardware, embedding_recipe(EMBEDDING, folder)).one.bind(inp)
+        one = declared.bind(folder, hardware, read_embedding_config(EMBEDDING, folder)).one.bind(inp)
     flow = embedding_flow(EMBEDDING, "float32", actors_in_all=2)
     async with aiodag.compile(flow) as batched, aiodag.compile(one) as unbatched:
         torch.testing.assert_close((await batched.execute(texts))["embeddings"][0], await unbatched.execute(texts[0]))

@@ -44,12 +44,12 @@ class Bare:
 
     def __init__(self, megabytes: int, device: str) -> None:
         self.tensor = torch.zeros(megabytes << 18, device=device)
-        self.meeting = torch.zeros(1, device=device)
+        self.barrier_tensor = torch.zeros(1, device=device)
 
     def seconds(self, reducing: bool, steps: int) -> float:
         rank = dist.get_rank()
-        dist.all_reduce(self.meeting)
-        float(self.meeting)
+        dist.all_reduce(self.barrier_tensor)
+        float(self.barrier_tensor)
         started = perf_counter()
         for step in range(steps):
             if reducing:
@@ -118,9 +118,9 @@ async def barrier() -> dict[str, float]:
     with aiodag.InputNode() as inp:
         arrived = [declare().echo.bind(inp) for _ in range(3)]
         passed = aiodag.collective.barrier.bind(arrived)[0]
-    async with aiodag.compile(passed) as meeting, aiodag.compile(echo_graph(3)) as echo:
+    async with aiodag.compile(passed) as with_barrier, aiodag.compile(echo_graph(3)) as echo:
         work = {
-            "barrier": lambda: _seconds(meeting, SMALL, SMALL),
+            "barrier": lambda: _seconds(with_barrier, SMALL, SMALL),
             "barrier_baseline": lambda: _seconds(echo, SMALL, SMALL),
         }
         return {name: each * 1e6 for name, each in (await medians_in_turns(work, 10, 500)).items()}

@@ -19,7 +19,7 @@ from benchmarks.private_ray import private_ray
 from benchmarks.servers import server
 from chaos.graphs import SPARED, served
 from chaos.kills import Figures, Kill, keep_killing
-from chaos.traffic import Tally, keep_sending
+from chaos.traffic import Outcomes, keep_sending
 
 _CLIENTS_PER_GRAPH = 4
 _WARM_UP_SHARE = 0.2
@@ -28,22 +28,22 @@ _SOUND = ("right", "disconnected", "actor died")
 
 @dataclass
 class Report:
-    tally: Tally
+    outcomes: Outcomes
     kills: list[Kill]
     footprints: list[dict[str, float]]
     """One is taken after the warm-up, and one at the end."""
 
     def faults(self) -> list[str]:
         """Lists what breaks the promise on any machine. Times depend on the machine, and are only reported."""
-        found = [f"{graph}: {count} {kind}" for (graph, kind), count in self.tally.items() if kind not in _SOUND]
-        found += [f"{graph}: no right answer" for graph in served if not self.tally[graph, "right"]]
-        if failed := self.tally["plain", "actor died"]:
+        found = [f"{graph}: {count} {kind}" for (graph, kind), count in self.outcomes.items() if kind not in _SOUND]
+        found += [f"{graph}: no right answer" for graph in served if not self.outcomes[graph, "right"]]
+        if failed := self.outcomes["plain", "actor died"]:
             found.append(f"plain: {failed} failed in spite of replicas and retries")
         return found
 
     def rows(self) -> dict[str, str]:
         outcomes: Counter[str] = Counter()
-        for (_, outcome), count in self.tally.items():
+        for (_, outcome), count in self.outcomes.items():
             outcomes[outcome] += count
         times = {
             "death noticed": [kill.noticed for kill in self.kills],
@@ -58,7 +58,7 @@ class Report:
             "hangs": f"{outcomes['hung']}",
             "disconnects": f"{outcomes['disconnected']:,}",
             "failed with `ActorDiedError`": f"{outcomes['actor died']:,}",
-            "of those, with two replicas and retries": f"{self.tally['plain', 'actor died']}",
+            "of those, with two replicas and retries": f"{self.outcomes['plain', 'actor died']}",
             **{
                 f"{name}: median, longest": f"{statistics.median(each) * 1e3:,.0f}, {max(each) * 1e3:,.0f} ms"
                 for name, each in times.items()
@@ -86,7 +86,7 @@ async def _run(url: str, server_pid: int, seconds: float, rng: random.Random) ->
             async with Client(url) as client, asyncio.TaskGroup() as group:
                 stop = asyncio.Event()
                 for graph in [*served] * _CLIENTS_PER_GRAPH:
-                    group.create_task(keep_sending(client, graph, random.Random(rng.random()), report.tally, stop))
+                    group.create_task(keep_sending(client, graph, random.Random(rng.random()), report.outcomes, stop))
                 report.kills += await keep_killing(figures, list(served), rng, seconds * share)
                 stop.set()
             report.footprints.append(await _footprint(figures, server_pid))

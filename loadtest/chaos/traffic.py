@@ -13,7 +13,7 @@ HANG_SECONDS = 60
 _DISCONNECT_SHARE = 0.1
 _LARGE_SHARE = 0.05
 
-Tally = Counter[tuple[str, str]]
+Outcomes = Counter[tuple[str, str]]
 """Requests are counted by graph and outcome."""
 
 
@@ -48,7 +48,7 @@ async def _outcome(client: Client, graph: str, rng: random.Random) -> str:
     return outcome if items == expected[: len(items)] else "wrong"
 
 
-async def keep_sending(client: Client, graph: str, rng: random.Random, tally: Tally, stop: asyncio.Event) -> None:
+async def keep_sending(client: Client, graph: str, rng: random.Random, outcomes: Outcomes, stop: asyncio.Event) -> None:
     while not stop.is_set():
-        tally[graph, await _outcome(client, graph, rng)] += 1
+        outcomes[graph, await _outcome(client, graph, rng)] += 1
         await asyncio.sleep(rng.uniform(0, 0.03))

@@ -1,4 +1,4 @@
-"""Schedules, tallies and the sweep's search, which need no clock."""
+"""Schedules, metrics and the sweep's search, which need no clock."""
 
 import dataclasses
 import itertools
@@ -9,9 +9,9 @@ import statistics
 import pytest
 
 from aiodag_loadtest.arrivals import due_times
+from aiodag_loadtest.metrics import Metrics
 from aiodag_loadtest.plan import Load
 from aiodag_loadtest.sweep import sweep
-from aiodag_loadtest.tally import Tally
 from aiodag_loadtest.timeline import Timeline
 
 
@@ -38,9 +38,9 @@ def test_poisson_gaps_are_exponential_and_follow_the_seed():
 
 
 def test_histograms_cross_processes_and_merge_to_three_figures():
-    total = Tally()
+    total = Metrics()
     for milliseconds in (range(1, 901), range(901, 1001), []):
-        part = Tally()
+        part = Metrics()
         for each in milliseconds:
             part.durations["latency"].record(each / 1000)
         total.add(pickle.loads(pickle.dumps(part)))
@@ -51,10 +51,10 @@ def test_histograms_cross_processes_and_merge_to_three_figures():
 @pytest.mark.parametrize(("end", "last_rate"), [(1.01, 62.745), (1.125, 51.2), (1.4, 35.556)])
 def test_the_last_partial_interval_joins_the_one_before_and_makes_no_spike(end, last_rate):
     timeline = Timeline(duration=1)
-    timeline.add(-1, Tally(), 0)
-    timeline.add(0, Tally(sent=32, succeeded=16), 0.499)
-    timeline.add(1, Tally(sent=16, succeeded=16), 1.002)
-    timeline.add(2, Tally(succeeded=16), end)
+    timeline.add(-1, Metrics(), 0)
+    timeline.add(0, Metrics(sent=32, succeeded=16), 0.499)
+    timeline.add(1, Metrics(sent=16, succeeded=16), 1.002)
+    timeline.add(2, Metrics(succeeded=16), end)
     points = [(each["t_s"], each["succeeded_per_s"], each["in_flight"]) for each in timeline.finish(end)]
     assert points == [(0.5, 32, 16), (end, last_rate, 0)]
 

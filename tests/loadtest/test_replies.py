@@ -27,8 +27,8 @@ async def outcome(url, body, end_marker=None):
     target = make_target(url, "POST", [], None, json.dumps(body), None, end_marker)
     generator = Generator(Plan(target, ONE_REQUEST, Objectives({}, None)), 0, time.monotonic())
     await generator.run()
-    tally = generator.take_tally()
-    return tally.items if tally.succeeded else next(iter(tally.failures))
+    metrics = generator.take_metrics()
+    return metrics.items if metrics.succeeded else next(iter(metrics.failures))
 
 
 WORD, ERROR = data(choices=[{"delta": {"content": "a"}}]), data(error={"message": "no"})

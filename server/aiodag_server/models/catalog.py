@@ -6,7 +6,7 @@ from typing import Any
 from aiodag_server.models.checkpoints import Kind, fetch, kind_of, weight_files
 from aiodag_server.models.encoding import embedding_flow, reranking_flow
 from aiodag_server.models.generation import LanguageModel
-from aiodag_server.models.hardware import Allotment, Resources, find_resources
+from aiodag_server.models.hardware import Allocation, Resources, find_resources
 from aiodag_server.models.spreading import Demand, Share, shares_in_any_order, shares_in_order
 
 
@@ -16,11 +16,11 @@ def load_models(
     """Return the flows by name, and the flow that each model's name stands for. Repeats of a kind are numbered."""
     kinds = {model: kind_of(model) for model in models}
     actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
-    allotments = _allot(kinds, actors, find_resources(launcher))
+    allocations = _allocate(kinds, actors, find_resources(launcher))
     graphs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
     for index, (model, kind) in enumerate(kinds.items(), 1):
-        beside: dict[str, Any] = {"actors_in_all": sum(actors.values()), "_allotment": allotments[model]}
+        beside: dict[str, Any] = {"actors_in_all": sum(actors.values()), "_allocation": allocations[model]}
         if kind == "language":
             language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, **beside)
             flows = {"generate": language.generate, "chat": language.chat}
@@ -36,14 +36,14 @@ def load_models(
     return graphs, aliases
 
 
-def _allot(kinds: Mapping[str, Kind], actors: Mapping[str, int], resources: Resources) -> dict[str, Allotment]:
+def _allocate(kinds: Mapping[str, Kind], actors: Mapping[str, int], resources: Resources) -> dict[str, Allocation]:
     """`actors` says how many actors each model has."""
     if not resources.gpus:  # Sizes matter only on GPUs, and reading them asks the Hub once more.
-        return {model: Allotment(resources, [Share(0, 0)] * count) for model, count in actors.items()}
+        return {model: Allocation(resources, [Share(0, 0)] * count) for model, count in actors.items()}
     demands = []
     for model, kind in kinds.items():
         size = sum(path.stat().st_size for path in weight_files(fetch(model, kind)))
         demands += [Demand(max(1, size) / actors[model], kind == "language")] * actors[model]
     spread = shares_in_any_order if resources.is_on_ray else shares_in_order
     shares = iter(spread(demands, resources.gpus))
-    return {model: Allotment(resources, [next(shares) for _ in range(count)]) for model, count in actors.items()}
+    return {model: Allocation(resources, [next(shares) for _ in range(count)]) for model, count in actors.items()}

@@ -10,9 +10,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 import aiodag
 from aiodag_server.models.checkpoints import BUILDING
+from aiodag_server.models.encoder_configs import EmbeddingConfig, TextConfig
 from aiodag_server.models.hardware import Hardware, avoid_cudnn_attention
 from aiodag_server.models.prompts import load_tokenizer
-from aiodag_server.models.recipes import Reading, Recipe
 from aiodag_server.models.rotary import depends_on_length
 
 BATCH_TEXTS = 64
@@ -58,10 +58,10 @@ def by_length(lengths: list[int], most_padding: int = _MOST_PADDING) -> Iterator
 
 
 class _Encoder:
-    def __init__(self, auto_class: Any, folder: Path, hardware: Hardware, reading: Reading) -> None:
+    def __init__(self, auto_class: Any, folder: Path, hardware: Hardware, text_config: TextConfig) -> None:
         avoid_cudnn_attention(hardware)
         self._tokenizer = tokenizer = load_tokenizer(folder)
-        if reading.lowercases:
+        if text_config.lowercases:
             # Not on the text itself, where it would also change special tokens.
             own = tokenizer.backend_tokenizer.normalizer
             tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
@@ -74,11 +74,11 @@ class _Encoder:
             raise aiodag.GraphError(f"the weights in {folder} lack {min(missing)} and {len(missing) - 1} more tensors")
         self._model, config = model.to(hardware.device).eval(), model.config
         positions = getattr(config, "max_position_embeddings", -1)
-        self._max_tokens = reading.max_tokens or min(
+        self._max_tokens = text_config.max_tokens or min(
             tokenizer.model_max_length, positions if positions > 0 else 1 << 20
         )
         self._characters = max(_CHARACTERS_READ, _CHARACTERS_PER_TOKEN * self._max_tokens)
-        self._prompt = reading.prompt
+        self._prompt = text_config.prompt
         # A decoder finds the end of a text by the model's own padding token.
         own_padding = getattr(config, "pad_token_id", None)
         self._padding = own_padding if own_padding is not None and own_padding >= 0 else tokenizer.pad_token_id or 0
@@ -123,24 +123,24 @@ def _characters(*texts: str) -> int:
 
 @aiodag.actor
 class Embedder(_Encoder):
-    def __init__(self, folder: Path, hardware: Hardware, recipe: Recipe) -> None:
-        super().__init__(AutoModel, folder, hardware, recipe.reading)
-        self._recipe = recipe
+    def __init__(self, folder: Path, hardware: Hardware, embedding: EmbeddingConfig) -> None:
+        super().__init__(AutoModel, folder, hardware, embedding.text_config)
+        self._embedding = embedding
 
     @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=_characters)
     def embed(self, texts: list[str]) -> list[tuple[Any, int] | Exception]:
         return self._encode("texts", [texts], self._pool)
 
     def _pool(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
-        vectors = POOLINGS[self._recipe.pooling](output.last_hidden_state.float(), mask)
-        vectors = torch.nn.functional.normalize(vectors) if self._recipe.normalizes else vectors
-        return vectors[:, : self._recipe.dimensions]
+        vectors = POOLINGS[self._embedding.pooling](output.last_hidden_state.float(), mask)
+        vectors = torch.nn.functional.normalize(vectors) if self._embedding.normalizes else vectors
+        return vectors[:, : self._embedding.dimensions]
 
 
 @aiodag.actor
 class Reranker(_Encoder):
-    def __init__(self, folder: Path, hardware: Hardware, reading: Reading, with_sigmoid: bool) -> None:
-        super().__init__(AutoModelForSequenceClassification, folder, hardware, reading)
+    def __init__(self, folder: Path, hardware: Hardware, text_config: TextConfig, with_sigmoid: bool) -> None:
+        super().__init__(AutoModelForSequenceClassification, folder, hardware, text_config)
         self._activation = torch.nn.Sigmoid() if with_sigmoid else torch.nn.Identity()
 
     @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=_characters)

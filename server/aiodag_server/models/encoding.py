@@ -12,9 +12,9 @@ from transformers import AutoConfig
 
 import aiodag
 from aiodag_server.models.checkpoints import fetch
+from aiodag_server.models.encoder_configs import read_embedding_config, read_reranking_config
 from aiodag_server.models.encoders import BATCH_TEXTS, Embedder, Reranker
-from aiodag_server.models.hardware import Allotment, choose_hardware
-from aiodag_server.models.recipes import embedding_recipe, reranking_recipe
+from aiodag_server.models.hardware import Allocation, choose_hardware
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Cats purr.", "Paris is in France."]])]
 Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
@@ -24,11 +24,11 @@ _WINDOW = 2 * BATCH_TEXTS
 
 
 def embedding_flow(
-    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
+    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allocation: Allocation | None = None
 ) -> Any:
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
     folder = fetch(model, "embedding")
-    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allotment, embedding_recipe(model, folder))
+    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allocation, read_embedding_config(model, folder))
     with aiodag.InputNode() as inp:
         one_text = embedder.embed.bind(inp)
 
@@ -41,11 +41,11 @@ def embedding_flow(
 
 
 def reranking_flow(
-    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allotment: Allotment | None = None
+    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allocation: Allocation | None = None
 ) -> Any:
     """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
     folder = fetch(model, "reranking")
-    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allotment, *reranking_recipe(model, folder))
+    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allocation, *read_reranking_config(model, folder))
     with aiodag.InputNode() as inp:
         one_pair = reranker.score.bind(inp[0], inp[1])
 
@@ -77,7 +77,7 @@ async def _for_each(texts: list[str], execute: Callable[[str], asyncio.Future[An
 
 
 def _declare(
-    actor_class: Any, folder: Path, dtype: str, actors_in_all: int, allotment: Allotment | None, *arguments: Any
+    actor_class: Any, folder: Path, dtype: str, actors_in_all: int, allocation: Allocation | None, *arguments: Any
 ) -> Any:
-    (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all, allotment=allotment)
+    (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all, allocation=allocation)
     return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(folder, hardware, *arguments)

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 import aiodag
 from aiodag_server.models.block_allocator import BlockAllocator
 from aiodag_server.models.checkpoints import fetch
-from aiodag_server.models.hardware import Allotment, choose_hardware
+from aiodag_server.models.hardware import Allocation, choose_hardware
 from aiodag_server.models.prompts import Prompts
 from aiodag_server.models.rules import end_tokens, read_rules
 from aiodag_server.models.sampling import Sampling
@@ -50,7 +50,7 @@ class LanguageModel:
         *,
         kv_cache_tokens: int | None = None,
         actors_in_all: int | None = None,
-        _allotment: Allotment | None = None,
+        _allocation: Allocation | None = None,
     ) -> None:
         folder = fetch(model, "language")
         config = AutoConfig.from_pretrained(folder)
@@ -59,7 +59,7 @@ class LanguageModel:
         self.budget = BlockAllocator()
         self.budget.total = kv_cache_tokens
         cuts = itertools.pairwise(_cuts(config, stages))
-        each_stage = choose_hardware(config, dtype, actors_in_all or stages, stages, _allotment)
+        each_stage = choose_hardware(config, dtype, actors_in_all or stages, stages, _allocation)
         self._stages = [
             Stage.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(  # type: ignore[attr-defined]
                 folder, range(*cut), hardware, actors_in_all or stages

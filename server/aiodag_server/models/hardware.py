@@ -44,7 +44,7 @@ def find_resources(launcher: str) -> Resources:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Allocation:
     """One model gets this much of the resources, when the models beside it are known."""
 
     resources: Resources
@@ -53,11 +53,11 @@ class Allotment:
 
 
 def choose_hardware(
-    config: Any, dtype: str, actors: int, stages: int = 1, allotment: Allotment | None = None
+    config: Any, dtype: str, actors: int, stages: int = 1, allocation: Allocation | None = None
 ) -> list[Hardware]:
     """Return the hardware for each of this model's `stages` actors. `actors` counts those of every model."""
     # A model that is declared in Python is not told its launcher. On a machine with GPUs it may well be the local one.
-    resources = allotment.resources if allotment else find_resources("local" if torch.cuda.device_count() else "auto")
+    resources = allocation.resources if allocation else find_resources("local" if torch.cuda.device_count() else "auto")
     gpus = resources.gpus
     even = 1 / math.ceil(actors / gpus) if gpus else 0
     own_dtype = config.dtype if gpus and config.dtype else torch.float32
@@ -71,7 +71,7 @@ def choose_hardware(
             threads=asked or _share(cores, 1, actors),
             threads_alone=asked or _share(cores, stages, actors),
         )
-        for share in (allotment.shares if allotment else [Share(even, even)] * stages)
+        for share in (allocation.shares if allocation else [Share(even, even)] * stages)
     ]
 
 

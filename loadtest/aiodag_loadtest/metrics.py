@@ -56,7 +56,7 @@ class _Measures(dict[str, Durations]):
 
 
 @dataclass
-class Tally:
+class Metrics:
     sent: int = 0
     succeeded: int = 0
     good: int = 0
@@ -78,7 +78,7 @@ class Tally:
     def unfinished(self) -> int:
         return self.sent - self.succeeded - self.failed - self.disconnected
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "Metrics") -> None:
         self.sent += other.sent
         self.succeeded += other.succeeded
         self.good += other.good

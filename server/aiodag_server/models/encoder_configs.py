@@ -21,7 +21,7 @@ _PLAIN = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class TextConfig:
     """This says how a model gets from a text to tokens."""
 
     max_tokens: int | None
@@ -30,16 +30,16 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EmbeddingConfig:
     """This says how an embedding model gets from a text to a vector."""
 
-    reading: Reading
+    text_config: TextConfig
     pooling: str
     normalizes: bool
     dimensions: int | None = None
 
 
-def embedding_recipe(model: str, folder: Path) -> Recipe:
+def read_embedding_config(model: str, folder: Path) -> EmbeddingConfig:
     modules = _modules(folder)
     kinds, configs = [kind for kind, _ in modules], {kind: read_json(path / "config.json") for kind, path in modules}
     pooling = configs.get("Pooling", {})
@@ -58,13 +58,13 @@ def embedding_recipe(model: str, folder: Path) -> Recipe:
     # sentence-transformers runs the whole of these two, and of most others only the encoder.
     if config.get("model_type") not in ("bart", "mbart") and config.keys() & {"decoder_layers", "num_decoder_layers"}:
         raise _refusal(model, f"it is the encoder of a {config.get('model_type')} model, which also has a decoder")
-    reading = _reading(model, folder, "SentenceTransformer")
-    if reading.prompt and not pooling.get("include_prompt", True):
+    text_config = _read_text_config(model, folder, "SentenceTransformer")
+    if text_config.prompt and not pooling.get("include_prompt", True):
         raise _refusal(model, "its pooling leaves its prompt out")
-    return Recipe(reading, mode, "Normalize" in kinds, _settings(folder).get("truncate_dim"))
+    return EmbeddingConfig(text_config, mode, "Normalize" in kinds, _settings(folder).get("truncate_dim"))
 
 
-def reranking_recipe(model: str, folder: Path) -> tuple[Reading, bool]:
+def read_reranking_config(model: str, folder: Path) -> tuple[TextConfig, bool]:
     """The second result says whether the model's scores go through a sigmoid."""
     kinds = [kind for kind, _ in _modules(folder)]
     if kinds not in ([], ["Transformer"]):
@@ -81,7 +81,7 @@ def reranking_recipe(model: str, folder: Path) -> tuple[Reading, bool]:
     if not (named.startswith("torch.") and named.endswith((".Sigmoid", ".Identity"))):
         raise _refusal(model, f"its scores go through {named}")
     # Without modules.json, sentence-transformers reads none of its own files.
-    return _reading(model, folder, "CrossEncoder") if kinds else Reading(None), named.endswith(".Sigmoid")
+    return _read_text_config(model, folder, "CrossEncoder") if kinds else TextConfig(None), named.endswith(".Sigmoid")
 
 
 def _modules(folder: Path) -> list[tuple[str, Path]]:
@@ -105,7 +105,7 @@ def _has_chat_template(folder: Path) -> bool:
     )
 
 
-def _reading(model: str, folder: Path, model_type: str) -> Reading:
+def _read_text_config(model: str, folder: Path, model_type: str) -> TextConfig:
     settings = _settings(folder)
     if (actual := settings.get("model_type", "SentenceTransformer")) != model_type:
         raise _refusal(model, f"it was saved as a {actual}, not as a {model_type}")
@@ -122,7 +122,7 @@ def _reading(model: str, folder: Path, model_type: str) -> Reading:
         if value and name not in _UNDERSTOOD and value != plain.get(name):
             raise _refusal(model, f"its Transformer sets {name} to {value}")
     prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
-    return Reading(own.get("max_seq_length"), bool(own.get("do_lower_case")), prompt or "")
+    return TextConfig(own.get("max_seq_length"), bool(own.get("do_lower_case")), prompt or "")
 
 
 def _refusal(model: str, cause: str) -> aiodag.GraphError:
