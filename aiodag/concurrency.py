@@ -21,7 +21,10 @@ async def all_or_none(awaitables: Iterable[Awaitable[Any]]) -> list[Any]:
 
 
 async def run_on(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[Any]]) -> Any:
-    """A cancellation is passed on. This still ends only once the other side has, so its clean-up is waited for."""
+    """A cancellation is passed on, and is raised here once the other side has ended and cleaned up.
+
+    It is raised even if the other side had its result by then. Otherwise the caller would never learn of it.
+    """
     ended: Future[asyncio.Task[Any]] = Future()
     tasks: list[asyncio.Task[Any]] = []
 
@@ -33,12 +36,15 @@ async def run_on(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[
         tasks[0].add_done_callback(ended.set_result)
 
     loop.call_soon_threadsafe(begin)
-    outcome = asyncio.wrap_future(ended)
+    outcome, is_cancelled = asyncio.wrap_future(ended), False
     while not outcome.done():
         try:
             await asyncio.shield(outcome)
         except asyncio.CancelledError:
+            is_cancelled = True
             loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+    if is_cancelled:
+        raise asyncio.CancelledError from (None if tasks[0].cancelled() else tasks[0].exception())
     return outcome.result().result()
 
 

@@ -59,7 +59,8 @@ async def collect_metrics(directory: Directory) -> dict[str, list[Any]]:
 async def _list_from(reply: asyncio.Future[Any], timeout: float) -> list[Any]:
     """Gives an empty list if the worker has died, or does not answer in time."""
     try:
-        result = await asyncio.wait_for(reply, timeout)
+        async with asyncio.timeout(timeout):
+            result = await reply
     except TimeoutError:
         return []
     return [] if isinstance(result, Exception) else list(result)

@@ -185,7 +185,8 @@ class RayLauncher(Launcher):
 
 async def _reach(where: Location, spec: WorkerSpec) -> socket.socket:
     try:
-        return await asyncio.wait_for(connect(where.endpoint), HANDSHAKE_SECONDS)
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
+            return await connect(where.endpoint)
     except OSError as error:
         raise GraphError(f"{spec.name} cannot be reached at {where.endpoint.address}: {error!r}") from error
 

@@ -150,6 +150,8 @@ class LoadedGraph:
                 run.values.clear()
                 for cancel in run.cancellers:
                     cancel()
+                if run.streams is not None:
+                    run.streams.cancel_reads()
             else:
                 if run.streams is not None:
                     run.streams.close()

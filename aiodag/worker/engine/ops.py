@@ -12,10 +12,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from operator import itemgetter
 from time import perf_counter
-from typing import Any, Self
+from typing import Any
 
 from aiodag.compiler.program import CLIENT, Call, Edge, fill
-from aiodag.concurrency import run_on
 from aiodag.errors import NodeError
 from aiodag.graph.fields import Factory
 from aiodag.graph.functions import Kind
@@ -25,12 +24,13 @@ from aiodag.observability.timeline import wall_clock_lead
 from aiodag.protocol import frames, messages
 from aiodag.serialization.failures import unsendable
 from aiodag.serialization.values import Large, is_immutable
-from aiodag.transport.streams import BrokenOff, Reader, Skipped
+from aiodag.transport.streams import Reader, Skipped
 from aiodag.worker.engine.activity import Activity, Label
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.scheduler import HEARTBEAT_SECONDS
 from aiodag.worker.engine.table import ACTIVE, Step
+from aiodag.worker.engine.whole import WholeStream
 
 _QUICK_SECONDS = 50e-6
 
@@ -254,7 +254,7 @@ class CoroutineOp(Op):
         readers = graph.streams_of(run).readers[call.number] if call.maps or call.wholes else []
         for index, whole in enumerate(call.wholes):
             source = graph.program.source_names[graph.edges[whole.edge].source]
-            values[whole.slot] = WholeStream(readers[index], whole.part, activity, source)
+            values[whole.slot] = WholeStream(readers[index], whole.part, run, activity, source)
         for slot in self.last_uses:
             run.values.pop(slot, None)
         return values, readers
@@ -265,38 +265,6 @@ class CoroutineOp(Op):
             return await self.invoke(values)
         finally:
             self.record(run, activity.started)
-
-
-class WholeStream:
-    """A method gets this for `aiodag.whole(node)`."""
-
-    def __init__(self, reader: Reader, part: int, activity: Activity, source: str) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._activity = activity
-        self._wait = f"an item of {source}"
-        self._reader = reader
-        self._part = part
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if self._loop is not asyncio.get_running_loop():
-            return await run_on(self._loop, self.__anext__)
-        with self._activity.waiting_for(self._wait):
-            try:
-                while (item := (await self._reader.read())[self._part]) is SKIP:
-                    pass
-                return item
-            except BrokenOff:
-                # The method must not take part of a stream for the whole, so it waits for its cancellation.
-                return await self._loop.create_future()
-
-    async def aclose(self) -> None:
-        if self._loop is not asyncio.get_running_loop():
-            await run_on(self._loop, self.aclose)
-        else:
-            self._reader.leave()
 
 
 def cancel_other(task: asyncio.Task[Any] | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,11 @@ class Streams:
         self.writers: dict[int, Writer] = {}
         self.inboxes: dict[int, Inbox] = {}
         self.readers: dict[int, list[Reader]] = {}
+
+    def cancel_reads(self) -> None:
+        """No more items will come. A method may swallow its cancellation, and must not wait for one after that."""
+        for inbox in self.inboxes.values():
+            inbox.end(asyncio.CancelledError())
 
     def close(self) -> None:
         """Frees unread items now. A channel's ends refer to each other, so they would wait for the collector."""
