@@ -114,7 +114,8 @@ class Replica:
                 self.state = State.DRAINING
                 await self._stop_workers()
                 self.state = State.STOPPED
-            if not self._is_wanted or self.loss is not None:
+            # `asyncio.run` cancels every task as it ends, and `_stop_workers` lets no cancellation through.
+            if not self._is_wanted or self.loss is not None or self.life.cancelling():
                 return
             if loop.time() - born > _STEADY_SECONDS:
                 pause = _FIRST_PAUSE

@@ -58,8 +58,12 @@ FINISHED, BROKEN_OFF, SKIPPED = range(3)
 """A stream ends in one of these ways."""
 
 
-def ending_error(ending: int) -> BaseException | None:
-    return BrokenOff() if ending == BROKEN_OFF else Skipped() if ending == SKIPPED else None
+Break = BaseException | type[BaseException]
+"""A class is best. An instance that is kept would keep its traceback too, and with that its reader's arguments."""
+
+
+def ending_error(ending: int) -> Break | None:
+    return BrokenOff if ending == BROKEN_OFF else Skipped if ending == SKIPPED else None
 
 
 class _Signal:
@@ -139,7 +143,7 @@ class Inbox:
         self._readers: list[Reader] = []
         self._changed = _Signal()
         self.ended = False
-        self._error: BaseException | None = None
+        self._error: Break | None = None
 
     @property
     def has_unread(self) -> bool:
@@ -159,7 +163,7 @@ class Inbox:
         if self._changed.waiters:
             self._changed.wake()
 
-    def end(self, error: BaseException | None = None) -> None:
+    def end(self, error: Break | None = None) -> None:
         """Finish the stream or, with an `error`, break it. Readers first get what was put."""
         if not self.ended:
             self.ended = True
@@ -182,6 +186,8 @@ class Reader:
         self.arrived_at = 0.0
         """The item that was last taken arrived at this time."""
         self._left = False
+        self.has_missed_items = False
+        """It has left before it had read the whole of a finished stream."""
 
     async def read(self) -> Any:
         """Gives the next item, or raises StopAsyncIteration. If this is cancelled, no item is lost."""
@@ -231,6 +237,7 @@ class Reader:
         """Stop counting as a reader. Safe to repeat."""
         if not self._left:
             self._left = True
+            self.has_missed_items = bool(self.entries) or not self._inbox.ended or self._inbox._error is not None
             self._inbox._remove(self)
             self.take_all()
             self.finish_item()

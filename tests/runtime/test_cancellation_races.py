@@ -7,7 +7,7 @@ import pytest
 
 import aiodag
 from aiodag.concurrency import run_on
-from tests.support import idle
+from tests.support import PATIENCE, idle, until
 
 
 async def one_item_then_silence():
@@ -123,3 +123,68 @@ async def test_a_read_that_is_cancelled_on_another_loop_loses_no_item(kits, comp
         graph = kits[0].apply_async.bind(read_on_another_loop, aiodag.whole(kits[0].count.bind(5)))
     async with compiled(graph) as dag:
         assert await dag.execute() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("ending", ["returns", "is cancelled"])
+async def test_a_task_that_outlives_its_method_does_not_take_part_of_a_stream_for_all(kits, compiled, journal, ending):
+    async def start_reading(items):
+        async def read():
+            await journal.sees("ended")
+            try:
+                journal.write([item async for item in items])
+            except aiodag.ClosedError as error:
+                journal.write(error)
+
+        await anext(items)
+        reading = asyncio.create_task(read())
+        journal.write("started")
+        if ending == "is cancelled":
+            await asyncio.shield(reading)
+
+    with aiodag.InputNode():
+        items = kits[0].generate_async.bind(one_item_then_silence)
+        graph = kits[1].apply_async.bind(start_reading, aiodag.whole(items))
+    async with compiled(graph) as dag:
+        result = dag.execute()
+        await journal.sees("started")
+        result.cancel() if ending == "is cancelled" else await result
+        await idle(dag)
+        journal.write("ended")
+        await until(lambda: len(journal.entries) == 3)
+    assert journal.entries[2] == "b.apply_async has ended, so its stream was cut short"
+
+
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["a generator", "a mapped call"])
+async def test_a_call_whose_readers_left_before_it_started_waits_for_nothing(kits, compiled, journal, is_mapped):
+    async def silence(*_):
+        yield await asyncio.Event().wait()
+
+    async def leave(items, _):
+        await items.aclose()
+        return [item async for item in items]
+
+    a, b, c = kits
+    with aiodag.InputNode():
+        has_heard_of_the_request = b.echo.bind(True)
+        source = a.generate_async.bind(silence) if is_mapped else None
+        items = b.generate_async.bind(silence, source, a.hang.bind(journal, 1))
+        left = c.apply_async.bind(leave, aiodag.whole(items), has_heard_of_the_request)
+        # The producer can start only after this note, which is written after its reader has left.
+        graph = a.note.bind(journal, "go", left)
+    async with compiled(graph) as dag, asyncio.timeout(PATIENCE):
+        assert await dag.execute() == "go"
+
+
+async def test_a_mapped_call_that_swallows_the_news_that_nobody_reads_it_still_ends(kits, compiled, journal):
+    async def leave(items):
+        await journal.sees("waiting")
+        return "left"
+
+    a, b, c = kits
+    with aiodag.InputNode():
+        items = b.apply_async.bind(
+            lambda _: swallow_cancellation(journal), a.generate_async.bind(one_item_then_silence)
+        )
+        graph = c.apply_async.bind(leave, aiodag.whole(items))
+    async with compiled(graph) as dag, asyncio.timeout(PATIENCE):
+        assert await dag.execute() == "left"

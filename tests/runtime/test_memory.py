@@ -1,8 +1,11 @@
 """Large values, and the memory that they take."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import re
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import numpy
 import pytest
 
 import aiodag
-from tests.support import until
+from tests.support import idle, until
 
 MB = 1 << 20
 SEGMENT = re.compile(r"(\d+) +/memfd:aiodag.*?\nRss: +(\d+)", re.DOTALL)
@@ -105,3 +108,29 @@ async def test_a_part_of_a_result_that_is_kept_holds_no_other_part(kits, compile
         kept = [(await dag.execute(number))[0] for number in range(20)]
         await until(lambda: shared_bytes(dag) < 12 * MB)
     assert [set(each) for each in kept] == [{number} for number in range(20)]
+
+
+@pytest.mark.parametrize("is_whole", [False, True], ids=["mapped", "whole"])
+@pytest.mark.parametrize("ending", ["skipped", "broken off"])
+async def test_a_stream_that_does_not_finish_leaves_no_argument_of_its_reader_behind(
+    kits, compiled, journal, ending, is_whole
+):
+    def make_argument():
+        weakref.finalize(argument := numpy.zeros(10), journal.write, "freed")
+        return argument
+
+    async def read(argument, items):
+        return [item async for item in items]
+
+    a, b, _ = kits
+    with aiodag.InputNode():
+        argument = b.apply.bind(make_argument)
+        stop = a.apply.bind(lambda _: aiodag.SKIP if ending == "skipped" else "text", b.apply.bind(len, argument))
+        items = a.count.bind(stop)
+        graph = b.apply_async.bind(read, argument, aiodag.whole(items) if is_whole else items)
+    async with compiled(graph) as dag:
+        with pytest.raises(TypeError) if ending == "broken off" else contextlib.nullcontext():
+            await dag.execute()
+        await idle(dag)
+        await dag.call(b.apply, gc.collect)
+        assert journal.entries == ["freed"]

@@ -156,3 +156,17 @@ def test_large_values_need_no_room_in_dev_shm():
     if subprocess.run([*small_shm, "true"], capture_output=True).returncode:
         pytest.skip("mount namespaces are not allowed here")
     assert subprocess.check_output([*small_shm, sys.executable, "-c", LARGE_ECHO], cwd=ROOT) == b"100000000\n"
+
+
+def test_a_program_ends_while_an_actor_of_its_unclosed_graph_is_being_stopped(tmp_path):
+    times_out = """
+    async def times_out():
+        dag = await aiodag.compile(graph, launcher="local", call_timeout=0.1)
+        await dag.execute(1)
+
+    asyncio.run(times_out())
+    """
+    (tmp_path / "app.py").write_text(PROGRAM[: PROGRAM.index("asyncio.run(")] + textwrap.dedent(times_out))
+    ended = subprocess.run([sys.executable, "app.py"], cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    assert ended.returncode == 1
+    assert "ActorDiedError" in ended.stderr

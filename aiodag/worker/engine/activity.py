@@ -26,7 +26,7 @@ class Label(msgspec.Struct):
     call: int = 0
 
 
-class Activity(msgspec.Struct, eq=False, gc=False):
+class Activity(msgspec.Struct, eq=False):
     """An activity is a call that has started, or other user code, such as the `close` of a State."""
 
     label: Label

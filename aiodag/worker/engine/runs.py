@@ -33,7 +33,7 @@ class Streams:
     def cancel_reads(self) -> None:
         """No more items will come. A method may swallow its cancellation, and must not wait for one after that."""
         for inbox in self.inboxes.values():
-            inbox.end(asyncio.CancelledError())
+            inbox.end(asyncio.CancelledError)
 
     def close(self) -> None:
         """Frees unread items now. A channel's ends refer to each other, so they would wait for the collector."""

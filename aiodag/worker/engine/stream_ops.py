@@ -91,7 +91,8 @@ class _StreamCall:
         try:
             if not self._sources and self._op.has_skip(self._values):
                 raise Skipped
-            await (self._map() if self._sources else self._generate())
+            if not self._is_unread:
+                await (self._map() if self._sources else self._generate())
         except Skipped:
             ending = SKIPPED
         except asyncio.CancelledError:
@@ -147,6 +148,8 @@ class _StreamCall:
         return True
 
     async def _read_item(self) -> bool:
+        if self._is_unread:
+            return False  # The method swallowed its cancellation.
         self._activity.idle = self._op.item_wait
         # All are finished first, because the next item of one stream may be waiting for room on another.
         for reader in self._readers:

@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any, Self
 
 from aiodag.concurrency import run_on
+from aiodag.errors import ClosedError
 from aiodag.graph.skipping import SKIP
 from aiodag.transport.streams import BrokenOff, Reader
 from aiodag.worker.engine.activity import Activity
@@ -22,6 +23,7 @@ class WholeStream:
         self._wait = f"an item of {source}"
         self._reader = reader
         self._part = part
+        self._is_closed = False
         self._fetched: deque[Any] = deque()
         """An item waits here for a reader on another loop, so that a cancelled read does not lose it."""
 
@@ -39,8 +41,13 @@ class WholeStream:
                 while (item := (await self._reader.read())[self._part]) is SKIP:
                     pass
                 self._fetched.append(item)
+            except StopAsyncIteration:
+                # A task that outlives the method must not take part of a stream for the whole.
+                if self._reader.has_missed_items and not self._is_closed:
+                    raise ClosedError(f"{self._activity.label.name} has ended, so its stream was cut short") from None
+                raise
             except BrokenOff:
-                # The method must not take part of a stream for the whole, so it waits for its cancellation.
+                # Nor must the method, so it waits for its cancellation.
                 if self._run.phase is not ACTIVE:
                     raise asyncio.CancelledError from None
                 cancellation = self._loop.create_future()
@@ -51,5 +58,6 @@ class WholeStream:
         if self._loop is not asyncio.get_running_loop():
             await run_on(self._loop, self.aclose)
         else:
+            self._is_closed = True
             self._fetched.clear()
             self._reader.leave()
