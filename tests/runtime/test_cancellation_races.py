@@ -21,6 +21,13 @@ async def swallow_cancellation(journal):
         await asyncio.Event().wait()
 
 
+async def cancel_once_waiting(dag, journal):
+    result = dag.execute()
+    await journal.sees("waiting")
+    result.cancel()
+    await idle(dag)
+
+
 async def read_afterwards(journal, items):
     await swallow_cancellation(journal)
     journal.write([item async for item in items])
@@ -48,10 +55,7 @@ async def test_a_method_that_swallows_its_cancellation_is_not_left_waiting(kits,
         items = kits[producer].generate_async.bind(one_item_then_silence)
         graph = kits[0].apply_async.bind(method, journal, aiodag.whole(items))
     async with compiled(graph) as dag:
-        result = dag.execute()
-        await journal.sees("waiting")
-        result.cancel()
-        await idle(dag)
+        await cancel_once_waiting(dag, journal)
     assert journal.entries == ["waiting"]
 
 
@@ -83,10 +87,7 @@ async def test_a_mapped_generator_that_swallows_its_cancellation_waits_for_no_fu
     with aiodag.InputNode():
         graph = kits[1].generate_async.bind(nothing, kits[0].generate_async.bind(one_item_then_silence))
     async with compiled(graph) as dag:
-        result = dag.execute()
-        await journal.sees("waiting")
-        result.cancel()
-        await idle(dag)
+        await cancel_once_waiting(dag, journal)
     assert journal.entries == ["waiting"]
 
 
