@@ -10,7 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup serve test test-quick test-oldest test-gpu lint bench bench-gpu has-gpu chaos
 
+# The build does nothing unless the source has changed.
 setup: $(VENV)/.installed
+	@$(BIN)/python hatch_build.py
 
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
@@ -26,7 +28,7 @@ PARTS := ray service models programs library tensors
 test: setup
 	$(MAKE) --no-print-directory --keep-going --output-sync -j $(words $(PARTS)) $(PARTS:%=test-part-%)
 
-test-part-%: setup
+test-part-%:
 	$(BIN)/python -m pytest --part $* -o cache_dir=.pytest_cache/$* $(ARGS)
 
 test-quick: setup

@@ -1,5 +1,9 @@
 """Bind methods of actors into a graph, compile it once, and await its results."""
 
+from aiodag import native
+
+native.activate(__file__)
+
 from aiodag import collective
 from aiodag.compiler.plan import Plan
 from aiodag.driver.api.dag import Dag, compile, plan

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from aiodag import native
+
 QUICK_FOLDERS = ("runtime", "service")
 SLOW_IMPORT = re.compile(
     r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
@@ -50,6 +52,8 @@ def _is_quick_file(path):
 
 def _is_wanted(item, config):
     is_local = _launcher(item) in (None, "local")
+    if item.get_closest_marker("uncompiled") and "aiodag" not in native.uncompiled:
+        return False
     if config.getoption("quick"):
         return is_local and not (item.get_closest_marker("slow") or "ray_cluster" in item.fixturenames)
     if config.getoption("part") not in (None, _part(item)):

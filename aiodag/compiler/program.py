@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from aiodag.graph.batching import Batching
 from aiodag.graph.collectives import CollectiveOp
@@ -18,8 +18,8 @@ from aiodag.graph.functions import Kind
 from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import rebuild
 
-CLIENT = -1
-INPUT = 0
+CLIENT: Final = -1
+INPUT: Final = 0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from aiodag.errors import ActorDiedError, GraphError
 from aiodag.graph.actors import Actor
 from aiodag.launchers.base import GoneForGoodError, Launcher, WorkerSpec
 from aiodag.serialization.failures import summarize
-from aiodag.serialization.values import pickle_with_code
+from aiodag.serialization.picklers import pickle_with_code
 
 logger = logging.getLogger("aiodag")
 

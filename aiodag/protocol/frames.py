@@ -1,9 +1,7 @@
 """Links carry frames. A frame is a fixed header, then its route, and then its payload."""
 
 import struct
-from typing import Final, Self
-
-import msgspec
+from typing import Final
 
 VERSION: Final = 1
 """It changes whenever a frame or a message does. A controller refuses a worker that has another."""
@@ -34,25 +32,22 @@ class ProtocolError(Exception):
     """The other end sent something that it must not. The link is closed, because frames may have been lost."""
 
 
-class Route(msgspec.Struct, eq=False):
+class Route:
     """A route names the processes that one attempt of a request runs on. Every frame of the attempt carries it."""
 
-    key: bytes
-    """This is the route as it is sent. Its first four bytes are the deployment."""
-    deployment: int
-    epoch: int
-    """It changes whenever the graph's process groups are formed anew."""
-    peers: tuple[int, ...]
-    """It has a worker's id for each place, and then the client's. So the place CLIENT, which is -1, is an index too."""
+    def __init__(self, key: bytes) -> None:
+        numbers: tuple[int, ...] = struct.unpack(f"<{len(key) // 4}I", key)
+        self.key = key
+        """This is the route as it is sent. Its first four bytes are the deployment."""
+        self.deployment = numbers[0]
+        self.epoch = numbers[1]
+        """It changes whenever the graph's process groups are formed anew."""
+        self.peers = numbers[2:]
+        """It has a worker's id for each place, and then the client's. So the place CLIENT, -1, is an index too."""
 
-    @classmethod
-    def through(cls, deployment: int, epoch: int, peers: tuple[int, ...]) -> Self:
-        return cls(struct.pack(f"<{2 + len(peers)}I", deployment, epoch, *peers), deployment, epoch, peers)
 
-    @classmethod
-    def parse(cls, key: bytes) -> Self:
-        deployment, epoch, *peers = struct.unpack(f"<{len(key) // 4}I", key)
-        return cls(key, deployment, epoch, tuple(peers))
+def route_through(deployment: int, epoch: int, peers: tuple[int, ...]) -> Route:
+    return Route(struct.pack(f"<{2 + len(peers)}I", deployment, epoch, *peers))
 
 
 def encode(kind: int, form: int, route: bytes, request: int, edge: int, amount: int, payload: bytes) -> bytes:

@@ -13,7 +13,7 @@ import pickle
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import msgspec
 
@@ -34,10 +34,10 @@ OnLost = Callable[["Link", Exception | None], None]
 """The link has closed. Its peer is gone or, with an exception, a frame could not be handled."""
 
 _HEADER_BYTES, _pack_header, _unpack_header = HEADER.size, HEADER.pack, HEADER.unpack_from
-_LARGEST = 1 << 36
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(16 * array.array("i").itemsize)
-_RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-_TRUNCATED = int(socket.MSG_CTRUNC)
+_LARGEST: Final = 1 << 36
+_DESCRIPTOR_SPACE: Final = socket.CMSG_SPACE(16 * array.array("i").itemsize)
+_RECEIVE_FLAGS: Final = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_TRUNCATED: Final = int(socket.MSG_CTRUNC)
 _decode_items = msgspec.msgpack.Decoder(list[bytes]).decode
 _decode_parts = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]).decode
 """A part is given as it is, or as its segment, offset and size, or as the number of raw bytes that follow."""

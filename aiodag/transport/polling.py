@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable
 from time import perf_counter
+from typing import Final
 
 from aiodag.errors import GraphError
 
-_DOUBT_LIMIT = 16
+_DOUBT_LIMIT: Final = 16
 """A period that closes empty adds one doubt, and a frame that comes within one takes two away."""
-_TRIAL_EVERY = 0.02
-_TRIAL_SECONDS = 0.002
+_TRIAL_EVERY: Final = 0.02
+_TRIAL_SECONDS: Final = 0.002
 
 
 def configured_poll_seconds() -> float:

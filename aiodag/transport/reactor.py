@@ -15,18 +15,19 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from time import perf_counter
+from typing import Final
 
 from aiodag.serialization.values import Packer
 from aiodag.transport.link import Link, OnFrame, OnLost, OnMessage, unexpected
 from aiodag.transport.polling import Poller
 
-TURN_SECONDS = 1e-3
+TURN_SECONDS: Final = 1e-3
 """Work may go on for this long before tasks and timers get a turn of the loop."""
 
-_FLUSH_TIMER_SECONDS = 0.005
-_HOLD_SECONDS = 0.002
-_PARTS = 3
-_POLLS_PER_TURN = 32
+_FLUSH_TIMER_SECONDS: Final = 0.005
+_HOLD_SECONDS: Final = 0.002
+_PARTS: Final = 3
+_POLLS_PER_TURN: Final = 32
 
 
 class Reactor:

@@ -11,11 +11,11 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
+from typing import Any, Final
 
 from aiodag.transport.buffers import pool
 
-_MOST_PARTS = 512
+_MOST_PARTS: Final = 512
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 

@@ -12,18 +12,18 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from time import perf_counter
-from typing import Any, Protocol, Self
+from typing import Any, Final, Protocol, Self
 
 from aiodag.protocol.frames import BEGIN, CLOSE, CREDIT, END
 from aiodag.serialization.values import Packed, Packer, Payload, size_of, unpack
 from aiodag.transport.link import Link
 
-CAPACITY = 64
+CAPACITY: Final = 64
 """A writer may get this many small items ahead of its readers."""
-_ITEM_BYTES = 128 << 10
-CREDIT_BYTES = CAPACITY * _ITEM_BYTES
+_ITEM_BYTES: Final = 128 << 10
+CREDIT_BYTES: Final = CAPACITY * _ITEM_BYTES
 """A writer may get this many bytes ahead. An item's size is rounded up to a multiple of `_ITEM_BYTES`."""
 
 Address = tuple[bytes, int, int]
@@ -216,7 +216,8 @@ class Reader:
         self.finish_item()
         return [self.take() for _ in range(len(self.entries))]
 
-    __anext__ = read
+    def __anext__(self) -> Awaitable[Any]:
+        return self.read()
 
     def __aiter__(self) -> Self:
         return self

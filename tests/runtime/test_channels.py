@@ -18,9 +18,20 @@ from tests.support import until
 ADDRESS = (b"route", 2, 3)
 
 
-class PackingWriter(LinkWriter):
+class PackingWriter:
+    """Takes values, as a LocalWriter does."""
+
+    def __init__(self, *arguments):
+        self._writer = LinkWriter(*arguments)
+
+    def __getattr__(self, name):
+        return getattr(self._writer, name)
+
     def put(self, item):
-        return super().put(Packer().pack(item))
+        return self._writer.put(Packer().pack(item))
+
+    async def write(self, item):
+        await self._writer.write(Packer().pack(item))
 
 
 class BothEnds:

@@ -172,6 +172,7 @@ class Profiled:
         return sorted(code.co_qualname for code in entered)
 
 
+@pytest.mark.uncompiled
 async def test_a_plain_call_enters_at_most_twenty_functions_in_its_actor():
     actor = Profiled.bind()
     with aiodag.InputNode() as inp:

@@ -3,6 +3,8 @@
 import itertools
 import sys
 
+import pytest
+
 from aiodag.driver.requests.phases import RequestState
 from aiodag.driver.requests.retries import TURN_SECONDS
 from aiodag.driver.requests.routing import Router
@@ -51,6 +53,7 @@ def test_a_second_death_costs_one_long_turn_and_not_one_for_each_request():
     assert 6 * TURN_SECONDS < seconds < 12 * TURN_SECONDS  # That is longer than the oldest took to be lost.
 
 
+@pytest.mark.uncompiled
 def test_the_work_of_retrying_grows_no_faster_than_the_requests():
     def events_for_each(requests):
         actor, events = OneActor(requests), itertools.count()

@@ -1,6 +1,5 @@
 """The request tables, under thousands of schedules, with no process, socket or loop."""
 
-import inspect
 import os
 import sys
 import types
@@ -11,6 +10,7 @@ import pytest
 from aiodag.driver.requests import table as client_table
 from aiodag.worker.engine import table as worker_table
 from tests.runtime.simulation.world import World
+from tests.support import ROOT
 
 SCHEDULES = int(os.environ.get("AIODAG_TEST_SCHEDULES", 2500))
 FEATURES = {
@@ -38,7 +38,7 @@ def test_every_schedule_keeps_the_invariants_gives_the_right_answers_and_leaves_
 
 def with_bug(module, right, wrong):
     """Gives a copy of the module with one edit, whose own `check_invariants` is blind. The simulation must notice."""
-    source = inspect.getsource(module)
+    source = (ROOT / f"{module.__name__.replace('.', '/')}.py").read_text()
     assert source.count(right) == 1
     copy = types.ModuleType(f"{module.__name__}_with_a_bug")
     with mock.patch.dict(sys.modules, {copy.__name__: copy}):

@@ -15,6 +15,8 @@ from aiodag_server.http.service import Service
 from aiodag_server.settings import Settings
 from tests.service.serving import connection, post_head, read_reply
 
+pytestmark = pytest.mark.uncompiled
+
 REQUESTS = 200
 
 

@@ -8,11 +8,12 @@ import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
 from aiodag.controller.connections import CLIENT_ID
+from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
-from aiodag.driver.requests.request import Request, ResultFuture
+from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, ClientTable
 from aiodag.errors import ClosedError
 from aiodag.logs import request_id
@@ -21,10 +22,10 @@ from aiodag.observability.waiting import Waiting
 request_ids = itertools.count(CLIENT_ID << 48 | 1)
 """An id is the client that made it, and then a count. It says nothing else."""
 
-_RELEASE_SECONDS = 5.0
+_RELEASE_SECONDS: Final = 5.0
 """A drain waits this long for calls whose requests have failed or been cancelled."""
-_DRAIN_CHECK_SECONDS = 0.05
-_MOST_LISTED = 100
+_DRAIN_CHECK_SECONDS: Final = 0.05
+_MOST_LISTED: Final = 100
 
 
 class BaseClient(abc.ABC):

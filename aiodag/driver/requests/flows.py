@@ -19,6 +19,7 @@ from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import Router
 from aiodag.driver.requests.table import ClientTable
 from aiodag.errors import NodeError
+from aiodag.protocol.frames import Route
 from aiodag.serialization.failures import can_be_raised, summarize, unsendable
 from aiodag.serialization.values import Packer, size_of, unpack
 from aiodag.transport.reactor import TURN_SECONDS
@@ -63,11 +64,12 @@ class FlowClient(BaseClient):
 
 
 class FlowRequest(Request):
-    _writer: SizedWriter | None = None
-    _task: asyncio.Task[Any] | None = None
-    _result: Any = None
-
     def __init__(self, client: FlowClient) -> None:
+        super().__init__()
+        self._writer: SizedWriter | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._values: list[Any] = []
+        self._result: Any = None
         self.client = client
         self.inner: dict[Request, None] = {}
         """These are its requests to the flow's graphs that have not been released, oldest first."""
@@ -94,7 +96,7 @@ class FlowRequest(Request):
         self._task = asyncio.create_task(self._run(), name=self.client.plan.flow.name, context=self._context)
         self._task.add_done_callback(self._on_done)
 
-    def stop(self, *_: object) -> None:
+    def stop(self, attempt: int, route: Route, workers: frozenset[int]) -> None:
         if self._task is not None:
             self._task.cancel()
 
@@ -105,7 +107,7 @@ class FlowRequest(Request):
     async def _run(self) -> Any:
         _running.set(self)
         call = self.client.invoke(self._values)
-        del self._values
+        self._values = []
         if not self.client.plan.streams:
             result = await call
             if self._writer is not None:

@@ -20,7 +20,6 @@ from aiodag.driver.requests.routing import WINDOW, Router
 from aiodag.driver.requests.table import ClientTable
 from aiodag.observability.waiting import SlowRequest, Waiting
 from aiodag.protocol import frames
-from aiodag.protocol.frames import Route
 from aiodag.protocol.messages import DropStates
 from aiodag.transport.link import Link
 
@@ -69,7 +68,7 @@ class GraphClient(BaseClient):
         deployment.attach(self)
         self.context = GraphContext(self, deployment)
         self.new_request = functools.partial(GraphRequest, self.context)
-        self._key = Route.through(deployment.number, 0, ()).key[:4]
+        self._key = frames.route_through(deployment.number, 0, ()).key[:4]
         _clients[self._key] = self
 
     async def close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 from aiodag.compiler.program import CLIENT, INPUT, Edge, fill
 from aiodag.controller.deployment import Deployment
@@ -22,7 +22,7 @@ from aiodag.serialization.values import Packed, Payload, detach, unpack
 from aiodag.transport.link import Link
 from aiodag.transport.streams import BROKEN_OFF, Inbox, LinkInbox, LocalWriter
 
-_LATE_ITEM_SECONDS = 1.0
+_LATE_ITEM_SECONDS: Final = 1.0
 """A stream's error waits this long for the next of the items that were made before it."""
 
 
@@ -46,16 +46,16 @@ class GraphContext:
 
 
 class GraphRequest(Request):
-    items = 0
-    """This many items have come back."""
-
-    _context_frame: bytes | None = None
-    _late_timer: asyncio.TimerHandle | None = None
-    _output_inbox: LinkInbox | None = None
     _inboxes: dict[int, LinkInbox]
     _collected: dict[int, list[Any]]
 
     def __init__(self, graph: GraphContext) -> None:
+        super().__init__()
+        self.items = 0
+        """This many items have come back."""
+        self._context_frame: bytes | None = None
+        self._late_timer: asyncio.TimerHandle | None = None
+        self._output_inbox: LinkInbox | None = None
         self._graph = graph
         self._values: dict[int, Any] = {}
         self._inputs: list[tuple[Edge, Packed]] = []
@@ -197,7 +197,7 @@ class GraphRequest(Request):
         graph, values, output = self._graph, self._values, self._graph.plan.output
         if graph.coordinator.by_request:
             graph.coordinator.forget(self.attempt)
-        del self._inputs, self._values
+        self._inputs, self._values = [], {}
         if output.stream is not None:
             return [parts[0] for parts in self._collected.pop(output.stream) if parts[0] is not SKIP]
         if output.wholes or output.constants:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import enum
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
+
+from mypy_extensions import mypyc_attr
 
 from aiodag.protocol.frames import Route
+
+_NOBODY: Final = frozenset[int]()
 
 
 class Phase(enum.IntEnum):
@@ -31,7 +35,16 @@ class Phase(enum.IntEnum):
 
 
 # Looking a member up on its class costs as much as a call.
-NEW, BLOCKED, QUEUED, PENDING, RUNNING, FAILING, BROKEN, LOST, CANCELLING, RELEASED = Phase
+NEW: Final[Phase] = Phase.NEW
+BLOCKED: Final[Phase] = Phase.BLOCKED
+QUEUED: Final[Phase] = Phase.QUEUED
+PENDING: Final[Phase] = Phase.PENDING
+RUNNING: Final[Phase] = Phase.RUNNING
+FAILING: Final[Phase] = Phase.FAILING
+BROKEN: Final[Phase] = Phase.BROKEN
+LOST: Final[Phase] = Phase.LOST
+CANCELLING: Final[Phase] = Phase.CANCELLING
+RELEASED: Final[Phase] = Phase.RELEASED
 
 
 class SequenceState:
@@ -48,26 +61,27 @@ class SequenceState:
         self.has_ended = False
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)  # The simulation has requests of its own.
 class RequestState:
-    """One is made for every request, so the fields that few requests change are defaults on the class."""
-
-    number: int
-    """It is unique, and is also the id of the first attempt."""
-    attempt: int
-    """Workers know the request by this id.
-
-    Each attempt has a new one, so that late frames of an earlier one are ignored.
-    """
     route: Route
-    unfinished: int
-    """The attempt still waits for this many results, ends of streams and DONE frames."""
-    phase = NEW
-    has_started = False
-    retries = 0
-    sequence: SequenceState | None = None
-    holders: frozenset[int] = frozenset()
-    """While it is lost or cancelling, these workers have not released it yet."""
-    error: Exception | None = None
-    """While it is failing, this is what it will fail with."""
-    is_broken_off = False
-    """It is true if the output stream has ended early, so that no more items will come."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        """It is unique once the request is submitted, and is also the id of the first attempt."""
+        self.attempt = 0
+        """Workers know the request by this id.
+
+        Each attempt has a new one, so that late frames of an earlier one are ignored.
+        """
+        self.unfinished = 0
+        """The attempt still waits for this many results, ends of streams and DONE frames."""
+        self.phase = NEW
+        self.has_started = False
+        self.retries = 0
+        self.sequence: SequenceState | None = None
+        self.holders = _NOBODY
+        """While it is lost or cancelling, these workers have not released it yet."""
+        self.error: Exception | None = None
+        """While it is failing, this is what it will fail with."""
+        self.is_broken_off = False
+        """It is true if the output stream has ended early, so that no more items will come."""

@@ -7,38 +7,29 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.phases import RequestState, SequenceState
 from aiodag.errors import ClosedError
 from aiodag.protocol.frames import Route
 from aiodag.transport.streams import Inbox
 
 
-class ResultFuture(asyncio.Future[Any]):
-    """Its cancellation reaches its request at once, and not on the loop's next turn."""
-
-    __slots__ = ("request",)
-    request: Request
-
-    def cancel(self, msg: Any | None = None) -> bool:
-        if is_cancelled := super().cancel(msg):
-            self.request.cancel()
-        return is_cancelled
-
-
 class Request(RequestState, abc.ABC):
     """Its client calls the abstract methods when the table lists the actions that they stand for."""
 
-    name: int | str
-    """It is the request's number, unless the user has named it."""
-    since: float
-    """The request was made at this time, by `perf_counter`."""
-    future: ResultFuture | None = None
-    inbox: Inbox | None = None
-    """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
-    creator: asyncio.Task[Any] | None = None
-    reader: asyncio.Task[Any] | None = None
-    """These are the tasks that made its stream, and that last read it."""
-    on_release: tuple[Callable[[Any], object], ...] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self.name: Any = None
+        """It is the request's number, unless the user has named it."""
+        self.since = 0.0
+        """The request was made at this time, by `perf_counter`."""
+        self.future: ResultFuture | None = None
+        self.inbox: Inbox | None = None
+        """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
+        self.creator: asyncio.Task[Any] | None = None
+        self.reader: asyncio.Task[Any] | None = None
+        """These are the tasks that made its stream, and that last read it."""
+        self.on_release: tuple[Callable[[Any], object], ...] = ()
 
     def cancel(self) -> None:
         if self.future is not None and not self.future.done():

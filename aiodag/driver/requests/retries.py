@@ -10,10 +10,10 @@ its actor, so that a poison request dies alone. After that turn, as many may run
 from __future__ import annotations
 
 import heapq
-from typing import Generic, TypeVar
+from typing import Final, Generic, TypeVar
 
-TURN_SECONDS = 0.25
-_LONGEST_TURN_SECONDS = 5.0
+TURN_SECONDS: Final = 0.25
+_LONGEST_TURN_SECONDS: Final = 5.0
 
 Request = TypeVar("Request")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
+import sys
 from collections.abc import Sequence
+from typing import Final
 
-from aiodag.protocol.frames import Route
+from aiodag.protocol.frames import Route, route_through
 
-WINDOW = 16
+WINDOW: Final = 16
 """One replica is given this many of a graph's requests at once, where that is safe. The rest wait in the client."""
 
 
@@ -27,7 +28,7 @@ class Router:
         self._own_loads: dict[int, int] = {}
         self._workers: Sequence[Sequence[int]] = ()
         self._epoch = self._turn = 0
-        self._routes = functools.lru_cache(1024)(Route.through)
+        self._routes = functools.lru_cache(1024)(route_through)
 
     def set_workers(self, workers: Sequence[Sequence[int]], epoch: int) -> None:
         """`workers` lists, for each place, the workers that take new requests."""
@@ -41,9 +42,9 @@ class Router:
     def choose(self, within_window: bool) -> Route | None:
         """Takes the least busy replicas, and each in turn if they tie. Gives None if all windows of one are full."""
         self._turn += 1
-        window, chosen = self._window if within_window and self._window else math.inf, []
+        window, chosen = self._window if within_window and self._window else sys.maxsize, []
         for workers in self._workers:
-            first, best, least = self._turn % len(workers), None, math.inf
+            first, best, least = self._turn % len(workers), None, sys.maxsize
             for worker in (*workers[first:], *workers[:first]):
                 if (load := self._loads.get(worker, 0)) < least and self._own_loads.get(worker, 0) < window:
                     best, least = worker, load

@@ -17,7 +17,7 @@ import enum
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from aiodag.driver.requests.phases import (
     BLOCKED,
@@ -37,7 +37,7 @@ from aiodag.driver.requests.routing import Router
 from aiodag.errors import ActorDiedError, AiodagError, ClosedError, CollectiveError, OverloadedError
 from aiodag.protocol.frames import Route
 
-_SEQUENCE_BROKEN = "an earlier request of this sequence failed or was cancelled, so its states may disagree"
+_SEQUENCE_BROKEN: Final = "an earlier request of this sequence failed or was cancelled, so its states may disagree"
 
 
 class Action(enum.Enum):
@@ -58,7 +58,13 @@ class Action(enum.Enum):
     """Call `on_timer` after the seconds in the detail, instead of at any time that was set before."""
 
 
-START, CANCEL, SUCCEED, FAIL, RELEASE, DROP_STATES, SET_TIMER = Action
+START: Final[Action] = Action.START
+CANCEL: Final[Action] = Action.CANCEL
+SUCCEED: Final[Action] = Action.SUCCEED
+FAIL: Final[Action] = Action.FAIL
+RELEASE: Final[Action] = Action.RELEASE
+DROP_STATES: Final[Action] = Action.DROP_STATES
+SET_TIMER: Final[Action] = Action.SET_TIMER
 
 Request = TypeVar("Request", bound=RequestState)
 

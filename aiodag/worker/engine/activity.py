@@ -13,32 +13,34 @@ from collections.abc import Coroutine, Generator, Iterator
 from time import perf_counter
 from typing import Any
 
-import msgspec
-
 from aiodag.observability.timeline import MOST_SLICES, Slice, wall_clock_lead
 from aiodag.worker.engine.runs import Run
 
 
-class Label(msgspec.Struct):
-    name: str
-    call_timeout: float | None
-    blocks_loop: bool = True
-    call: int = 0
+class Label:
+    def __init__(self, name: str, call_timeout: float | None, blocks_loop: bool = True, call: int = 0) -> None:
+        self.name = name
+        self.call_timeout = call_timeout
+        self.blocks_loop = blocks_loop
+        self.call = call
 
 
-class Activity(msgspec.Struct, eq=False):
+class Activity:
     """An activity is a call that has started, or other user code, such as the `close` of a State."""
 
-    label: Label
-    since: float
-    """Its user code last began to run at this time, by `perf_counter`. It is 0 while none runs."""
-    run: Run | None = None
-    started: float = 0.0
-    ready_at: float = 0.0
-    idle: str = "its turn"
-    """It waits for this while none of its user code runs."""
-    waits: tuple[str, ...] = ()
-    """Its method waits for these, which other calls must bring. That time does not count towards `call_timeout`."""
+    def __init__(
+        self, label: Label, since: float, run: Run | None = None, started: float = 0.0, ready_at: float = 0.0
+    ) -> None:
+        self.label = label
+        self.since = since
+        """Its user code last began to run at this time, by `perf_counter`. It is 0 while none runs."""
+        self.run = run
+        self.started = started
+        self.ready_at = ready_at
+        self.idle = "its turn"
+        """It waits for this while none of its user code runs."""
+        self.waits: tuple[str, ...] = ()
+        """Its method waits for these, which other calls must bring. That does not count towards `call_timeout`."""
 
     @contextlib.contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
@@ -102,8 +104,8 @@ class Tracker:
         return [each._replace(start=each.start + lead, end=each.end + lead) for each in slices]
 
 
-class Timed(Coroutine[Any, Any, None]):
-    """Counts the time between a coroutine's awaits as busy."""
+class Timed:
+    """This is a coroutine for `create_task`. It counts the time between the inner one's awaits as busy."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, None], tracker: Tracker) -> None:
         self._coroutine = coroutine

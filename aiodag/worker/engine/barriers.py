@@ -50,7 +50,7 @@ async def take_part(value: Any) -> Any:
     assert collective is not None
     with activity.waiting_for(f"the other ranks of {collective.operation}"):
         if collective.operation != "barrier":
-            return await run.route.communicator.take_part(op.call, run.id, value)
+            return await run.communicator.take_part(op.call, run.id, value)
         return SKIP if (await _arrive(op, run, op.call.number, None, value is SKIP)).is_skipped else value
 
 

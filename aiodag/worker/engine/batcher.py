@@ -20,6 +20,8 @@ from collections.abc import Callable, Mapping, Sized
 from time import perf_counter
 from typing import Any
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id
@@ -117,6 +119,7 @@ class Entry:
         return False
 
 
+@mypyc_attr(weakrefs=True)
 class Batcher:
     def __init__(self, scheduler: Scheduler, call: Call, method: Callable[..., Any]) -> None:
         assert call.batching is not None

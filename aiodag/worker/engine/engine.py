@@ -8,7 +8,7 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Final
 
 from aiodag.compiler.program import CLIENT, Call, OpKind, Program
 from aiodag.graph.skipping import first_not_skipped
@@ -24,7 +24,7 @@ from aiodag.worker.engine.runs import LinkedRoute, Run
 from aiodag.worker.engine.scheduler import Scheduler
 from aiodag.worker.engine.stream_ops import StreamOp
 
-_MOST_ROUTES = 4096
+_MOST_ROUTES: Final = 4096
 
 
 class Engine:
@@ -133,7 +133,7 @@ class Engine:
 
     def _resolve(self, key: bytes) -> tuple[LoadedGraph, LinkedRoute] | None:
         self._apply_changes()
-        route = LinkedRoute.parse(key)
+        route = LinkedRoute(key)
         if (graph := self.graphs.get(route.deployment)) is None:
             return None
         for place in (CLIENT, *graph.program.neighbours):

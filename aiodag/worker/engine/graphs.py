@@ -87,7 +87,7 @@ class LoadedGraph:
         if run.phase is ACTIVE and not run.has_context:
             run.has_context, (run.name, run.parent_span) = True, pickle.loads(payload)
             for place in {self.edges[edge].receiver for edge in self.sent_bytes} & self.program.neighbours:
-                run.route.links[place].send(frames.CONTEXT, run.route.key, run.id, 0, 0, payload)
+                run.links[place].send(frames.CONTEXT, run.route.key, run.id, 0, 0, payload)
 
     def _on_cancel(self, run: Run, link: Link, *_: object) -> None:
         self.table.on_cancel(run, link.peer)
@@ -108,16 +108,16 @@ class LoadedGraph:
         """All of a request's channels are made at once, because every reader must exist before the first item."""
         if run.streams is not None:
             return run.streams
-        streams, route = Streams(), run.route
+        streams = Streams()
         for edge in (each for each in self.program.edges if each.stream):
-            address = (route.key, run.id, edge.number)
+            address = (run.route.key, run.id, edge.number)
             if edge.sender == edge.receiver:
                 writer = streams.writers[edge.number] = LocalWriter()
                 streams.inboxes[edge.number] = writer.inbox
             elif edge.sender == self.program.place:
-                streams.writers[edge.number] = LinkWriter(route.senders[edge.number], address, self.sent_bytes)
+                streams.writers[edge.number] = LinkWriter(run.senders[edge.number], address, self.sent_bytes)
             else:
-                streams.inboxes[edge.number] = LinkInbox().attach(route.links[edge.sender], address)
+                streams.inboxes[edge.number] = LinkInbox().attach(run.links[edge.sender], address)
         for call in self.program.calls:
             read = call.maps or [whole.edge for whole in call.wholes]
             streams.readers[call.number] = [streams.inboxes[edge].reader() for edge in read]
@@ -132,7 +132,7 @@ class LoadedGraph:
         """A request whose error `follows_items` goes on here, until the client has had those items and cancels it."""
         if run.phase is ACTIVE:
             failure = pack_failure(error, where)
-            run.route.links[CLIENT].send(frames.FAILED, run.route.key, run.id, 0, follows_items, failure)
+            run.links[CLIENT].send(frames.FAILED, run.route.key, run.id, 0, follows_items, failure)
             if not follows_items:
                 self.table.abort(run)
                 self.perform()
@@ -145,7 +145,7 @@ class LoadedGraph:
             action, run, details = actions.popleft()
             if action is Action.SEND:
                 place, kind, edge, amount = details
-                run.route.links[place].send(kind, run.route.key, 0 if kind == frames.CREDIT else run.id, edge, amount)
+                run.links[place].send(kind, run.route.key, 0 if kind == frames.CREDIT else run.id, edge, amount)
             elif action is Action.ABORT:
                 run.values.clear()
                 for cancel in run.cancellers:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from operator import itemgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
 from aiodag.compiler.program import CLIENT, Call, Edge, fill
 from aiodag.errors import NodeError
@@ -32,7 +32,7 @@ from aiodag.worker.engine.scheduler import HEARTBEAT_SECONDS
 from aiodag.worker.engine.table import ACTIVE, Step
 from aiodag.worker.engine.whole import WholeStream
 
-_QUICK_SECONDS = 50e-6
+_QUICK_SECONDS: Final = 50e-6
 
 current_call: ContextVar[tuple[Op, Run, Activity] | None] = ContextVar("aiodag_call", default=None)
 """It is set in the task of each call."""
@@ -107,7 +107,7 @@ class Op(Step):
                     self.check(result)
                 for edge, number, pick in self.outputs:
                     parts = (result,) if pick is None else pick(result)
-                    if (sender := run.route.senders.get(number)) is None:
+                    if (sender := run.senders.get(number)) is None:
                         edge.store(parts, run.values)
                         continue
                     try:

@@ -9,17 +9,19 @@ from typing import Any
 from aiodag.protocol.frames import Route
 from aiodag.transport.link import Link
 from aiodag.transport.streams import Inbox, Reader, Sender, Writer
-from aiodag.worker.engine.table import RequestState
+from aiodag.worker.engine.table import RequestState, WorkerTable
 
 
 class LinkedRoute(Route):
     """This is a route, with the links that lead along it from this worker."""
 
-    links: dict[int, Link] = {}  # noqa: RUF012 (msgspec copies it)
-    """These links lead to the client and to each neighbour, by place."""
-    senders: dict[int, Sender] = {}  # noqa: RUF012
-    """Each edge has its link, or what stands in for that if the edge has a tensor transport."""
-    communicator: Any = None
+    def __init__(self, key: bytes) -> None:
+        super().__init__(key)
+        self.links: dict[int, Link] = {}
+        """These links lead to the client and to each neighbour, by place."""
+        self.senders: dict[int, Sender] = {}
+        """Each edge has its link, or what stands in for that if the edge has a tensor transport."""
+        self.communicator: Any = None
 
 
 class Streams:
@@ -45,15 +47,17 @@ class Streams:
 
 
 class Run(RequestState):
-    """Few requests change these fields, so they are defaults on the class."""
-
-    route: LinkedRoute
-    values: dict[int, Any]
-    """The values are kept by slot."""
-    streams: Streams | None = None
-    name: str | None = None
-    """The client may have named the request."""
-    parent_span: bytes | None = None
-    has_context: bool = False
-    cancellers: tuple[Callable[[], object], ...] = ()
-    """Each cancels a piece of its running user code."""
+    def __init__(self, table: WorkerTable[Any], attempt: int, route: LinkedRoute, values: dict[int, Any]) -> None:
+        super().__init__(table, attempt, route)
+        self.links = route.links
+        self.senders = route.senders
+        self.communicator = route.communicator
+        self.values = values
+        """The values are kept by slot."""
+        self.streams: Streams | None = None
+        self.name: str | None = None
+        """The client may have named the request."""
+        self.parent_span: bytes | None = None
+        self.has_context = False
+        self.cancellers: tuple[Callable[[], object], ...] = ()
+        """Each cancels a piece of its running user code."""

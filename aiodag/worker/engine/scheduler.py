@@ -8,7 +8,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Coroutine
 from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
 from aiodag.observability.timeline import Slice
 from aiodag.protocol.messages import Heartbeat
@@ -18,11 +18,11 @@ from aiodag.worker.engine.activity import Timed, Tracker
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import Queues
 
-HEARTBEAT_SECONDS = 0.05
+HEARTBEAT_SECONDS: Final = 0.05
 """After a method has run this long, the controller is told that the worker is alive."""
-_CHECK_SECONDS = 100e-6
+_CHECK_SECONDS: Final = 100e-6
 """The links may have been read this long before a method starts. A cancellation may have come since."""
-_QUICK_CHECK_SECONDS = 400e-6
+_QUICK_CHECK_SECONDS: Final = 400e-6
 """A method that is known to be quick allows this long. A read costs as much as several such calls."""
 
 
@@ -81,6 +81,7 @@ class Scheduler:
             self.reactor.check()
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = self.reactor.loop.create_task(Timed(coroutine, self.tracker), context=self.context.copy())
+        timed: Any = Timed(coroutine, self.tracker)
+        task = self.reactor.loop.create_task(timed, context=self.context.copy())
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

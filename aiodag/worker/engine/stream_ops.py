@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
 from aiodag.compiler.program import Call
 from aiodag.graph.functions import Kind
@@ -22,7 +22,7 @@ from aiodag.worker.engine.ops import CoroutineOp, cancel_other
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
 
-_EXHAUSTED = object()
+_EXHAUSTED: Final = object()
 
 
 class StreamOp(CoroutineOp):
@@ -53,7 +53,7 @@ class StreamOp(CoroutineOp):
         for edge, pick in self.item_outputs:
             parts = pick(item)
             try:
-                if (sender := run.route.senders.get(edge)) is None:
+                if (sender := run.senders.get(edge)) is None:
                     captured.append(parts)
                 else:
                     captured.append(detach(sender.packer.pack(parts)) if for_later else sender.packer.pack(parts))

@@ -20,17 +20,17 @@ from __future__ import annotations
 import enum
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
 
-CREDIT_BYTES = 32 << 20
+CREDIT_BYTES: Final = 32 << 20
 """A call is held once so many bytes of its results wait for the receiver on its request's route."""
 
-_MOST_REMEMBERED = 4096
-_NOBODY = frozenset[int]()
+_MOST_REMEMBERED: Final = 4096
+_NOBODY: Final = frozenset[int]()
 
 
 class Phase(enum.Enum):
@@ -62,8 +62,13 @@ class Action(enum.Enum):
 
 
 # Looking a member up on its class costs as much as a call.
-ACTIVE, ABORTED, CANCELLING, FORGOTTEN = Phase
-WAITING, READY, HELD = Turn
+ACTIVE: Final[Phase] = Phase.ACTIVE
+ABORTED: Final[Phase] = Phase.ABORTED
+CANCELLING: Final[Phase] = Phase.CANCELLING
+FORGOTTEN: Final[Phase] = Phase.FORGOTTEN
+WAITING: Final[Turn] = Turn.WAITING
+READY: Final[Turn] = Turn.READY
+HELD: Final[Turn] = Turn.HELD
 
 Account = tuple[int, int, int]
 """Credit is kept for each edge, receiver and epoch. Values that an epoch's end loses are never acknowledged."""
@@ -72,11 +77,9 @@ Account = tuple[int, int, int]
 class RequestState:
     """This is one request on one worker. Making it opens the request in its table, which alone writes its fields."""
 
-    def __init__(self, table: WorkerTable[Any], attempt: int, route: Route, values: Any = None) -> None:
+    def __init__(self, table: WorkerTable[Any], attempt: int, route: Route) -> None:
         self.id = attempt
         self.route = route
-        self.values = values
-        """They are the engine's. The table never looks at them."""
         self.phase = ACTIVE
         self.turn = WAITING
         self.cursor = 0

@@ -6,12 +6,14 @@ Each subcommand imports what it needs when it runs, so that the others start qui
 import contextlib
 import os
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 import aiodag
+from aiodag import native
 from aiodag_server.cli.output import say
 from aiodag_server.cli.targets import load_target
 from aiodag_server.errors import UsageError
@@ -23,6 +25,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"aiodag {version('aiodag-serve')}, {native.describe()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and its form."),
+    ] = False,
+) -> None:
+    """Only `--version` comes before a subcommand."""
 
 
 def _flag(name: str, description: str, **more: Any) -> Any:

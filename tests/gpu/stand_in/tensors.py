@@ -6,7 +6,7 @@ import torch
 import torch.distributed.tensor  # Or each actor would spend a second on importing it at its first tensor.
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from aiodag.serialization import tensors, values
+from aiodag.serialization import picklers, tensors
 from tests.gpu.stand_in import streams
 
 aten = torch.ops.aten
@@ -92,10 +92,10 @@ def install():
     for name in ("empty", "zeros", "ones", "full", "tensor"):
         setattr(torch, name, _with_devices(name))
     torch.Tensor.cuda = _upload
-    reduce = values._Pickler.reducer_override
+    reduce = picklers.ValuePickler.reducer_override
 
     def reduce_as_a_plain_tensor(pickler, obj):
         is_ours = type(obj) is DeviceTensor
         return tensors.reduce_tensor(obj, torch, pickler.is_carried) if is_ours else reduce(pickler, obj)
 
-    values._Pickler.reducer_override = reduce_as_a_plain_tensor
+    picklers.ValuePickler.reducer_override = reduce_as_a_plain_tensor

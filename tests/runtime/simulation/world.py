@@ -25,6 +25,7 @@ MOST_MOVES = 20_000
 
 class Request(phases.RequestState):
     def __init__(self, number, is_streamed, failing_call):
+        super().__init__()
         self.number, self.is_streamed, self.failing_call = number, is_streamed, failing_call
         self.outcomes, self.delivered, self.attempts = [], [], []
         self.was_cancelled = self.is_released = False
