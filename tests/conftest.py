@@ -121,7 +121,8 @@ def _resources(with_segments):
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(FileNotFoundError):
             target = os.readlink(f"/proc/self/fd/{descriptor}")
-            if descriptor in unix or (target.startswith("socket:") and not with_ray) or "memfd:aiodag" in target:
+            is_segment = with_segments and "memfd:aiodag" in target
+            if descriptor in unix or (target.startswith("socket:") and not with_ray) or is_segment:
                 found.add((descriptor, target))
     if with_segments:
         found |= {line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:aiodag" in line}

@@ -6,7 +6,7 @@ import pytest
 
 from aiodag import native
 
-QUICK_FOLDERS = ("runtime", "service")
+QUICK_FOLDERS = ("runtime", "rings", "service")
 SLOW_IMPORT = re.compile(
     r"^(from|import) (playwright|ray|(sentence_)?transformers|aiodag_server\.models|tests\.service\.tiny)\b", re.M
 )

@@ -301,19 +301,36 @@ class MemoryReport(Message):
     """This is a message about a link's shared memory, which the link handles itself."""
 
 
+class OfferRing(MemoryReport):
+    """A ring's descriptor comes with this message. Its sender would read frames from that ring."""
+
+
+class UseRing(MemoryReport):
+    """This is the last frame on the socket. All later ones take the ring that was offered."""
+
+
 class AddSegment(MemoryReport):
     """The segment's descriptor comes with this message."""
 
+    segment: int
+    slab_size: int
+
 
 class FreeSlab(MemoryReport):
-    index: int
+    segment: int
     start: int
 
 
-class SegmentLost(MemoryReport):
-    """The receiver had no room for the descriptor of this segment."""
+class RetireSegment(MemoryReport):
+    """The receiver of a segment's slabs wants no more of them."""
 
-    index: int
+    segment: int
+
+
+class DropSegment(MemoryReport):
+    """The sender of a segment's slabs will send no more of them."""
+
+    segment: int
 
 
 def _concrete(kind: type[Message]) -> list[type[Message]]:
@@ -322,3 +339,5 @@ def _concrete(kind: type[Message]) -> list[type[Message]]:
 
 encode: Callable[[Message], bytes] = msgspec.msgpack.encode
 decode: Callable[[bytes], Message] = msgspec.msgpack.Decoder(functools.reduce(operator.or_, _concrete(Message))).decode
+decode_places = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]).decode
+"""A large value's part is given as it is, or as its segment, offset and size, or as the raw bytes that follow."""

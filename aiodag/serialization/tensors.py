@@ -12,7 +12,7 @@ has_gpu: ContextVar[bool] = ContextVar("aiodag_has_gpu", default=False)
 """It says whether CUDA tensors that arrive here go to the GPU. Only actors that were given one set it."""
 
 
-class _Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
+class Memory(ctypes.c_ubyte * (sys.maxsize >> 1)):  # type: ignore[misc]
     """Exports the bytes from an address on, and keeps their owner alive.
 
     `Tensor.numpy()` is slower, lacks bfloat16, and forbids the tensor to be resized ever after.
@@ -62,7 +62,7 @@ def host_bytes(tensor: Any) -> memoryview:
     """The tensor must be readable, and not empty. If it is on the host and in order, this gives its own memory."""
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    memory = _Memory.from_address(tensor.data_ptr())
+    memory = Memory.from_address(tensor.data_ptr())
     memory.owner = tensor
     return memoryview(memory)[: tensor.nbytes]
 

@@ -1,13 +1,14 @@
-"""Values travel as pickle 5, with large buffers kept out of band so that they are copied only once."""
+"""A value travels in the direct encoding or as pickle 5. Its large buffers stand apart, to be copied at most once."""
 
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 
-from aiodag.serialization import tensors
+from aiodag.serialization import direct, tensors
 from aiodag.serialization.picklers import ValuePickler
 
 LARGE: Final = 64 * 1024
@@ -15,6 +16,7 @@ LARGE: Final = 64 * 1024
 
 _SMALL: Final = 4096
 _loads: Final = pickle.loads
+_modules: Final = sys.modules
 _IMMUTABLE: Final = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
 
@@ -23,7 +25,7 @@ class Large:
 
     def __init__(self, chunks: list[Any], buffers: list[Any]) -> None:
         self.chunks = chunks
-        """These are the pieces of the pickle."""
+        """These are the pieces of the encoding."""
         self.buffers = buffers
 
     def parts(self) -> list[Any]:
@@ -35,7 +37,7 @@ class Large:
 
 Packed: TypeAlias = bytes | Large
 Payload: TypeAlias = bytes | list[Any]
-"""A packed value arrives as a pickle, or as a pickle followed by its buffers."""
+"""A packed value arrives as its encoding, or as that followed by its buffers."""
 
 
 class Unmapped:
@@ -50,10 +52,11 @@ class Unmapped:
 
 def unpack(payload: Payload) -> Any:
     if isinstance(payload, bytes):
-        return _loads(payload)
+        return direct.decode(payload, []) if payload[0] == direct.FIRST_BYTE else _loads(payload)
     if Unmapped in map(type, payload):
         raise OSError("its shared memory could not be mapped, because this process has too many open files")
-    return pickle.loads(payload[0], buffers=payload[1:])
+    encoded, buffers = payload[0], payload[1:]
+    return direct.decode(encoded, buffers) if encoded[0] == direct.FIRST_BYTE else _loads(encoded, buffers=buffers)
 
 
 def size_of(payload: Payload) -> int:
@@ -78,6 +81,7 @@ class Packer:
     def __init__(self, is_carried: Callable[[Any], bool] | None = None) -> None:
         """Tensors for which `is_carried` holds stand among a value's buffers as they are."""
         self._is_carried = is_carried
+        self._direct = direct.Encoder(LARGE) if is_carried is None else None
         self._reset()
 
     def _reset(self) -> None:
@@ -102,6 +106,10 @@ class Packer:
         self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler), pickler.clear_memo
 
     def pack(self, value: Any) -> Packed:
+        if self._direct is not None and "numpy" in _modules:  # torch loads it too.
+            apart: list[Any] = []
+            if (encoded := self._direct.encode(value, apart)) is not None:
+                return Large([encoded], apart) if apart or len(encoded) >= LARGE else encoded
         dump, clear_memo, chunks = self._dump, self._clear_memo, self._chunks
         try:
             dump(value)

@@ -6,13 +6,39 @@ Touching fresh pages costs more than sending them, so large buffers are reused.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import mmap
 from collections import deque
-
-from aiodag.transport.arena import lease, round_up
+from typing import Any
 
 _MOST_KEPT = 128 << 20
+
+
+def round_up(size: int) -> int:
+    """Gives the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+@functools.cache
+def _lease_type(size: int) -> Any:
+    return type("Lease", (ctypes.c_ubyte * size,), {})
+
+
+def lease(memory: mmap.mmap, start: int, size: int, owner: object) -> memoryview:
+    """Gives these bytes. Every view derived from them, however indirectly, keeps `owner` alive."""
+    exporter = _lease_type(round_up(size)).from_buffer(memory, start)
+    exporter.owner = owner
+    return memoryview(exporter).cast("B")[:size]
+
+
+class _Loan:
+    def __init__(self, pool: Pool, memory: mmap.mmap) -> None:
+        self._pool = pool
+        self._memory = memory
+
+    def __del__(self) -> None:
+        self._pool.give_back(self._memory)
 
 
 class Pool:
@@ -25,7 +51,7 @@ class Pool:
         """Lends bytes that come back when the last view of them dies."""
         rounded = round_up(size)
         memory = self._reuse(rounded) or mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE)
-        return lease(memory, 0, rounded, functools.partial(self._give_back, memory))[:size]
+        return lease(memory, 0, size, _Loan(self, memory))
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         for memory in reversed(self._free.copy()):
@@ -37,7 +63,7 @@ class Pool:
                 return memory
         return None
 
-    def _give_back(self, memory: mmap.mmap) -> None:
+    def give_back(self, memory: mmap.mmap) -> None:
         self._free.append(memory)
         with contextlib.suppress(IndexError):
             while sum(map(len, self._free.copy())) > _MOST_KEPT:

@@ -1,6 +1,10 @@
 """A link joins two processes over one Unix or TCP socket. Frames arrive in the order in which they were sent.
 
-Each large part of a value goes through shared memory. Where there is none, it follows its frame as raw bytes.
+On one host, an end that takes data frames offers its peer a ring. The peer says on the socket that it accepts, and
+writes every later frame to the ring. That direction of the socket then only wakes the reader, brings descriptors and
+reports a death.
+
+Each large part of a value goes through the link's arena. Where there is none, it follows its frame as raw bytes.
 """
 
 from __future__ import annotations
@@ -13,7 +17,7 @@ import pickle
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Final, Protocol
+from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
@@ -22,9 +26,15 @@ from aiodag.protocol.frames import HEADER, INLINE, ITEMS, LIST, MESSAGE, PARTS, 
 from aiodag.protocol.messages import Message
 from aiodag.serialization.failures import pack_failure
 from aiodag.serialization.values import LARGE, Large, Packed, Packer
-from aiodag.transport import arena, tcp
-from aiodag.transport.buffers import pool
-from aiodag.transport.sockets import Backlog, keep_private
+from aiodag.transport import rings, tcp
+from aiodag.transport.arena import Arena
+from aiodag.transport.backlog import Backlog
+from aiodag.transport.decoder import Decoder
+from aiodag.transport.segments import SharedMemory, Slab
+from aiodag.transport.sockets import keep_private
+
+if TYPE_CHECKING:
+    from aiodag.transport._ring import Ring
 
 OnFrame = Callable[["Link", int, bytes, int, int, int, Any], None]
 """It is given the link, the kind, the route, the request, the edge, the amount and the payload."""
@@ -33,37 +43,43 @@ OnMessage = Callable[["Link", Message, int, Any], None]
 OnLost = Callable[["Link", Exception | None], None]
 """The link has closed. Its peer is gone or, with an exception, a frame could not be handled."""
 
-_HEADER_BYTES, _pack_header, _unpack_header = HEADER.size, HEADER.pack, HEADER.unpack_from
-_LARGEST: Final = 1 << 36
+_pack_header: Final = HEADER.pack
 _DESCRIPTOR_SPACE: Final = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 _RECEIVE_FLAGS: Final = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED: Final = int(socket.MSG_CTRUNC)
-_decode_items = msgspec.msgpack.Decoder(list[bytes]).decode
-_decode_parts = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]).decode
-"""A part is given as it is, or as its segment, offset and size, or as the number of raw bytes that follow."""
 
 
-class Owner(Protocol):
+class Owner:
     """A link needs this much of its reactor."""
 
-    loop: asyncio.AbstractEventLoop
-    packer: Packer
-    unflushed: set[Link]
-    is_awake: bool
+    def __init__(self, loop: asyncio.AbstractEventLoop, hands_on: bool) -> None:
+        self.loop = loop
+        self.packer = Packer()
+        self.shared_memory = SharedMemory(hands_on)
+        self.scratch = memoryview(bytearray(256 * 1024))
+        self.unflushed: set[Link] = set()
+        self.is_awake = False
+        """It is true if another turn will come before the loop sleeps."""
 
-    def wake(self) -> None: ...
+    def wake(self) -> None:
+        raise NotImplementedError
 
-    def disconnect(self, link: Link) -> None: ...
+    def watch_ring(self, link: Link) -> None:
+        raise NotImplementedError
+
+    def disconnect(self, link: Link) -> None:
+        raise NotImplementedError
 
 
 def unexpected(link: Link, what: object, *_: object) -> None:
     raise ProtocolError(f"this link does not take {what}")
 
 
-class Link:
+class Link(Decoder):
     def __init__(
         self, reactor: Owner, sock: socket.socket, peer: int, on_lost: OnLost, on_frame: OnFrame, on_message: OnMessage
     ) -> None:
+        super().__init__()
         sock.setblocking(False)
         self.is_unix = sock.family == socket.AF_UNIX
         if self.is_unix:
@@ -82,18 +98,34 @@ class Link:
         self._unsent: list[Any] = []
         self._items: list[Any] | None = None
         """This is the latest run of small items in `_unsent`. Its first entry is their route, request and edge."""
-        self._partial = bytearray()
-        self._missing = 0
-        """The frame in `_partial` needs this many more bytes, if its header has arrived."""
-        self._unfilled: deque[memoryview] = deque()
-        """The raw bytes of a large value go here. Its frame waits in `_held`."""
-        self._held: tuple[Any, ...] = ()
         self._read_error: OSError | None = None
         self._descriptors: deque[int | None] = deque()
         """These have arrived ahead of their messages. None stands for one that this process had no room for."""
-        self._outgoing = arena.SendingArena(lambda segment: self.send_descriptor(messages.AddSegment(), segment))
-        self._incoming = arena.ReceivingArena(self._tell_soon)
+        self._arena = Arena(reactor.shared_memory, self._tell_soon, self.send_descriptor)
         self.fileno = sock.fileno
+        self.takes_frames = on_frame is not unexpected
+        self.ring: Ring | None = None
+        """The peer's frames come through this, once it has accepted it."""
+        self._offered_ring: Ring | None = None
+        if self.takes_frames and self.is_unix and rings.AVAILABLE:
+            self._offer_ring()
+
+    def _offer_ring(self) -> None:
+        with contextlib.suppress(OSError):  # A process that is short of descriptors keeps to its sockets.
+            ring, descriptor = rings.create()
+            try:
+                socket.send_fds(self._socket, [_encode_message(messages.OfferRing())], [descriptor])
+            finally:
+                os.close(descriptor)
+            self._offered_ring = ring
+
+    def _accept_ring(self) -> None:
+        with contextlib.suppress(OSError), open(self.take_descriptor(), "rb", buffering=0) as file:
+            if rings.AVAILABLE:
+                ring = rings.attach(file.fileno())
+                with self._backlog.lock:
+                    self._backlog.send(_encode_message(messages.UseRing()))
+                    self._backlog.ring = ring
 
     @property
     def is_cut(self) -> bool:
@@ -110,21 +142,26 @@ class Link:
         reactor.unflushed.add(self)
         if not reactor.is_awake:
             reactor.wake()
-        if type(packed) is not bytes:
-            return self._send_large(kind, route, request, edge, packed)  # type: ignore[arg-type]
-        self._unsent += (_pack_header(kind, INLINE, len(route), request, edge, amount, len(packed)), route, packed)
+        if isinstance(packed, Large):
+            return self._send_large(kind, route, request, edge, packed)
+        header = _pack_header(kind, INLINE, len(route), request, edge, amount, len(packed))
+        self._unsent.extend((header, route, packed))  # It is one step, because any thread may add a message.
         return len(packed)
 
     def send_item(self, address: tuple[bytes, int, int], packed: Packed) -> int:
         """Small items that follow each other share a frame, and so the cost of delivering it."""
-        if type(packed) is not bytes or self.closed:
-            return self.send(ITEMS, *address, 0, packed)
-        with self._backlog.lock:  # Otherwise another thread could flush the frame before the item is in it.
-            if (items := self._items) and self._unsent[-1] is items and items[0] == address:
+        if isinstance(packed, Large) or self.closed:
+            return self.send(ITEMS, address[0], address[1], address[2], 0, packed)
+        lock = self._backlog.lock
+        lock.acquire()  # Otherwise another thread could flush the frame before the item is in it.
+        try:
+            if (items := self._items) is not None and self._unsent[-1] is items and items[0] == address:
                 items.append(packed)
                 return len(packed)
             self._items = [address, packed]
             self._unsent.append(self._items)
+        finally:
+            lock.release()
         self._reactor.unflushed.add(self)
         if not self._reactor.is_awake:
             self._reactor.wake()
@@ -146,8 +183,12 @@ class Link:
         return size
 
     def _place(self, pieces: list[Any], size: int, raw: list[Any]) -> tuple[int, int, int] | int:
-        if self.is_unix and (slab := self._outgoing.store(pieces, size)):
-            return *slab, size
+        if type(slab := pieces[0]) is Slab:
+            if self.is_unix and self._arena.hand_on(slab):
+                return slab.segment.id, slab.start, size
+            pieces = [slab.read()]
+        if self.is_unix and (place := self._arena.store(pieces, size)):
+            return place[0], place[1], size
         raw += pieces
         return size
 
@@ -156,12 +197,12 @@ class Link:
         if isinstance(attachment, Large):
             self.send(MESSAGE, messages.encode(message), call, 0, 0, attachment)
         elif not self.closed:
-            self._unsent.append(frames.encode(MESSAGE, INLINE, messages.encode(message), call, 0, 0, attachment))
+            self._unsent.append(_encode_message(message, call, attachment))
         self.flush()
 
     def _tell_soon(self, message: Message) -> None:
         """The collector calls this on any thread, so it takes no lock. The message may share another's write."""
-        self._unsent.append(frames.encode(MESSAGE, INLINE, messages.encode(message), 0, 0, 0, b""))
+        self._unsent.append(_encode_message(message))
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._reactor.loop.call_soon_threadsafe(self.flush)
 
@@ -176,141 +217,109 @@ class Link:
         """Gives `descriptor` away. Whoever handles the message gets it from `take_descriptor`."""
         self.flush()
         with self._backlog.lock:
-            self._backlog.send(frames.encode(MESSAGE, INLINE, messages.encode(message), 0, 0, 0, b""), descriptor)
+            self._backlog.send(_encode_message(message), descriptor)
 
     def take_descriptor(self) -> int:
+        with contextlib.suppress(BlockingIOError):
+            # It was sent before the message was written to the ring.
+            while self.ring is not None and not self._descriptors and self._receive(self._reactor.scratch):
+                pass
+        if not self._descriptors:
+            raise ProtocolError("a message came without its descriptor, so the link is damaged")
         if (descriptor := self._descriptors.popleft()) is None:
             raise OSError("a descriptor was lost: this process has too many open files")
         return descriptor
 
     def flush(self) -> None:
         """Any thread may call it."""
-        backlog = self._backlog
-        with backlog.lock:
-            if not (pieces := self._unsent[:]):
-                return
-            del self._unsent[: len(pieces)]
-            if self._items:
-                pieces, self._items = [_encode_items(*each) if type(each) is list else each for each in pieces], None
-            data = b"".join(pieces)
-            try:
-                sent = 0 if backlog.waiting else self._socket.send(data)
-            except BlockingIOError:
-                sent = 0
-            except OSError as error:
-                backlog.fail(error)
-                return
-            if sent < len(data):
-                backlog.send(memoryview(data)[sent:])
+        lock = self._backlog.lock
+        lock.acquire()  # In the compiled form, `with` costs as much as the write.
+        try:
+            if pieces := self._unsent.copy():
+                del self._unsent[: len(pieces)]
+                if self._items is not None:
+                    self._items = None
+                    pieces = [_encode_items(each) if type(each) is list else each for each in pieces]
+                self._backlog.send(b"".join(pieces))
+        finally:
+            lock.release()
 
-    def read(self, scratch: memoryview) -> None:
+    def read_ring(self) -> None:
+        """Delivers every frame that is in the ring."""
+        try:
+            if self.ring is not None:
+                self.feed(self.ring.read())
+        except Exception as error:
+            self._lose(error)
+
+    def read(self) -> None:
         """Delivers every frame that has arrived, or reports that the link is lost."""
+        scratch = self._reactor.scratch
         try:
             while not self.closed:
-                into = self._unfilled[0] if self._unfilled else scratch
+                has_ring = self.ring is not None
+                into = self.unfilled[0] if self.unfilled and not has_ring else scratch
+                descriptors = len(self._descriptors)
                 try:
-                    count, ancillary, flags, _ = self._socket.recvmsg_into([into], _DESCRIPTOR_SPACE, _RECEIVE_FLAGS)
+                    count = self._receive(into)
                 except BlockingIOError:
+                    self.read_ring()
                     return
-                except OSError as error:
-                    count, self._read_error = 0, error.with_traceback(None)
                 if not count:
+                    self.read_ring()  # The peer may have written to it until the moment that it died.
                     break
-                if has_descriptors := ancillary or flags & _TRUNCATED:
-                    self._keep_descriptors(ancillary, flags)
+                # The kernel ends a read early at a descriptor.
+                is_drained = count < len(into) and len(self._descriptors) == descriptors
                 if into is not scratch:
-                    self._count_raw(count)
-                else:
-                    self._parse(self._add_to_partial(scratch[:count]) if self._partial else scratch[:count].tobytes())
-                if count < len(into) and not has_descriptors:  # The kernel ends a read early at a descriptor.
+                    self.count_raw(count)
+                elif not has_ring:
+                    self.feed(scratch[:count].tobytes())
+                    if self.ring is not None:
+                        self.discard_partial()  # Only a signal can follow the socket's last frame.
+                if is_drained:
+                    self.read_ring()
                     return
         except Exception as error:  # A closed link fails its requests, and a damaged one would hang them.
             self._lose(error)
         else:
             self._lose(None)
 
-    def _lose(self, error: Exception | None) -> None:
-        if not self.closed:
-            self._reactor.disconnect(self)
-            self._on_lost(self, error)
-
-    def _parse(self, data: bytes) -> None:
-        start, size, on_frame = 0, len(data), self._on_frame
-        while (route_start := start + _HEADER_BYTES) <= size:
-            kind, form, route_size, request, edge, amount, payload_size = _unpack_header(data, start)
-            payload_start = route_start + route_size
-            if (end := payload_start + payload_size) > size:
-                if payload_size > _LARGEST:
-                    raise ProtocolError(f"a frame claims {payload_size} bytes, so the link is damaged")
-                self._missing = end - size
-                break
-            route, payload, start = data[route_start:payload_start], data[payload_start:end], end
-            if form == INLINE and kind < MESSAGE:
-                on_frame(self, kind, route, request, edge, amount, payload)
-            elif form == PARTS:
-                start += self._receive_large((kind, route, request, edge, amount), payload, memoryview(data)[end:])
-            else:
-                self._deliver(kind, route, request, edge, amount, _decode_items(payload) if form else payload)
-        if start < size:
-            self._partial += memoryview(data)[start:]
-
-    def _keep_descriptors(self, ancillary: list[tuple[int, int, bytes]], flags: int) -> None:
+    def _receive(self, into: memoryview) -> int:
+        """Reads from the socket once, and keeps any descriptors. Gives 0 if the peer is gone."""
+        try:
+            count, ancillary, flags, _ = self._socket.recvmsg_into([into], _DESCRIPTOR_SPACE, _RECEIVE_FLAGS)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            self._read_error = error.with_traceback(None)
+            return 0
         for _, _, data in ancillary:
             self._descriptors.extend(array.array("i", data))
         if flags & _TRUNCATED:
             self._descriptors.append(None)
+        return count
 
-    def _add_to_partial(self, more: memoryview) -> bytes:
-        """Gives nothing until the frame is whole, so that a long frame is copied only once."""
-        self._partial += more
-        self._missing -= len(more)
-        if self._missing > 0:
-            return b""
-        data, self._partial = bytes(self._partial), bytearray()
-        return data
+    def _lose(self, error: Exception | None) -> None:
+        if not self.closed:
+            self._reactor.disconnect(self)
+            is_damaged = isinstance(self._backlog.error, ValueError)
+            self._on_lost(self, error or (self._backlog.error if is_damaged else None))
 
-    def _receive_large(self, fields: tuple[Any, ...], places: bytes, at_hand: memoryview) -> int:
-        """Gives how many of the bytes `at_hand` were the value's. The rest of its bytes are read into place."""
-        parts = [each if type(each) is bytes else self._part_at(each) for each in _decode_parts(places)]
-        self._held, used = (*fields, [parts] if fields[0] == ITEMS else parts), 0
-        if not self._unfilled:
-            self._count_raw(0)
-        while self._unfilled and (count := min(len(self._unfilled[0]), len(at_hand) - used)):
-            self._unfilled[0][:count] = at_hand[used : (used := used + count)]
-            self._count_raw(count)
-        return used
+    def view_slab(self, segment: int, start: int, size: int) -> Any:
+        return self._arena.view(segment, start, size)
 
-    def _part_at(self, place: Any) -> Any:
-        if type(place) is tuple:
-            return self._incoming.view(*place)
-        if not 0 < place < _LARGEST:
-            raise ProtocolError(f"a value claims {place} bytes, so the link is damaged")
-        self._unfilled.append(pool.take(place))
-        return self._unfilled[-1]
-
-    def _count_raw(self, count: int) -> None:
-        if count and (rest := self._unfilled.popleft()[count:]):
-            self._unfilled.appendleft(rest)
-        if not self._unfilled:
-            frame, self._held = self._held, ()
-            self._deliver(*frame)
-
-    def _deliver(self, kind: int, *fields: Any) -> None:
+    def deliver(self, kind: int, route: bytes, request: int, edge: int, amount: int, payload: Any) -> None:
         if kind < MESSAGE:
-            self._on_frame(self, kind, *fields)
-            return
-        if kind > MESSAGE:
-            raise ProtocolError(f"a frame is of the unknown kind {kind}, so the link is damaged")
-        encoded, call, _, _, attachment = fields
-        match message := messages.decode(encoded):
-            case messages.FreeSlab():
-                self._outgoing.free(message.index, message.start)
-            case messages.AddSegment():
-                self._incoming.add_segment(self.take_descriptor)
-            case messages.SegmentLost():
-                self._outgoing.abandon(message.index)
-            case _:
-                self._on_message(self, message, call, attachment)
+            self._on_frame(self, kind, route, request, edge, amount, payload)
+        elif not isinstance(message := messages.decode(route), messages.MemoryReport):
+            self._on_message(self, message, request, payload)
+        elif isinstance(message, messages.OfferRing):
+            self._accept_ring()
+        elif isinstance(message, messages.UseRing) and self._offered_ring is not None:
+            self.ring, self._offered_ring = self._offered_ring, None
+            self._reactor.watch_ring(self)
+        else:
+            self._arena.on_message(message, self.take_descriptor)
 
     def finish(self, timeout: float) -> None:
         """Blocks until the peer can read all that was sent."""
@@ -325,23 +334,28 @@ class Link:
         """Only the reactor calls it, because that must stop watching the socket first."""
         self.closed = True
         self._backlog.close()
-        self._unsent, self._items, self._held = [], None, ()
-        self._unfilled.clear()
-        self._outgoing.close()
-        self._incoming.close()
+        self._unsent, self._items = [], None
+        self.ring = self._offered_ring = None
+        self.discard_partial()
+        self._arena.close()
         while self._descriptors:
             with contextlib.suppress(OSError):
                 os.close(self.take_descriptor())
 
 
-def _encode_items(address: tuple[bytes, int, int], *items: bytes) -> bytes:
-    return frames.encode(ITEMS, LIST, *address, 0, msgspec.msgpack.encode(items))
+def _encode_message(message: Message, call: int = 0, attachment: bytes = b"") -> bytes:
+    return frames.encode(MESSAGE, INLINE, messages.encode(message), call, 0, 0, attachment)
+
+
+def _encode_items(run: list[Any]) -> bytes:
+    route, request, edge = run[0]
+    return frames.encode(ITEMS, LIST, route, request, edge, 0, msgspec.msgpack.encode(run[1:]))
 
 
 def read_messages(sock: socket.socket) -> Iterator[tuple[Message, int, bytes]]:
     """This is the far end of a link, for a thread that may block. It takes only messages with small attachments."""
     with contextlib.suppress(OSError), sock.makefile("rb") as file:
-        while len(header := file.read(_HEADER_BYTES)) == _HEADER_BYTES:
+        while len(header := file.read(HEADER.size)) == HEADER.size:
             _, _, message_size, call, _, _, attachment_size = HEADER.unpack(header)
             if len(body := file.read(message_size + attachment_size)) == message_size + attachment_size:
                 yield messages.decode(body[:message_size]), call, body[message_size:]

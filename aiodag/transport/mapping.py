@@ -31,7 +31,7 @@ def _checked(address: int) -> int:
     return address
 
 
-def _address_of(memory: mmap.mmap) -> int:
+def address_of(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_ubyte.from_buffer(memory))
 
 
@@ -39,8 +39,19 @@ def map_shared(descriptor: int) -> mmap.mmap:
     """Maps the whole file. Before Python 3.13 `mmap.mmap` keeps a duplicate of a descriptor, so it is given none."""
     size = os.fstat(descriptor).st_size
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    _checked(_libc().mmap(_address_of(memory), size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))
+    _checked(_libc().mmap(address_of(memory), size, _READ_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0))
     return memory
+
+
+def new_shared_file(name: str, size: int) -> tuple[mmap.mmap, int]:
+    """Gives its mapping and its descriptor. It cannot outlive its processes, and does not count against /dev/shm."""
+    descriptor = os.memfd_create(name)
+    try:
+        os.ftruncate(descriptor, size)
+        return map_shared(descriptor), descriptor
+    except OSError:
+        os.close(descriptor)
+        raise
 
 
 class PrivateCopy:
@@ -50,7 +61,7 @@ class PrivateCopy:
 
     def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
         self._memory = memory  # It must stay mapped, whatever other threads do.
-        self._original, self._size = _address_of(memory) + start, size
+        self._original, self._size = address_of(memory) + start, size
         self._copy = _checked(_libc().mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
         self._unmap = _libc().munmap
         ctypes.memmove(self._copy, self._original, size)

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Final
 
 from aiodag.errors import GraphError
+from aiodag.transport.rings import yield_core
 
 _DOUBT_LIMIT: Final = 16
 """A period that closes empty adds one doubt, and a frame that comes within one takes two away."""
@@ -28,9 +29,8 @@ class Poller:
     processes gets quick enough for the period only if all of them try at once.
     """
 
-    def __init__(self, period: float, poll: Callable[[int], object]) -> None:
-        """`poll(0)` says whether a frame has come."""
-        self._poll = poll
+    def __init__(self, period: float, has_input: Callable[[], bool]) -> None:
+        self._has_input = has_input
         self.period = period
         self._opened_at = self._until = 0.0
         self._doubt = 0
@@ -51,13 +51,13 @@ class Poller:
                 self.most_seconds += self.period
         if not (self._until and self.period):
             return False
-        os.sched_yield()
+        yield_core()
         late = perf_counter() - self._until
         if late < 0:
             return True
         # Far too late means that a busy process took the core, where a sleeper would have been woken ahead of it.
         is_far_too_late = late > 5 * self.period
-        if not is_far_too_late and self._poll(0):
+        if not is_far_too_late and self._has_input():
             return True  # The core went to a neighbour, which has meanwhile sent what this process waits for.
         self._doubt = min(self._doubt + (4 if is_far_too_late else 1), _DOUBT_LIMIT)
         self._until = 0.0

@@ -2,6 +2,9 @@
 
 Each turn reads the links, lets the owner work on what came, and flushes. That work never reads the links itself,
 so frames are not dispatched in the middle of it. Only a task or a rank that keeps the loop from turning calls `check`.
+
+The loop watches every socket, but cannot watch a ring. So either another turn is due, or each ring's writer has been
+asked for a wake-up.
 """
 
 from __future__ import annotations
@@ -15,11 +18,14 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from time import perf_counter
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
-from aiodag.serialization.values import Packer
-from aiodag.transport.link import Link, OnFrame, OnLost, OnMessage, unexpected
+from aiodag.transport import rings
+from aiodag.transport.link import Link, OnFrame, OnLost, OnMessage, Owner, unexpected
 from aiodag.transport.polling import Poller
+
+if TYPE_CHECKING:
+    from aiodag.transport._ring import Ring
 
 TURN_SECONDS: Final = 1e-3
 """Work may go on for this long before tasks and timers get a turn of the loop."""
@@ -30,25 +36,27 @@ _PARTS: Final = 3
 _POLLS_PER_TURN: Final = 32
 
 
-class Reactor:
-    def __init__(self, loop: asyncio.AbstractEventLoop, poll_seconds: float = 0) -> None:
-        self.loop = loop
-        self.packer = Packer()
-        self.unflushed: set[Link] = set()
+class Reactor(Owner):
+    def __init__(self, loop: asyncio.AbstractEventLoop, poll_seconds: float = 0, *, hands_on: bool = False) -> None:
+        """With `hands_on`, it keeps the descriptors that it needs to hand received slabs on."""
+        super().__init__(loop, hands_on)
         self.checked_at = 0.0
         """The links were last read at this time, by `perf_counter`."""
-        self.is_awake = False
-        """It is true if another turn will come before the loop sleeps."""
         self.has_flush_timer = False
         self._context = contextvars.copy_context()
         """Its callbacks serve all requests, so they must not inherit the name of the one that woke them."""
         self._work: Callable[[], bool] | None = None
         self._tasks: Collection[object] | None = None
         self._links: dict[int, Link] = {}
-        self._readable = select.poll()
-        self.poller = Poller(poll_seconds, self._readable.poll)
-        self._scratch = memoryview(bytearray(256 * 1024))
-        self._is_scheduled = self._is_closed = False
+        self._sockets = select.poll()
+        self._polled: set[Link] = set()
+        """These links take data frames and have no ring, so a turn looks at the sockets too."""
+        self._ring_links: list[Link] = []
+        self._rings: list[Ring] = []
+        """Both lists are replaced when they change, because a link may close while they are being read."""
+        self.poller = Poller(poll_seconds, self._has_input)
+        self._call_soon, self._scheduled_turn = loop.call_soon, self._take_scheduled_turn
+        self._is_scheduled = self._is_closed = self._is_asleep = False
         self._worked_at = self._flush_due_at = 0.0
         self._held = 0
         self._flush_thread: threading.Thread | None = None
@@ -68,14 +76,27 @@ class Reactor:
         on_message: OnMessage = unexpected,
     ) -> Link:
         link = self._links[sock.fileno()] = Link(self, sock, peer, on_lost, on_frame, on_message)
-        self._readable.register(sock, select.POLLIN)
-        self._context.copy().run(self.loop.add_reader, sock.fileno(), self._turn, False)
+        self._sockets.register(sock, select.POLLIN)
+        if link.takes_frames:
+            self._polled.add(link)
+        self._context.copy().run(self.loop.add_reader, sock.fileno(), self._on_readable, link)
         return link
+
+    def watch_ring(self, link: Link) -> None:
+        self._polled.discard(link)
+        self._set_ring_links([*self._ring_links, link])
+        self.wake()
+
+    def _set_ring_links(self, links: list[Link]) -> None:
+        self._ring_links, self._rings = links, [link.ring for link in links if link.ring is not None]
 
     def disconnect(self, link: Link) -> None:
         if not link.closed:
             del self._links[link.fileno()]
-            self._readable.unregister(link)
+            self._sockets.unregister(link)
+            self._polled.discard(link)
+            if link.ring is not None:
+                self._set_ring_links([each for each in self._ring_links if each is not link])
             self.loop.remove_reader(link.fileno())
             link.close()
 
@@ -98,7 +119,7 @@ class Reactor:
         self.is_awake = True
         if not self._is_scheduled:
             self._is_scheduled = True
-            self.loop.call_soon(self._turn, True, context=self._context)
+            self._call_soon(self._scheduled_turn, context=self._context)
 
     def flush(self) -> None:
         while self.unflushed:
@@ -110,50 +131,89 @@ class Reactor:
         now = perf_counter()
         if self._held * _PARTS >= requests_in_flight or now > self._flush_due_at:
             self._held, self._flush_due_at = 0, now + _HOLD_SECONDS
-            while self.unflushed:
-                self.unflushed.pop().flush()
+            self.flush()
 
     def check(self, timeout: float = 0) -> None:
         """Flushes and reads now. It is for a task or a rank that keeps the loop from turning."""
         self.flush()
-        for descriptor, _ in self._readable.poll(max(timeout, 0) * 1000):
-            if link := self._links.get(descriptor):
-                self.wake()
-                link.read(self._scratch)
+        if timeout > 0 and not self._fall_asleep():
+            timeout = 0.0
+        has_read = self._read_sockets(max(timeout, 0.0))
+        if self._read_rings() or has_read:
+            self.wake()
         self.checked_at = perf_counter()
 
+    def _has_input(self) -> bool:
+        return self._has_ring_input() or bool(self._polled and self._sockets.poll(0))
+
+    def _has_ring_input(self) -> bool:
+        return bool(self._rings) and rings.next_readable(self._rings, 0) >= 0
+
+    def _read_sockets(self, timeout: float) -> bool:
+        events = self._sockets.poll(timeout * 1000)
+        for descriptor, _ in events:
+            if (link := self._links.get(descriptor)) is not None:
+                link.read()
+        return bool(events)
+
+    def _read_rings(self) -> bool:
+        links, watched = self._ring_links, self._rings
+        index = rings.next_readable(watched, 0) if watched else -1
+        has_read = index >= 0
+        while index >= 0:
+            links[index].read_ring()
+            index = rings.next_readable(watched, index + 1)
+        return has_read
+
+    def _fall_asleep(self) -> bool:
+        """Gives False if a ring has something to read after all."""
+        self._is_asleep = True
+        return not self._rings or rings.announce_sleep(self._rings) < 0
+
+    def _on_readable(self, link: Link) -> None:
+        try:
+            if link not in self._polled:
+                self.is_awake = True
+                link.read()
+        finally:
+            self._turn(False)
+
+    def _take_scheduled_turn(self) -> None:
+        self._is_scheduled = False
+        self._turn(True)
+
     def _turn(self, was_scheduled: bool) -> None:
-        """Reads, works and flushes until the loop is needed. The loop calls it when a link stirs, or as scheduled."""
-        self._is_scheduled &= not was_scheduled
+        """Reads, works and flushes until the loop is needed."""
+        if self._is_asleep and self._rings:
+            rings.announce_waking(self._rings)
+        self._is_asleep = False
         poller = self.poller
         may_sleep, polls, give_way_at = was_scheduled, 0, perf_counter() + TURN_SECONDS
         try:
             # A turn of the loop costs as much as a hop, so several polls share one.
             while polls < _POLLS_PER_TURN and self.checked_at < give_way_at:
-                if may_sleep and not self.is_awake and not poller.pause(self._worked_at):
+                if may_sleep and not (self.is_awake or self._has_ring_input() or poller.pause(self._worked_at)):
                     return
-                # A reactor with no work of its own is woken only to flush. Reading first would delay its frames.
-                events = [] if self.is_awake and was_scheduled and self._work is None else self._readable.poll(0)
-                if events or self.is_awake:
-                    self.is_awake = True
-                    if events and perf_counter() < self._worked_at + poller.period:
+                # A reactor with no work of its own is woken only to flush. A system call would delay its frames.
+                only_flushes = self.is_awake and was_scheduled and self._work is None
+                has_read = bool(self._polled) and not only_flushes and self._read_sockets(0)
+                has_read = self._read_rings() or has_read
+                if has_read or self.is_awake:
+                    self.is_awake, self.checked_at = True, perf_counter()
+                    if has_read and self.checked_at < self._worked_at + poller.period:
                         poller.hits += 1
-                    for descriptor, _ in events:
-                        if link := self._links.get(descriptor):
-                            link.read(self._scratch)
-                    self.checked_at = perf_counter()
                     is_unfinished = self._work is not None and self._work()
-                    while self.unflushed:
-                        self.unflushed.pop().flush()
+                    self.flush()
                     self.is_awake, self._held, self._worked_at = is_unfinished, 0, perf_counter()
                 may_sleep, polls = True, polls + 1
                 if not self.is_awake and (self._tasks is None or self._tasks):
                     break
             may_sleep = False
         finally:
-            if (self.is_awake or not may_sleep) and not (self._is_scheduled or self._is_closed):
+            is_due = self._is_scheduled or self._is_closed
+            if not (is_due or (may_sleep and not self.is_awake and self._fall_asleep())):
                 self._is_scheduled = True  # A pending callback keeps the loop from sleeping.
-                self.loop.call_soon(self._turn, True, context=self._context)
+                self._call_soon(self._scheduled_turn, context=self._context)
 
     def set_flush_timer(self) -> None:
         """Has a thread flush within milliseconds, in case the code about to run is not as quick as expected."""

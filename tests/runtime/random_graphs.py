@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import aiodag
 from aiodag import SKIP
-from tests.runtime.random_methods import LARGE, Call, items, mix
+from tests.runtime.random_methods import LARGE, Call, cargo_of, items, mix
 
 REPLICAS = (1, 1, 2, 3)
 """Of each of the actors that all graphs share."""
@@ -132,6 +132,9 @@ class Evaluation:
             for each in value if type(value) is list else [value]:
                 if type(each) is dict:
                     self.seen |= {f"large {part}" for part in ("array", "bytes") if len(each[part]) == LARGE}
+        readers = {each.actor for each in self._specs if source in each.reads and not each.pick}
+        if source != INPUT and len(readers - {self._specs[source].actor}) > 1 and cargo_of([value]) is not None:
+            self.seen.add("a buffer with two readers")
         for actor in self._changers.get(source, ()):
             self.seen.add(f"a value changed on {'the same' if actor == spec.actor else 'another'} actor")
         if value is not SKIP and spec.reads.index(source) in spec.call.changes:

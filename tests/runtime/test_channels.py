@@ -9,7 +9,7 @@ import pytest
 
 from aiodag.protocol import frames
 from aiodag.serialization.values import Packer
-from aiodag.transport import arena
+from aiodag.transport import arena, rings
 from aiodag.transport.handshake import Listener, connect
 from aiodag.transport.reactor import Reactor
 from aiodag.transport.streams import CAPACITY, LinkInbox, LinkWriter, LocalWriter
@@ -60,18 +60,23 @@ class BothEnds:
         self.reactor.disconnect(self.links[0])
 
 
-@pytest.fixture(params=["in process", "socket", "shared memory", "TCP"])
+@pytest.fixture(params=["in process", "socket", "shared memory", "ring", "ring without an arena", "TCP"])
 async def channel(request, monkeypatch):
     if request.param == "in process":
         writer = LocalWriter(CAPACITY)
         yield SimpleNamespace(writer=writer, inbox=writer.inbox, sever=lambda: writer.inbox.end(ConnectionError()))
         return
-    monkeypatch.setattr(arena, "AVAILABLE", request.param != "socket")
+    has_rings = request.param.startswith("ring")
+    if has_rings and not rings.AVAILABLE:
+        pytest.skip("only the compiled form has rings")
+    monkeypatch.setattr(rings, "AVAILABLE", has_rings)
+    monkeypatch.setattr(arena, "AVAILABLE", request.param in ("shared memory", "ring"))
     if request.param == "TCP":
         listener = Listener("127.0.0.1")
         ends = BothEnds(await asyncio.gather(listener.accept(), connect(listener.endpoint)))
     else:
         ends = BothEnds(socket.socketpair())
+    await until(lambda: all((link.ring is not None) == has_rings for link in ends.links))
     yield ends
     ends.reactor.close()
     for reader in list(ends.inbox._readers):

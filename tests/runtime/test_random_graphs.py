@@ -4,11 +4,13 @@ import asyncio
 import os
 import random
 
+import numpy
 import pytest
 
 import aiodag
+from tests.runtime import keeping
 from tests.runtime.random_graphs import ALL, METHODS, REPLICAS, Evaluation, build, draw
-from tests.runtime.random_methods import Fate, Planned, Random, change, summary, value_of
+from tests.runtime.random_methods import LARGE, Fate, Planned, Random, change, summary, value_of
 from tests.support import idle, until
 
 SEEDS = int(os.environ.get("AIODAG_TEST_SEEDS", 80))
@@ -22,6 +24,8 @@ FEATURES = {
     *("either that passes over a skip", "either of items that passes over a skip"),
     *("a value changed on the same actor", "a value changed on another actor", "a changed item"),
     *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a retry"),
+    *("a buffer that was handed on", "a buffer with two readers", "a buffer whose sender died"),
+    *(f"a buffer kept {way}" for way in keeping.WAYS),
 }
 
 
@@ -31,9 +35,26 @@ def draw_options(rng, specs):
     return {"retries": retries, "ordered": may_order and rng.random() < 0.4, "max_inflight": rng.choice([1, 4, 256])}
 
 
-async def check_request(dag, specs, outputs, rng, died):
+def take(result, held):
+    """Gives the result's summary. Its cargoes are overwritten, which no actor may notice, and are then held."""
+    found = summary(result)
+    for cargo in cargoes(result):
+        cargo[:] = len(held) % 128 * 2
+        held.append(cargo)
+    return found
+
+
+def cargoes(result):
+    if type(result) is list:
+        return [cargo for each in result for cargo in cargoes(each)]
+    return [result["cargo"]] if type(result) is dict and result["cargo"] is not None else []
+
+
+async def check_request(dag, specs, outputs, rng, died, held):
     """Gives the features that a checked answer depended on. With `died`, one of its calls kills its actor."""
-    x = value_of(rng.randrange(1, 1000, 2), is_large=rng.random() < 0.2)  # Odd, because only results can skip.
+    n = rng.randrange(1, 1000, 2)  # Odd, because only results can skip.
+    cargo = numpy.full(LARGE, n % 256, "u1") if n % 3 == 0 or died else None
+    x = value_of(n, is_large=rng.random() < 0.2, cargo=cargo)
     failing = rng.randrange(len(specs)) if rng.random() < 0.25 and not died else None
     delay = rng.random() * 0.01 if rng.random() < 0.3 and not died else None
     streamed = rng.random() < 0.5
@@ -56,8 +77,8 @@ async def check_request(dag, specs, outputs, rng, died):
             change(x)
             if streamed:
                 async for item in request:
-                    delivered.append(summary(item))
-            answer = summary(await request) if not streamed else delivered if dag.plan.streams else delivered[0]
+                    delivered.append(take(item, held))
+            answer = take(await request, held) if not streamed else delivered if dag.plan.streams else delivered[0]
     except TimeoutError:
         assert delay is not None
         seen = set()
@@ -78,10 +99,17 @@ async def check_request(dag, specs, outputs, rng, died):
 
 async def check_graph(dag, specs, outputs, rng, deaths):
     killers = dict(zip(rng.sample(range(REQUESTS), len(deaths)), deaths, strict=True))
-    checks = [check_request(dag, specs, outputs, random.Random(rng.random()), killers.get(n)) for n in range(REQUESTS)]
+    held = []
+    checks = [
+        check_request(dag, specs, outputs, random.Random(rng.random()), killers.get(n), held) for n in range(REQUESTS)
+    ]
     seen = set().union(*await asyncio.gather(*checks))
     assert "a lost stream" not in seen or any(each.exists() for each in deaths)
     await idle(dag)
+    marks = {id(cargo): index % 128 * 2 for index, cargo in enumerate(held)}  # Parts of one result may share a cargo.
+    assert all((cargo == marks[id(cargo)]).all() for cargo in held)
+    if held and any(each.exists() for each in deaths):
+        seen.add("a buffer whose sender died")
     seen.add("replicas" if any(REPLICAS[each.actor] > 1 for each in specs) else "no replicas")
     return seen
 
@@ -89,16 +117,16 @@ async def check_graph(dag, specs, outputs, rng, deaths):
 @pytest.mark.every_launcher
 @pytest.mark.timeout(600 + SEEDS)
 async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher, tmp_path):
-    actors = [Random.options(replicas=count).bind() for count in REPLICAS]
     can_die = launcher != "inline"
+    actors = [Random.options(replicas=count).bind(may_fork=launcher == "local") for count in REPLICAS]
     with aiodag.InputNode():
         keeper = aiodag.MultiOutputNode([actor.remembered.bind() for actor in actors])
 
     async def have_forgotten():
-        return not any([any(await keeping.call(actor.remembered)) for actor in actors])
+        return not any([any(await kept_open.call(actor.remembered)) for actor in actors])
 
     seen = set()
-    async with compiled(keeper) as keeping:
+    async with compiled(keeper) as kept_open:
         # Scheduling is the same on every launcher, so the others run fewer. Each death costs Ray a second or two.
         for seed in range(SEEDS if launcher == "local" else SEEDS // 4):
             rng = random.Random(seed)

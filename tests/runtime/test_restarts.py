@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 
+import numpy
 import psutil
 import pytest
 
@@ -160,14 +161,21 @@ def no_free_descriptor():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-async def test_large_values_take_no_descriptors():
+async def test_large_values_take_no_descriptors_in_the_driver_or_in_an_actor_that_has_few_to_spare():
+    def allow_few_more():
+        os.close(lowest_free := os.dup(0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * lowest_free, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+
+    first, second = Kit.bind(), Kit.bind()
     with aiodag.InputNode() as inp:
-        graph = Kit.bind().echo.bind(Kit.options(name="first").bind().echo.bind(inp))
+        graph = second.echo.bind(first.echo.bind(inp))
     async with aiodag.compile(graph, launcher="local") as dag:
+        await dag.execute(0)
+        await asyncio.gather(*(dag.call(each.apply, allow_few_more) for each in (first, second)))
         processes = [psutil.Process(pid) for pid in (os.getpid(), *(a.pid for a in dag.stats().actors.values()))]
         before = [each.num_fds() for each in processes]
         for doublings in range(7):
-            assert len(await dag.execute(bytes(70_000 << doublings))) == 70_000 << doublings
+            assert (await dag.execute(numpy.ones(70_000 << doublings, "u1"))).sum() == 70_000 << doublings
         await until(lambda: all(each.num_fds() <= count for each, count in zip(processes, before, strict=True)))
 
 

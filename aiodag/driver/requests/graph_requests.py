@@ -136,7 +136,7 @@ class GraphRequest(Request):
     def on_value(self, number: int, _: int, payload: Payload) -> None:
         edge = self._graph.plan.edges[number]
         try:
-            parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
+            parts = unpack(payload)
         except Exception as error:
             self._fail_to_unpack(number, error)
         else:

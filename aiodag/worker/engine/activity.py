@@ -37,6 +37,9 @@ class Activity:
         self.run = run
         self.started = started
         self.ready_at = ready_at
+        self.result: Any = None
+        self.arguments: Any = None
+        """This is a dict or a list. It and the result are held only here, so that they can be dropped in one place."""
         self.idle = "its turn"
         """It waits for this while none of its user code runs."""
         self.waits: tuple[str, ...] = ()

@@ -26,6 +26,7 @@ from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id
 from aiodag.serialization.values import is_immutable
+from aiodag.transport import handover
 from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.ops import Op, cancel_other
@@ -88,18 +89,25 @@ class Entry:
             op.tracker.activities.add(activity := Activity(op.label, 0.0, run))
         self.activity, activity.since = activity, 0.0
 
-    def finish(self, outcome: Any, batch_size: int | None = None) -> None:
-        op, run = self.op, self.run
-        error = outcome if isinstance(outcome, BaseException) else None
+    def fail(self, error: BaseException | None) -> None:
+        self.activity.result = error
+        self.finish()
+
+    def finish(self, batch_size: int | None = None) -> None:
+        """Its activity holds the outcome, which is a result or an exception."""
+        op, run, activity = self.op, self.run, self.activity
+        error = activity.result if isinstance(activity.result, BaseException) else None
+        activity.arguments, self.arguments, self.snapshots = [self.arguments], None, None
         if self.future is None:
-            op.finish(run, self.activity, outcome, error, batch_size)
+            op.finish(run, activity, error, batch_size)
             return
         if self.is_wanted:
             try:
-                self.future.set_result(self._capture(outcome) if error is None else error)
+                self.future.set_result(self._capture(activity.result) if error is None else error)
             except BaseException as late_error:
                 self.future.set_result(late_error)
-        op.tracker.activities.remove(self.activity)
+        activity.result = activity.arguments = None
+        op.tracker.activities.remove(activity)
         op.table.finish(run, None)
         op.graph.perform()
 
@@ -115,7 +123,7 @@ class Entry:
                 self.arguments = args, {name: by_id.get(id(each), each) for name, each in kwargs.items()}
                 return True
         self.op.calls += 1
-        self.finish(failure)
+        self.fail(failure)
         return False
 
 
@@ -197,7 +205,7 @@ class Batcher:
     def _next_retry(self) -> list[Entry]:
         while self._retrying:
             if not (entry := self._retrying.popleft()).is_wanted:
-                entry.finish(None)
+                entry.fail(None)
             # Other calls overlap an `async def`. What they have written is theirs, so a changed argument is copied.
             elif entry.failure is None or entry.restore(in_place=False):
                 return [entry]
@@ -254,7 +262,7 @@ class Batcher:
                     )
         except BaseException as error:
             entry.begin()
-            entry.finish(error)
+            entry.fail(error)
             return False
         return True
 
@@ -305,10 +313,17 @@ class Batcher:
             entry.op.seconds += (ended - started) / len(batch)
         for op in {entry.op for entry in batch} if outcomes else ():
             op.batches += 1
-        for entry, outcome in zip(batch, outcomes, strict=False):
+        # Each entry drops its values once they are captured. A `__del__` among them could write to a later entry's.
+        kept = [*outcomes, *[entry.arguments for entry in batch]]
+        if handover.may_drop_early(self._scheduler.reactor.shared_memory, kept):
+            kept.clear()
+        outcomes.reverse()
+        for entry in batch if outcomes else ():
+            entry.activity.result = outcomes.pop()
             entry.op.calls += 1
             entry.op.wait_seconds += started - entry.since
-            entry.finish(outcome, len(batch))
+            entry.finish(len(batch))
+        kept.clear()
         request_id.set(None)
         self._is_due = False
         self._ask_for_turn()

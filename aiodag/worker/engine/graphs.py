@@ -52,7 +52,7 @@ class LoadedGraph:
         edge, has_skips = self.edges[number], False
         if run.phase is ACTIVE:
             try:
-                parts = pickle.loads(payload) if type(payload) is bytes else unpack(payload)
+                parts = unpack(payload)
                 for slot, index in edge.slot_indexes:
                     part = run.values[slot] = parts[index]
                     has_skips = has_skips or part is SKIP

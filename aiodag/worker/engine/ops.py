@@ -24,6 +24,7 @@ from aiodag.observability.timeline import wall_clock_lead
 from aiodag.protocol import frames, messages
 from aiodag.serialization.failures import unsendable
 from aiodag.serialization.values import Large, is_immutable
+from aiodag.transport import handover
 from aiodag.transport.streams import Reader, Skipped
 from aiodag.worker.engine.activity import Activity, Label
 from aiodag.worker.engine.graphs import LoadedGraph
@@ -38,6 +39,13 @@ current_call: ContextVar[tuple[Op, Run, Activity] | None] = ContextVar("aiodag_c
 """It is set in the task of each call."""
 
 
+class _Output:
+    def __init__(self, edge: Edge) -> None:
+        self.edge = edge
+        self.number = edge.number
+        self.pick = None if edge.paths == ((),) else edge.picker()
+
+
 class Op(Step):
     def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any]) -> None:
         super().__init__(call, graph.program)
@@ -50,13 +58,14 @@ class Op(Step):
         self.method = method
         self.invoke = _invoker(call, _as_arguments if call.batching else method)
         """It calls the method with a request's values. For a batched method, it only gives the arguments."""
-        self.outputs = [(edge, edge.number, _picker(edge)) for edge in self.edges if not edge.stream]
+        self.outputs = [_Output(edge) for edge in self.edges if not edge.stream]
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """A method could change these constants, so each request needs its own copies."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
         self.hints = [hint for hint in call.hints if hint.checks]
         self.is_checked = bool(self.hints or call.returns)
         self.last_uses = _last_uses(call, graph.program.calls)
+        self.skipped_by = call.skipped_by
         self.is_quick = False
         self.calls = self.errors = self.batches = 0
         self.seconds = self.wait_seconds = 0.0
@@ -98,28 +107,17 @@ class Op(Step):
             self.scheduler.note_time(self.call.name, [run], started, started + seconds)
 
     def finish(
-        self, run: Run, activity: Activity, result: Any, error: BaseException | None = None, batch: int | None = None
+        self, run: Run, activity: Activity, error: BaseException | None = None, batch: int | None = None
     ) -> None:
+        """Without an error, it takes the result from the activity."""
         failure = None if error is None else self.on_error(run, error)
         if error is None and run.phase is ACTIVE:
             try:
-                if self.is_checked and not self.call.streams:
-                    self.check(result)
-                for edge, number, pick in self.outputs:
-                    parts = (result,) if pick is None else pick(result)
-                    if (sender := run.senders.get(number)) is None:
-                        edge.store(parts, run.values)
-                        continue
-                    try:
-                        packed = sender.packer.pack(parts)
-                    except Exception as cause:
-                        raise unsendable(f"the result of {self.call.name}", parts, cause) from cause
-                    size = sender.send(frames.VALUE, run.route.key, run.id, number, 0, packed)
-                    self.graph.sent_bytes[number] += size
-                    if type(packed) is Large and edge.receiver != CLIENT:
-                        self.table.on_sent(run, edge, size)
+                if (large := self._send_small(run, activity.result)) is not None:
+                    self._send_large(run, activity, large)
             except BaseException as late_error:
                 failure = self.on_error(run, late_error)
+        self._drop_values(run, activity)
         self.tracker.activities.remove(activity)
         if run.has_context:
             self._end_context(run, activity, failure, batch)
@@ -128,6 +126,47 @@ class Op(Step):
             self.graph.perform()
         if not self.reactor.is_awake:
             self.reactor.wake()
+
+    def _send_small(self, run: Run, result: Any) -> list[tuple[_Output, Large]] | None:
+        """Passes the result on along each edge, except where it is large. Gives it packed for those edges."""
+        if self.is_checked and not self.call.streams:
+            self.check(result)
+        large: list[tuple[_Output, Large]] | None = None
+        for output in self.outputs:
+            parts: Any = (result,) if output.pick is None else output.pick(result)
+            if (sender := run.senders.get(output.number)) is None:
+                output.edge.store(parts, run.values)
+                continue
+            try:
+                packed = sender.packer.pack(parts)
+            except Exception as cause:
+                raise unsendable(f"the result of {self.call.name}", parts, cause) from cause
+            if isinstance(packed, Large):
+                large = large or []
+                large.append((output, packed))
+            else:
+                size = sender.send(frames.VALUE, run.route.key, run.id, output.number, 0, packed)
+                self.graph.sent_bytes[output.number] += size
+        return large
+
+    def _send_large(self, run: Run, activity: Activity, large: list[tuple[_Output, Large]]) -> None:
+        if handover.claim(self.reactor.shared_memory, [packed for _, packed in large], self._values_of(run, activity)):
+            self._drop_values(run, activity)
+        for output, packed in large:
+            size = run.senders[output.number].send(frames.VALUE, run.route.key, run.id, output.number, 0, packed)
+            self.graph.sent_bytes[output.number] += size
+            if output.edge.receiver != CLIENT:
+                self.table.on_sent(run, output.edge, size)
+
+    def _values_of(self, run: Run, activity: Activity) -> list[Any]:
+        return [activity.result, activity.arguments, *[run.values.get(slot) for slot in self.last_uses]]
+
+    def _drop_values(self, run: Run, activity: Activity) -> None:
+        activity.result = None
+        if activity.arguments is not None:
+            activity.arguments.clear()
+        for slot in self.last_uses:
+            run.values.pop(slot, None)
 
     def on_error(self, run: Run, error: BaseException, follows_items: bool = False) -> str | None:
         """Gives the name of the exception's type, unless the request had failed or been cancelled already."""
@@ -148,7 +187,7 @@ class Op(Step):
         return not self.call.maps and self.has_skip(request.values)
 
     def has_skip(self, values: dict[int, Any]) -> bool:
-        for slot in self.call.skipped_by:  # noqa: SIM110 (`any` is slower)
+        for slot in self.skipped_by:  # noqa: SIM110 (`any` is slower)
             if values[slot] is SKIP:
                 return True
         return False
@@ -158,7 +197,8 @@ class Op(Step):
             activity.started = 0.0  # It gets no span.
             for reader in self.graph.streams_of(run).readers[self.call.number] if self.call.wholes else ():
                 reader.leave()
-            self.finish(run, activity, SKIP)
+            activity.result = SKIP
+            self.finish(run, activity)
 
     def prepare(self, run: Run) -> None:
         """Fills the slots that hold states and copies of constants. This may run user code."""
@@ -186,7 +226,7 @@ class DefOp(Op):
 
     def run(self, run: Run) -> None:
         values, invoke = run.values, self.invoke
-        for slot in self.call.skipped_by:
+        for slot in self.skipped_by:
             if values.get(slot) is SKIP:
                 self.skip(run)
                 return
@@ -198,15 +238,13 @@ class DefOp(Op):
             try:
                 if self.needs_preparing:
                     self.prepare(run)
-                result = invoke(values)
+                activity.result = invoke(values)
             finally:
                 self.record(run, activity.started)
         except BaseException as error:
-            self.finish(run, activity, None, error)
+            self.finish(run, activity, error)
         else:
-            for slot in self.last_uses:
-                del values[slot]
-            self.finish(run, activity, result)
+            self.finish(run, activity)
 
 
 class CoroutineOp(Op):
@@ -230,15 +268,15 @@ class CoroutineOp(Op):
                 self.wait_seconds += activity.started - activity.ready_at
             values, readers = self._arguments(run, activity)
             try:
-                result = await self.call_method(run, activity, values)
+                await self.call_method(run, activity, values)
             except Skipped:
-                result = SKIP
+                activity.result = SKIP
             for reader in readers:
                 reader.leave()
         except BaseException as error:
-            self.finish(run, activity, None, error)
+            self.finish(run, activity, error)
         else:
-            self.finish(run, activity, result)
+            self.finish(run, activity)
         finally:
             current_call.reset(token)
             run.cancellers = tuple(each for each in run.cancellers if each is not cancel)
@@ -250,7 +288,7 @@ class CoroutineOp(Op):
         call, graph = self.call, self.graph
         if self.needs_preparing:
             self.prepare(run)
-        values = {slot: run.values[slot] for slot in call.slots if slot in run.values}
+        values = activity.arguments = {slot: run.values[slot] for slot in call.slots if slot in run.values}
         readers = graph.streams_of(run).readers[call.number] if call.maps or call.wholes else []
         for index, whole in enumerate(call.wholes):
             source = graph.program.source_names[graph.edges[whole.edge].source]
@@ -259,10 +297,10 @@ class CoroutineOp(Op):
             run.values.pop(slot, None)
         return values, readers
 
-    async def call_method(self, run: Run, activity: Activity, values: dict[int, Any]) -> Any:
+    async def call_method(self, run: Run, activity: Activity, values: dict[int, Any]) -> None:
         self.calls += 1
         try:
-            return await self.invoke(values)
+            activity.result = await self.invoke(values)
         finally:
             self.record(run, activity.started)
 
@@ -271,10 +309,6 @@ def cancel_other(task: asyncio.Task[Any] | None) -> None:
     """A task that finds the cancellation itself stops by itself, with its clean-up undisturbed."""
     if task is not None and task is not asyncio.current_task():
         task.cancel()
-
-
-def _picker(edge: Edge) -> Callable[[Any], Any] | None:
-    return None if edge.paths == ((),) else edge.picker()
 
 
 def _as_arguments(*args: Any, **kwargs: Any) -> Any:
@@ -304,7 +338,7 @@ def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]
 
 
 def _last_uses(call: Call, calls: tuple[Call, ...]) -> tuple[int, ...]:
-    """Gives the slots that no later call reads, so that a long chain on one actor drops each value early."""
+    """Gives the slots that no later call reads, so that their values can be dropped early, or handed on."""
     # A call over a stream may start out of turn, so what it reads stays until the request ends.
     needed = [each.slots for each in calls if each.number > call.number or each.maps]
-    return () if call is calls[-1] else tuple(call.slots.difference(*needed))
+    return tuple(call.slots.difference(*needed))

@@ -12,7 +12,8 @@ from aiodag.compiler.program import Call
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
 from aiodag.serialization.failures import unsendable
-from aiodag.serialization.values import detach
+from aiodag.serialization.values import Large, detach
+from aiodag.transport import handover
 from aiodag.transport.reactor import TURN_SECONDS
 from aiodag.transport.streams import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Skipped
 from aiodag.worker.engine.activity import Activity
@@ -126,13 +127,31 @@ class _StreamCall:
                 op.calls += 1
                 started = activity.since = perf_counter()
                 try:
-                    item = await op.invoke(values) if is_async else op.invoke(values)
+                    activity.result = await op.invoke(values) if is_async else op.invoke(values)
                 finally:
                     activity.since = 0.0
                     op.record(run, started)
-                captured = op.capture(run, item)
-            if self._put(captured):
+                captured = op.capture(run, activity.result)
+                for each in captured:
+                    if type(each) is Large:
+                        self._claim(captured)
+                        break
+            is_pause_due = self._put(captured)
+            activity.result, captured = None, []
+            if is_pause_due:
                 await self._pause()
+
+    def _claim(self, captured: list[Any]) -> None:
+        """Lets go of the item and its result, if that may let a buffer be handed on."""
+        values, slots = self._values, [slot for _, edge in self._sources for slot in edge.slots]
+        shared = self._op.reactor.shared_memory
+        if handover.claim(shared, captured, [self._activity.result, *[values[slot] for slot in slots]]):
+            self._activity.result = None
+            for slot in slots:
+                del values[slot]
+            for reader in self._readers:
+                if not reader.by_reference:
+                    reader.finish_item()
 
     def _take_item(self) -> bool:
         """Gives False unless each stream's next item is there."""

@@ -60,7 +60,7 @@ class Worker:
         With an `invoker`, the object exists already, and the worker builds none.
         """
         tensors.has_gpu.set(has_gpu)
-        self._reactor = Reactor(asyncio.get_running_loop(), poll_seconds)
+        self._reactor = Reactor(asyncio.get_running_loop(), poll_seconds, hands_on=True)
         self._control = ControlThread(sock, self._on_lifecycle)
         self._scheduler = Scheduler(self._reactor, self._control.link, self._check_gpu)
         self._engine = Engine(self._scheduler, invoker or Invoker(None))

@@ -1,0 +1,66 @@
+"""Decides which buffers of a result may be handed on to their reader, instead of being copied.
+
+A buffer that is the whole of a received slab is *claimed*: the packed value refers to the slab itself, and no longer to
+the user's array. The caller then drops the result and the arguments. If that leaves no view of the slab, nobody here
+can see it, and the link hands it on. Otherwise the link copies it, as it would have anyway.
+"""
+
+from __future__ import annotations
+
+import gc
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from aiodag.serialization.values import Large
+from aiodag.transport.mapping import address_of
+from aiodag.transport.segments import SharedMemory, Slab
+
+_BYTES_PER_OBJECT = 256
+"""Looking at one object takes about as long as copying this many bytes."""
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
+
+
+def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bool:
+    """Gives True if it has claimed a buffer. The caller must then drop `dropped` before it sends the packed values.
+
+    Only a slab's first reader claims it. A second one keeps it visible, so both get copies.
+    """
+    if not shared.slabs:
+        return False
+    claims: dict[Slab, tuple[Large, int]] = {}
+    for value in packed:
+        for index, buffer in enumerate(value.buffers if type(value) is Large else ()):
+            if type(buffer) is memoryview and not buffer.readonly:
+                slab = shared.slabs.get(address_of(buffer))
+                if slab is not None and len(slab) == len(buffer):
+                    claims.setdefault(slab, (value, index))
+    if not (claims and _dies_quietly(dropped, sum(map(len, claims)) // _BYTES_PER_OBJECT)):
+        return False
+    for slab, (value, index) in claims.items():
+        value.buffers[index] = slab
+    return True
+
+
+def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:
+    """Says whether dropping some of these values before the others are captured is safe, and may be of use."""
+    return bool(shared.slabs) and _dies_quietly(values, sum(map(len, shared.slabs.values())) // _BYTES_PER_OBJECT)
+
+
+def _dies_quietly(objects: list[Any], most: int) -> bool:
+    """Says whether dropping them surely runs no user code, which could write to a value that is not captured yet."""
+    seen = set()
+    while objects:
+        if (most := most - len(objects)) < 0:
+            return False
+        level = []
+        for each in objects:
+            if type(each) in _ATOMS or id(each) in seen or issubclass(type(each), type | types.ModuleType):
+                continue
+            if hasattr(type(each), "__del__") or weakref.getweakrefcount(each):
+                return False
+            seen.add(id(each))
+            level.append(each)
+        objects = gc.get_referents(*level)
+    return True

@@ -1,0 +1,144 @@
+"""A *segment* is shared memory for large values. It is cut into *slabs* of one size, a power of two.
+
+Pages that were never written cost nothing, so rounding up wastes only address space.
+
+Invariants:
+- A slab that is in use has one *holder*. Its maker gives it to a receiver, which may hand it on to another.
+- Only the holder frees a slab, once no view of it is left. The news goes back along the links by which each process
+  first learnt of the segment, so it ends at the maker.
+- If a link that knows a segment closes, some of its slabs may never be freed. So every process *retires* the segment.
+  No slab of it is used again, and each holder empties its own. That is why a value survives its earlier holders.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from aiodag.transport.buffers import lease
+from aiodag.transport.forks import shared_values
+from aiodag.transport.mapping import address_of, map_shared
+
+
+class Listener(Protocol):
+    def on_retired(self, segment: Segment) -> None: ...
+
+
+class Segment:
+    """Each reactor maps a segment once, however many of its links bring slabs of it."""
+
+    def __init__(self, identity: int, memory: mmap.mmap, slab_size: int, on_free: Callable[[int, int], None]) -> None:
+        """`on_free` is given the id and a slab's offset, on any thread."""
+        self.id = identity
+        self.memory = memory
+        self.address = address_of(memory)
+        self.slab_size = slab_size
+        self.descriptor: int | None = None
+        """Without this, its slabs cannot be handed on."""
+        self.listeners: set[Listener] = set()
+        self.is_retired = False
+        self.pid = os.getpid()
+        self._on_free = on_free
+
+    def free(self, start: int) -> None:
+        """Any thread may call it."""
+        if self.is_retired:
+            self.empty(start)
+        else:
+            self._on_free(self.id, start)
+
+    def empty(self, start: int) -> None:
+        """Gives a slab's pages back to the kernel."""
+        if os.getpid() == self.pid:  # What a forked child takes for free, its parent may be using.
+            self.memory.madvise(mmap.MADV_REMOVE, start, self.slab_size)
+
+    def retire(self) -> None:
+        """It is unmapped once no view of it is left."""
+        self.is_retired = True
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+        while self.listeners:
+            self.listeners.pop().on_retired(self)
+
+
+class Slab:
+    """This process holds the slab for as long as this object lives. Every view of the slab keeps it alive."""
+
+    def __init__(self, segment: Segment, start: int, size: int) -> None:
+        self.segment = segment
+        self.start = start
+        self._size = size
+        self._exporter: Callable[[], object] = object
+        self._is_held = True
+        shared_values[segment.memory, start, size] = []
+
+    def __len__(self) -> int:
+        return self._size
+
+    def lend(self) -> memoryview:
+        """Gives the view from which all of the user's are derived. Call it once."""
+        view = lease(self.segment.memory, self.start, self._size, self)
+        self._exporter = weakref.ref(view.obj)
+        return view
+
+    @property
+    def is_visible(self) -> bool:
+        """Says whether any array, tensor or view in this process can still reach its bytes."""
+        return self._exporter() is not None
+
+    def read(self) -> memoryview:
+        return lease(self.segment.memory, self.start, self._size, self)
+
+    def give_up(self) -> None:
+        self._is_held = False
+        del shared_values[self.segment.memory, self.start, self._size]
+
+    def __del__(self) -> None:
+        # In a forked child only a copy has died, and the parent still uses the slab.
+        if self._is_held and os.getpid() == self.segment.pid:
+            self.give_up()
+            self.segment.free(self.start)
+
+
+class SharedMemory:
+    """This holds the segments that one reactor's links know, and the slabs that it could hand on."""
+
+    def __init__(self, hands_on: bool) -> None:
+        self.segments: dict[int, Segment] = {}
+        self.slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+        """They are kept by address."""
+        self._hands_on = hands_on
+
+    def add(self, segment: Segment) -> Segment:
+        self.segments[segment.id] = segment
+        segment.listeners.add(self)
+        return segment
+
+    def on_retired(self, segment: Segment) -> None:
+        del self.segments[segment.id]
+
+    def adopt(self, identity: int, slab_size: int, descriptor: int, on_free: Callable[[int, int], None]) -> Segment:
+        """Takes a segment that a link has brought, and its descriptor."""
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(os.close, descriptor)
+            segment = self.segments.get(identity) or self.add(
+                Segment(identity, map_shared(descriptor), slab_size, on_free)
+            )
+            # A new descriptor has the lowest free number. So handing on never takes the last ones, which links need.
+            is_spare = descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+            if self._hands_on and is_spare and segment.descriptor is None:
+                segment.descriptor = descriptor
+                unless_kept.pop_all()
+        return segment
+
+    def hold(self, segment: Segment, start: int, size: int) -> memoryview:
+        slab = Slab(segment, start, size)
+        if segment.descriptor is not None:
+            self.slabs[segment.address + start] = slab
+        return slab.lend()

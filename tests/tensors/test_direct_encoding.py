@@ -1,0 +1,102 @@
+"""Tensors and arrays in plain containers skip pickle's reducers, and arrive just as they would through them."""
+
+import copy
+
+import numpy
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aiodag.serialization import direct
+from aiodag.serialization.values import LARGE, Packer, unpack
+
+SHAPES = st.sampled_from([(), (1,), (3, 2), (2, 1, 4), (LARGE - 1,), (LARGE,)])
+TORCH_DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.uint8, torch.bool]
+
+
+def numbers(shape):
+    return numpy.arange(1, 1 + numpy.prod(shape, dtype=int)).reshape(shape) % 7
+
+
+tensors = st.builds(lambda shape, dtype: torch.tensor(numbers(shape)).to(dtype), SHAPES, st.sampled_from(TORCH_DTYPES))
+arrays = st.builds(lambda shape, dtype: numpy.array(numbers(shape), dtype), SHAPES, st.sampled_from("?bHqefD"))
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+values = st.recursive(
+    tensors | arrays | scalars,
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
+    max_leaves=6,
+)
+
+
+def describe(value):
+    if isinstance(value, torch.Tensor):
+        return type(value), value.dtype, value.shape, value.resolve_conj().to(torch.complex128).numpy().tobytes()
+    if isinstance(value, numpy.ndarray):
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return type(value), [(key, describe(each)) for key, each in value.items()]
+    return type(value), list(map(describe, value)) if isinstance(value, list | tuple) else value
+
+
+def overwrite(value):
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        value[...] = 0
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        overwrite(each)
+
+
+def is_direct(payload):
+    return (payload if type(payload) is bytes else payload[0])[0] == direct.FIRST_BYTE
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(tensors | arrays, values)
+def test_a_plain_value_takes_the_direct_encoding_and_arrives_equal_writable_and_apart(array, rest):
+    for value in ((array,), [rest, array]):
+        expected, payload = describe(value), Packer().snapshot(value)
+        arrived = unpack(payload)
+        assert is_direct(payload) and describe(arrived) == expected
+        overwrite(arrived)
+        assert describe(value) == expected
+
+
+ODD = {
+    "transposed": lambda: torch.arange(6.0).view(2, 3).T,
+    "expanded": lambda: torch.ones(1).expand(5),
+    "offset": lambda: torch.arange(9)[4:],
+    "conjugated": lambda: torch.tensor([1 + 2j]).conj(),
+    "negated": lambda: torch._neg_view(torch.ones(3)),
+    "empty": lambda: torch.empty(0, 3),
+    "with a gradient": lambda: torch.ones(2, requires_grad=True) * 2,
+    "column order": lambda: numpy.asfortranarray(numbers((3, 4))),
+    "strided": lambda: numbers((9,))[::2],
+    "big-endian": lambda: numbers((3,)).astype(">i4"),
+    "dates": lambda: numbers((3,)).astype("M8[s]"),
+    "records": lambda: numpy.ones(2, "i4,f8"),
+    "read-only": lambda: numpy.frombuffer(b"\1" * 8, "u1"),
+    "large and read-only": lambda: numpy.frombuffer(b"\1" * LARGE, "u1"),
+    "no rows": lambda: numpy.empty((0, 3)),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_an_odd_array_arrives_equal_and_writable(name):
+    array = ODD[name]()
+    arrived = Packer().copy({"array": array})
+    assert describe(arrived) == describe({"array": array.detach().resolve_neg() if torch.is_tensor(array) else array})
+    overwrite(arrived)
+
+
+def test_two_references_to_one_object_stay_so():
+    array, box, cycle = torch.ones(2), [numpy.ones(2)], [torch.ones(2)]
+    cycle.append(cycle)
+    for one, other in (Packer().copy((array, array)), Packer().copy((box, box))):
+        assert one is other
+    assert (arrived := Packer().copy(cycle))[1] is arrived
+
+
+def test_a_value_that_is_not_plain_is_left_to_the_pickler():
+    for other in ({1, 2}, list(range(100)), "long" * 2000, numpy.ma.ones(2), numpy.float32(1), {(1, 2): 3}):
+        payload = Packer().snapshot(value := [torch.ones(2), other])
+        assert not is_direct(payload) and describe(unpack(payload)) == describe(copy.deepcopy(value))
