@@ -28,6 +28,7 @@ SOURCES: dict[str, list[str]] = tomllib.loads((ROOT / "pyproject.toml").read_tex
 
 # Other packages count as untyped, so the result is the same whichever of them are installed.
 _MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+_REAL_ERRORS = ["-Werror=int-conversion", "-Werror=incompatible-pointer-types"]
 
 
 def _extensions(package: Path, sources: list[str], scratch: Path) -> list[Any]:
@@ -40,10 +41,11 @@ def _extensions(package: Path, sources: list[str], scratch: Path) -> list[Any]:
         [*_MYPY_FLAGS, f"--cache-dir={scratch / 'mypy'}", *python],
         opt_level=os.environ.get("AIODAG_OPT_LEVEL", "2"),
         debug_level="0",
-        multi_file=False,
         target_dir=str(scratch / "c"),
         group_name=f"{package.name}.{FOLDER}.library",
     )
+    for extension in extensions:  # A newer compiler's new warnings must not stop the build.
+        extension.extra_compile_args = [*extension.extra_compile_args, "-Wno-error", *_REAL_ERRORS]
     for path in paths if sys.platform == "linux" else ():  # The ring needs memfd and futexes.
         if path.suffix == ".c":
             extensions.append(Extension(".".join(path.with_suffix("").parts), [str(path)]))

@@ -66,8 +66,11 @@ class Encoder:
     def encode(self, value: Any, buffers: list[Any]) -> bytes | None:
         """Adds the bytes that stand apart to `buffers`. Gives None, and adds none, if the value is not for it."""
         self._room, self._has_arrays = _MOST_OBJECTS, False
-        if not (self._is_plain(value) and self._has_arrays):
+        if not self._is_plain(value):
             return None
+        if not self._has_arrays:
+            pickled: bytes = _dumps(value, 5)  # This is quicker than a pickler with reducers.
+            return pickled
         arrays: list[Any] = []
         if type(value) is tuple and len(value) == 1 and type(value[0]) in _libraries:
             arrays.append(value[0])

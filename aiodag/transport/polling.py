@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from time import perf_counter
 from typing import Final
 
+from aiodag.clock import perf_counter
 from aiodag.errors import GraphError
 from aiodag.transport.rings import yield_core
 

@@ -17,9 +17,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection
-from time import perf_counter
 from typing import TYPE_CHECKING, Final
 
+from aiodag.clock import perf_counter
 from aiodag.transport import rings
 from aiodag.transport.link import Link, OnFrame, OnLost, OnMessage, Owner, unexpected
 from aiodag.transport.polling import Poller

@@ -13,9 +13,9 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from time import perf_counter
 from typing import Any, Final, Protocol, Self
 
+from aiodag.clock import perf_counter
 from aiodag.protocol.frames import BEGIN, CLOSE, CREDIT, END
 from aiodag.serialization.values import Packed, Packer, Payload, size_of, unpack
 from aiodag.transport.link import Link
@@ -278,7 +278,7 @@ class SizedWriter(LocalWriter):
 class LinkWriter(Writer):
     """The sending end over a link takes packed items. CREDIT goes to `refund`, and CLOSE to `close_readers`."""
 
-    def __init__(self, link: Sender, address: Address, sent_bytes: dict[int, int]) -> None:
+    def __init__(self, link: Link | Sender, address: Address, sent_bytes: dict[int, int]) -> None:
         super().__init__(CREDIT_BYTES)
         self._sent_bytes = sent_bytes
         self._link = link

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from aiodag import native
 from benchmarks import report
 from benchmarks.rows import ROWS
 from benchmarks.work import Figures
@@ -31,7 +32,8 @@ def _turns(part: str, peers: str) -> dict[str, list[str]]:
         return {name: [ours, "-m", "benchmarks.over_http", name, python] for name, python in pythons.items()}
     if part in ("process", "hosts"):
         module = "benchmarks.in_process" if part == "process" else "benchmarks.hosts"
-        return {"aiodag": [ours, "-m", module, "aiodag"], "graphs": [peers, "-m", module, "graphs"]}
+        turns = {"aiodag": [ours, "-m", module, "aiodag"], "graphs": [peers, "-m", module, "graphs"]}
+        return turns | ({"own": [ours, "-m", "benchmarks.copies"]} if part == "process" else {})
     return {"own": [ours, "-m", f"benchmarks.{part}"]}
 
 
@@ -80,13 +82,15 @@ def main() -> int:
     options = parser.parse_args()
     if "http" in options.only and shutil.which("wrk") is None:
         parser.error("the HTTP rows need wrk (on Debian, apt-get install wrk)")
+    print(f"aiodag is {native.describe()}", file=sys.stderr)
     options.out.mkdir(parents=True, exist_ok=True)
     sections, charted, all_met = [], [], True
     for part in options.only:
         rounds = _rounds(part, options.rounds, options.peers)
         results = [report.result_of(row, rounds) for row in ROWS[part]]
-        sections.append(f"## {part}\n\n{report.table(results)}\n\n{report.every_baseline(ROWS[part], rounds)}".strip())
-        print(sections[-1], end="\n\n", flush=True)
+        peers = report.every_baseline(ROWS[part], rounds) if part == "http" else ""
+        sections.append(f"## {part}\n\n{report.table(results, with_targets=False)}\n\n{peers}".strip())
+        print(f"## {part}\n\n{report.table(results, with_targets=True)}\n\n{peers}".strip(), end="\n\n", flush=True)
         all_met &= all(each.is_met for each in results)
         charted += [each for each in results if part in _CHARTED and each.baseline and (each.row.least or 0) >= 1]
         (options.out / "tables.md").write_text("\n\n".join(sections) + "\n", "utf-8")

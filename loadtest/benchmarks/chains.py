@@ -14,6 +14,9 @@ class Echo:
     def echo(self, value: Any) -> Any:
         return value
 
+    def add_one(self, value: Any) -> Any:
+        return value + 1
+
     def first(self, data: bytes, count: int = 0, name: str = "", scale: float = 1.0) -> bytes:
         return data
 

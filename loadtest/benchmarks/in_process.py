@@ -11,7 +11,7 @@ import torch
 import uvloop
 
 from benchmarks.private_ray import private_ray
-from benchmarks.work import SMALL, Figures, family, idle_percent, measure_echo
+from benchmarks.work import SMALL, Figures, busy_cores, family, idle_percent, measure_echo, median_at_100_a_second
 
 
 def chain_of(contender: str) -> Any:
@@ -35,6 +35,10 @@ async def main(contender: str, chain: Any) -> Figures:
     async with chain([{}] * 3, 32, 0) as call:
         alone, loaded = await measure_echo(call, SMALL), await measure_echo(call, SMALL, 32)
         figures |= {"small_3": alone.p50, "p99": alone.p99, "throughput": loaded.rate, "cpu": loaded.cpu}
+        figures["sleeping"] = await median_at_100_a_second(lambda: call(SMALL))
+        with busy_cores():
+            crowded = await measure_echo(call, SMALL)
+        figures |= {"crowded": crowded.p50, "crowded_p99": crowded.p99}
         figures["idle"] = await idle_percent()
         actors = [each for each in family() if each.pid != os.getpid() and "Echo" in each.name()]
         figures["memory"] = max(each.memory_info().rss for each in actors) / 1e6

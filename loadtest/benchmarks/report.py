@@ -39,20 +39,18 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def table(results: Sequence[Result]) -> str:
+def table(results: Sequence[Result], with_targets: bool) -> str:
     lines = [
-        "| work | aiodag | baseline | its figure | ratio | over the rounds | target |",
-        "|---|--:|---|--:|--:|--:|--:|",
+        "| work | aiodag | baseline | its figure | ratio | over the rounds |" + " target |" * with_targets,
+        "|---|--:|---|--:|--:|--:|" + "--:|" * with_targets,
     ]
     for each in results:
         row = each.row
         target = f"≥ {row.least:g}" if row.least else f"≤ {row.most:g}" if row.most else ""
         compared = [each.baseline, f"{_number(each.theirs)} {row.unit}", _number(median(each.scores))]
         cells = [row.work, f"{_number(each.ours)} {row.unit}", *(compared if each.baseline else ["", "", ""])]
-        cells += [
-            f"{_number(min(each.scores))} to {_number(max(each.scores))}",
-            target + ", **missed**" * (not each.is_met),
-        ]
+        cells.append(f"{_number(min(each.scores))} to {_number(max(each.scores))}")
+        cells += [target + ", **missed**" * (not each.is_met)] * with_targets
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
@@ -69,7 +67,7 @@ def every_baseline(rows: Sequence[Row], rounds: Sequence[Figures]) -> str:
 
 
 def chart(results: Sequence[Result]) -> str:
-    """Draws a bar for each median on a logarithmic scale, with a line over the rounds and a tick at the target."""
+    """Draws a bar for each median on a logarithmic scale, with a line over the rounds."""
 
     def x(ratio: float) -> float:
         return round(470 + 175 * math.log10(min(max(ratio, 0.6), 100)), 1)
@@ -79,7 +77,7 @@ def chart(results: Sequence[Result]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 880 {bottom + 26}">',
         '<g font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="22" font-size="14">Times better than the peer: median, range, and target (red)</text>',
+        '<text x="12" y="22" font-size="14">Times better than the peer: the median and the range of the rounds</text>',
     ]
     for ratio in (1, 2, 5, 10, 20, 50, 100):
         parts.append(f'<path d="M{x(ratio)} 36V{bottom}" stroke="#ddd"/>')
@@ -90,7 +88,6 @@ def chart(results: Sequence[Result]) -> str:
             f'<text x="12" y="{y + 4}">{escape(each.row.work)} <tspan fill="#777">· {peer}</tspan></text>',
             f'<path d="M{x(1)} {y}H{x(middle)}" stroke="#7aa7d6" stroke-width="16"/>',
             f'<path d="M{x(min(each.scores))} {y}H{x(max(each.scores))}" stroke="#123" stroke-width="2"/>',
-            f'<path d="M{x(each.row.least or 1)} {y - 10}v20" stroke="#c33" stroke-width="2"/>',
-            f'<text x="{x(max(*each.scores, each.row.least or 1)) + 8}" y="{y + 4}">{_number(middle)}</text>',
+            f'<text x="{x(max(1, *each.scores)) + 8}" y="{y + 4}">{_number(middle)}</text>',
         ]
     return "\n".join([*parts, "</g></svg>\n"])

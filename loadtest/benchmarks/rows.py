@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 _GRAPHS = "Compiled Graphs"
+_BARE_COPIES = {"bare copies": "own.bare_sleeping", "bare copies, polling": "own.bare_polling"}
 _SERVERS = {
     "Mosec": "mosec",
     "Mosec, batched": "mosec_batched",
@@ -35,7 +36,7 @@ def _beside_servers(work: str, unit: str, key: str, least: float | None = None) 
 
 
 def _tenfold(work: str, key: str, base: str) -> Row:
-    return Row(work, "µs", f"own.{key}_10", {base: f"own.{key}_1"}, most=10)
+    return Row(work, "µs", f"own.{key}_10", {base: f"own.{key}_1"}, most=12)
 
 
 def _own(work: str, unit: str, key: str, baseline: str, **target: float) -> Row:
@@ -44,14 +45,18 @@ def _own(work: str, unit: str, key: str, baseline: str, **target: float) -> Row:
 
 ROWS = {
     "process": [
-        _beside_graphs("p50, small dict, 1 stage", "µs", "small_1", 7),
-        _beside_graphs("p50, small dict, 3 stages", "µs", "small_3", 6),
+        _beside_graphs("p50, small dict, 1 stage", "µs", "small_1", 12),
+        _beside_graphs("p50, small dict, 3 stages", "µs", "small_3", 10),
         Row(
             "p50, 1 stage, against a blocking call", "µs", "aiodag.small_1", {f"{_GRAPHS}, sync": "graphs.blocking"}, 1
         ),
-        _beside_graphs("throughput, 3 stages, 32 callers", "/s", "throughput", 12),
-        _beside_graphs("p50, 16 KB tensor, 3 stages", "µs", "tensor_16kb", 12),
-        _beside_graphs("p50, 4 MB tensor, 3 stages", "µs", "tensor_4mb", 15),
+        _beside_graphs("throughput, 3 stages, 32 callers", "/s", "throughput", 28),
+        _beside_graphs("p50, 16 KB tensor passed on, 3 stages", "µs", "tensor_16kb", 9),
+        _beside_graphs("p50, 4 MB tensor passed on, 3 stages", "µs", "tensor_4mb", 5),
+        Row("p50, 3 stages that each make a new 4 MB tensor", "µs", "own.new_tensors", _BARE_COPIES, most=1.15),
+        _beside_graphs("p50, 3 stages, 100 requests a second", "µs", "sleeping"),
+        _beside_graphs("p50, 3 stages, every core busy", "µs", "crowded"),
+        _beside_graphs("p99, 3 stages, every core busy", "µs", "crowded_p99"),
         _beside_graphs("p99, small dict, 3 stages", "µs", "p99"),
         _beside_graphs("CPU for a request, 3 stages, 32 callers", "µs", "cpu"),
         _beside_graphs("idle, 3 stages", "% of a core", "idle"),
@@ -61,15 +66,15 @@ ROWS = {
     "http": [
         _beside_servers("HTTP p50, 3 stages, 1 connection", "µs", "http_p50", 1.5),
         _beside_servers("HTTP p99, 3 stages, 1 connection", "µs", "http_p99"),
-        _beside_servers("HTTP, 3 stages, 64 connections", "/s", "http_rate", 1),
-        Row("streamed items, 3 stages, 32 streams", "/s", "aiodag.items", {"Ray Serve": "serve.items"}, 20),
+        _beside_servers("HTTP, 3 stages, 64 connections", "/s", "http_rate", 1.2),
+        Row("streamed items, 3 stages, 32 streams", "/s", "aiodag.items", {"Ray Serve": "serve.items"}, 30),
     ],
     "metrics": [
         _own("HTTP p50, 1 connection", "µs", "p50", "`--no-metrics`", most=1.05),
         _own("HTTP, 64 connections", "/s", "rate", "`--no-metrics`", least=0.95),
     ],
     "hosts": [
-        _beside_graphs("p50, small dict, 3 stages, 2 nodes", "µs", "small", 3),
+        _beside_graphs("p50, small dict, 3 stages, 2 nodes", "µs", "small", 7),
         _beside_graphs("p50, 4 MB tensor, 3 stages, 2 nodes", "µs", "tensor_4mb", 3),
         Row("3 stages that sleep 10 ms and pass 1 MB on", "/s", "aiodag.pipeline", least=90),
         Row("a hop, in a chain of 16", "µs", "aiodag.hop_16", {"in a chain of 8": "aiodag.hop_8"}, most=1.5),

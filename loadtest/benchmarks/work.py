@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import statistics
-from collections.abc import Awaitable, Callable, Iterable
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -17,6 +19,7 @@ Call = Callable[[Any], Awaitable[Any]]
 SMALL = {"id": 1, "text": "hello"}
 CONNECTIONS = 64
 SECONDS = 2.0
+_BUSY = "import signal\nsignal.alarm(60)\nwhile True: pass"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,27 @@ async def measure(send: Callable[[], Awaitable[Any]], callers: int = 1, seconds:
     cpu = (cpu_seconds(processes) - before) / len(latencies)
     p99 = sorted(latencies)[len(latencies) * 99 // 100]
     return Timing(statistics.median(latencies) * 1e6, p99 * 1e6, rate, cpu * 1e6)
+
+
+async def median_at_100_a_second(send: Callable[[], Awaitable[Any]]) -> float:
+    """The processes have time to fall asleep between requests."""
+    latencies, started = [], perf_counter()
+    for number in range(int(100 * SECONDS)):
+        await asyncio.sleep(started + number / 100 - perf_counter())
+        sent = perf_counter()
+        await send()
+        latencies.append(perf_counter() - sent)
+    return statistics.median(latencies) * 1e6
+
+
+@contextlib.contextmanager
+def busy_cores() -> Iterator[None]:
+    """Each core that this process may use gets a process that only computes."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(len(psutil.Process().cpu_affinity() or ())):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-S", "-c", _BUSY]))
+            stack.callback(process.kill)
+        yield
 
 
 async def measure_echo(call: Call, value: Any, callers: int = 1) -> Timing:

@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from aiodag import native
+
+native.activate(__file__)
+
 if TYPE_CHECKING:
     from aiodag_server.app import create_app, respond, router
 

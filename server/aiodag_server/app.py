@@ -24,7 +24,8 @@ from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import answer, problem_reply, result_reply, stream_reply
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.service import Service
 from aiodag_server.http.streaming import close_stream
 from aiodag_server.protocols.inference import routes as inference
 from aiodag_server.protocols.openai import routes as openai

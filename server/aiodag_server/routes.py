@@ -12,7 +12,8 @@ from aiodag_server.http.arguments import json_or_text
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import endpoint, json_reply, problem_reply
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.service import Service
 from aiodag_server.protocols.inference.routes import Inference
 from aiodag_server.protocols.openai.routes import OpenAI
 

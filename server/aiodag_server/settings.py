@@ -1,6 +1,7 @@
 """Each setting of a service is a keyword of `create_app` and `router`, and a flag of `aiodag serve`."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -35,6 +36,10 @@ class Settings:
         for name in (*sizes, "drain_timeout"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(self, name)}: it must be 0 or more")
+        for name in sizes:  # Compiled code takes only whole numbers, and a limit may be given as 1e6 or as infinity.
+            object.__setattr__(self, name, int(min(getattr(self, name), sys.maxsize)))
+        if self.timeout is not None:
+            object.__setattr__(self, "timeout", float(self.timeout))
         if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
             raise ValueError("the API key must be one line of printable ASCII, and not empty")
         if isinstance(self.cors_origins, str):

@@ -252,7 +252,7 @@ async def test_handed_on_memory_is_used_again_and_then_returns(compiled):
         places = [await dag.execute(number) for number in range(100)]
         assert len(set(places)) < 20
         await asyncio.gather(*map(dag.execute, range(40)))
-        await until(lambda: shared_bytes(dag) < 4 * MB)
+        await until(lambda: shared_bytes(dag, with_driver=False) < MB)
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2], ids=["its maker", "a holder on its way", "its last sender"])

@@ -19,10 +19,10 @@ MB = 1 << 20
 SEGMENT = re.compile(r"(\d+) +/memfd:aiodag.*?\nRss: +(\d+)", re.DOTALL)
 
 
-def shared_bytes(dag):
+def shared_bytes(dag, with_driver=True):
     """The memory that the segments of the caller and the actors really hold."""
     segments = Counter()
-    for pid in {os.getpid(), *(actor.pid for actor in dag.stats().actors.values())}:
+    for pid in {*[os.getpid()] * with_driver, *(actor.pid for actor in dag.stats().actors.values())}:
         for inode, kilobytes in SEGMENT.findall(Path(f"/proc/{pid}/smaps").read_text()):
             segments[inode] = max(segments[inode], int(kilobytes) << 10)  # The sender has touched every page.
     return segments.total()

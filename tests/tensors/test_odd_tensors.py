@@ -8,7 +8,7 @@ import torch
 from aiodag.client import wire
 from aiodag.serialization.values import Packer
 from aiodag.worker.engine.snapshots import Recorder
-from aiodag_server.http.payloads import encoding, formats, schemas
+from aiodag_server.http.payloads import formats, schemas, weights
 
 WAYS = {
     "link": lambda tensor: Packer().copy(tensor).tolist(),
@@ -60,7 +60,7 @@ def test_a_tensor_that_lacks_its_memory_is_an_error(way, make):
 @pytest.mark.parametrize("way", ["msgpack", "json"])
 def test_a_sparse_tensor_is_sent_dense_unless_it_is_damaged(way):
     assert WAYS[way](torch.eye(2).to_sparse()) == [[1, 0], [0, 1]]
-    assert encoding.size_of([torch.eye(2).to_sparse()]) < 1000
+    assert weights.size_of([torch.eye(2).to_sparse()]) < 1000
     with pytest.raises(RuntimeError, match="inconsistent with indices"):
         WAYS[way](torch.sparse_coo_tensor([[10**9]], [1.0], (2,), check_invariants=False))
 

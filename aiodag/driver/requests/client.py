@@ -7,9 +7,9 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from time import perf_counter
-from typing import Any, Final
+from typing import Any, Final, cast
 
+from aiodag.clock import perf_counter
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
@@ -19,7 +19,7 @@ from aiodag.errors import ClosedError
 from aiodag.logs import request_id
 from aiodag.observability.waiting import Waiting
 
-request_ids = itertools.count(CLIENT_ID << 48 | 1)
+request_ids: Final = itertools.count(CLIENT_ID << 48 | 1)
 """An id is the client that made it, and then a count. It says nothing else."""
 
 _RELEASE_SECONDS: Final = 5.0
@@ -83,12 +83,13 @@ class BaseClient(abc.ABC):
             while actions:
                 action, subject, detail = actions.popleft()
                 if action is START:
-                    subject.start()
+                    cast(Request, subject).start()
                 elif action is SUCCEED or action is RELEASE:
+                    request: Request = subject
                     if action is SUCCEED:
-                        _settle(subject, None)
-                    for callback in subject.on_release:
-                        callback(subject)
+                        _settle(request, None)
+                    for callback in request.on_release:
+                        callback(request)
                 elif action is FAIL:
                     _settle(subject, detail)
                 elif action is CANCEL:

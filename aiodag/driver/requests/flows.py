@@ -8,9 +8,9 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from time import perf_counter
 from typing import Any
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.plan import FlowPlan
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.client import BaseClient, request_ids

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from time import perf_counter
-from typing import Any
+from typing import Any, Final
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.plan import GraphPlan
 from aiodag.compiler.program import CLIENT, INPUT, OpKind
 from aiodag.controller.connections import CLIENT_ID
@@ -14,7 +14,7 @@ from aiodag.controller.deployment import Deployment
 from aiodag.controller.workers import WorkerHandle
 from aiodag.driver.requests.client import BaseClient, request_ids
 from aiodag.driver.requests.graph_requests import FRAME_HANDLERS, GraphContext, GraphRequest
-from aiodag.driver.requests.phases import FAILING, LOST, SequenceState
+from aiodag.driver.requests.phases import FAILING, LOST, RUNNING, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import WINDOW, Router
 from aiodag.driver.requests.table import ClientTable
@@ -23,7 +23,7 @@ from aiodag.protocol import frames
 from aiodag.protocol.messages import DropStates
 from aiodag.transport.link import Link
 
-_clients: dict[bytes, GraphClient] = {}
+_clients: Final[dict[bytes, GraphClient]] = {}
 """The open clients are kept by the first bytes of their routes."""
 _loads: dict[int, int] = {}
 """It counts how many requests and sequences each replica has, of all graphs."""
@@ -32,7 +32,9 @@ _loads: dict[int, int] = {}
 def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amount: int, payload: Any) -> None:
     """Handles a frame from a worker. One about an attempt that has ended is dropped."""
     if (client := _clients.get(route[:4])) and (request := client.table.attempts.get(attempt)):
-        if kind == frames.RELEASED:
+        if kind == frames.VALUE and request.phase is RUNNING:
+            request.on_value(edge, amount, payload)
+        elif kind == frames.RELEASED:
             client.table.on_released(request, link.peer)
         elif request.phase <= FAILING:
             FRAME_HANDLERS[kind](request, edge, amount, payload)

@@ -26,8 +26,16 @@ _LATE_ITEM_SECONDS: Final = 1.0
 """A stream's error waits this long for the next of the items that were made before it."""
 
 
+class _Input:
+    def __init__(self, edge: Edge) -> None:
+        self.edge = edge
+        self.number = edge.number
+        self.receiver = edge.receiver
+        self.pick = edge.picker()
+
+
 class GraphContext:
-    """All the requests to one graph share this."""
+    """All the requests to one graph share this. It copies what each reads of the plan, which is not compiled."""
 
     def __init__(self, client: BaseClient, deployment: Deployment) -> None:
         plan = self.plan = deployment.plan
@@ -38,9 +46,15 @@ class GraphContext:
         self.watchdog = deployment.watchdog
         self.links: dict[int, Link] = {}
         """These links lead to the workers that requests may be out on. They are kept by the workers' ids."""
-        self.inputs = [(edge, edge.picker()) for edge in plan.edges if edge.source == INPUT]
+        self.inputs = [_Input(edge) for edge in plan.edges if edge.source == INPUT]
+        self.slots = [edge.slots for edge in plan.edges]
+        output = plan.output
+        is_one_value = output.stream is None and not (output.wholes or output.constants)
+        self.output_slot = output.template if is_one_value and isinstance(output.template, int) else None
+        """If the output is one value as it arrives, this is its slot."""
+        self.has_hints, self.has_programs = bool(plan.input_hints), bool(plan.programs)
         self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream]
-        self.sent_bytes = {edge.number: 0 for edge, _ in self.inputs}
+        self.sent_bytes = {each.number: 0 for each in self.inputs}
         self.has_states = any(program.sequence_slot is not None for program in plan.programs)
         self.is_traced = tracing.is_configured()
 
@@ -58,7 +72,7 @@ class GraphRequest(Request):
         self._output_inbox: LinkInbox | None = None
         self._graph = graph
         self._values: dict[int, Any] = {}
-        self._inputs: list[tuple[Edge, Packed]] = []
+        self._inputs: list[tuple[_Input, Packed]] = []
 
     def fail(self, error: Exception) -> None:
         self._graph.client.fail(self, error)
@@ -76,23 +90,24 @@ class GraphRequest(Request):
         graph, plan = self._graph, self._graph.plan
         if graph.has_states:  # The sequence's number travels as one more input.
             values = (*values, sequence and sequence.number)
-        if plan.input_hints:
+        if graph.has_hints:
             self._check_hints(values)
         if graph.is_traced or type(self.name) is not int:
             name = None if type(self.name) is int else str(self.name)
             if (parent := tracing.current_parent() if graph.is_traced else None) or name:
                 self._context_frame = pickle.dumps((name, parent))
-        for edge, pick in graph.inputs:
+        for each in graph.inputs:
+            edge = each.edge
             try:
-                parts = pick(values)
+                parts = each.pick(values)
             except Exception as error:
                 message = f"the input lacks a part that {plan.readers(edge)} reads: {summarize(error)}"
                 raise InvalidInputError(message) from error
             try:
-                if edge.receiver == CLIENT:
+                if each.receiver == CLIENT:
                     edge.store(graph.reactor.packer.copy(parts), self._values)
                 else:
-                    self._inputs.append((edge, graph.reactor.packer.pack(parts)))
+                    self._inputs.append((each, graph.reactor.packer.pack(parts)))
             except Exception as error:
                 raise unsendable(f"the input of {plan.readers(edge)}", parts, error) from error
 
@@ -107,7 +122,7 @@ class GraphRequest(Request):
                 raise InvalidInputError(f"{name} holds {mismatch}")
 
     def detach(self) -> None:
-        self._inputs = [(edge, detach(packed)) for edge, packed in self._inputs]
+        self._inputs = [(each, detach(packed)) for each, packed in self._inputs]
 
     def start(self) -> None:
         graph, route, inputs = self._graph, self.route, self._inputs
@@ -115,15 +130,15 @@ class GraphRequest(Request):
             self._open_streams()
         if not self.retries:
             self._inputs = []
-        for edge, packed in inputs:
-            link = graph.links[route.peers[edge.receiver]]
+        for each, packed in inputs:
+            link = graph.links[route.peers[each.receiver]]
             if self._context_frame is not None:
                 link.send(frames.CONTEXT, route.key, self.attempt, 0, 0, self._context_frame)
-            graph.sent_bytes[edge.number] += link.send(frames.VALUE, route.key, self.attempt, edge.number, 0, packed)
+            graph.sent_bytes[each.number] += link.send(frames.VALUE, route.key, self.attempt, each.number, 0, packed)
         graph.reactor.hold_or_flush(len(graph.table.attempts))
         if not graph.watchdog.is_awake:
             graph.watchdog.wake()
-        if not graph.plan.programs:  # Its outputs are its inputs, and nothing will come back.
+        if not graph.has_programs:  # Its outputs are its inputs, and nothing will come back.
             graph.table.on_ending(self)
 
     def _open_streams(self) -> None:
@@ -134,14 +149,14 @@ class GraphRequest(Request):
             self._collected[edge.number] = []
 
     def on_value(self, number: int, _: int, payload: Payload) -> None:
-        edge = self._graph.plan.edges[number]
         try:
             parts = unpack(payload)
         except Exception as error:
             self._fail_to_unpack(number, error)
         else:
-            for slot, index in edge.slot_indexes:
-                self._values[slot] = None if parts[index] is SKIP else parts[index]
+            for index, slot in enumerate(self._graph.slots[number]):
+                part = parts[index]
+                self._values[slot] = None if part is SKIP else part
             self._graph.table.on_ending(self)
 
     def on_items(self, edge: int, _: int, payloads: list[Payload]) -> None:
@@ -194,15 +209,17 @@ class GraphRequest(Request):
         self._graph.coordinator.forget(attempt)
 
     def result(self) -> Any:
-        graph, values, output = self._graph, self._values, self._graph.plan.output
+        graph, values = self._graph, self._values
         if graph.coordinator.by_request:
             graph.coordinator.forget(self.attempt)
         self._inputs, self._values = [], {}
-        if output.stream is not None:
+        if graph.output_slot is not None:
+            result = values[graph.output_slot]
+        elif (output := graph.plan.output).stream is not None:
             return [parts[0] for parts in self._collected.pop(output.stream) if parts[0] is not SKIP]
-        if output.wholes or output.constants:
+        else:
             self._add_wholes_and_constants(values)
-        result = values[output.template] if type(output.template) is int else fill(output.template, values)
+            result = fill(output.template, values)
         if self.inbox is not None:
             self.inbox.put([(result,)])
         return result

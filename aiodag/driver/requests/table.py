@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import enum
 import math
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Final, Generic, TypeVar
@@ -90,7 +91,7 @@ class ClientTable(Generic[Request]):
         """These wait for room in a window. The other pending requests are in the retry queue."""
         self.retry_queue: RetryQueue[Request] = RetryQueue()
         self.attempts: dict[int, Request] = {}
-        self.room = max_inflight or math.inf
+        self.room = max_inflight or sys.maxsize
         self.is_ready = False
         self.is_closed = False
         self.outage: str | None = None
@@ -347,7 +348,7 @@ class ClientTable(Generic[Request]):
 
     def check_invariants(self) -> None:
         retrying, out = set(self.retry_queue.waiting.values()), set(self.attempts.values())
-        assert self.room >= 0 and self.room + len(self.admitted) == (self._max_inflight or math.inf)
+        assert self.room >= 0 and self.room + len(self.admitted) == (self._max_inflight or sys.maxsize)
         assert not (self.is_ready and self.queue and self.room > 0), "nothing is queued while there is room"
         assert self.admitted.keys() == self.pending.keys() | retrying | out, "an admitted request is in one place"
         assert len(self.admitted) == len(self.pending) + len(retrying) + len(self.attempts), "and has one attempt"

@@ -10,9 +10,9 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterator
-from time import perf_counter
 from typing import Any
 
+from aiodag.clock import perf_counter
 from aiodag.observability.timeline import MOST_SLICES, Slice, wall_clock_lead
 from aiodag.worker.engine.runs import Run
 

@@ -17,11 +17,11 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sized
-from time import perf_counter
 from typing import Any
 
 from mypy_extensions import mypyc_attr
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id

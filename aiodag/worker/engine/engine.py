@@ -128,6 +128,8 @@ class Engine:
         if route.communicator is not None and kind <= frames.END and edge in route.communicator.receivers:
             deliver = functools.partial(graph.handlers[kind], run, link, edge, amount)
             route.communicator.receivers[edge].on_frame(link, kind, payload, deliver)
+        elif kind == frames.VALUE:
+            graph.on_value(run, link, edge, amount, payload)
         else:
             graph.handlers[kind](run, link, edge, amount, payload)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Container
-from time import perf_counter
 from typing import Any
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.program import CLIENT, Edge, Program
 from aiodag.graph.skipping import SKIP
 from aiodag.protocol import frames
@@ -37,7 +37,7 @@ class LoadedGraph:
         self.constants = {slot: value for call in program.calls for slot, value in call.constants.items()}
         self.states = States(scheduler, call_timeout)
         self.handlers: dict[int, Callable[[Run, Link, int, int, Any], None]] = {
-            frames.VALUE: self._on_value,
+            frames.VALUE: self.on_value,
             frames.BEGIN: self._on_begin,
             frames.ITEMS: self._on_items,
             frames.END: self._on_end,
@@ -48,13 +48,14 @@ class LoadedGraph:
         }
         self._is_closed = False
 
-    def _on_value(self, run: Run, link: Link, number: int, _: int, payload: Any) -> None:
+    def on_value(self, run: Run, link: Link, number: int, _: int, payload: Any) -> None:
         edge, has_skips = self.edges[number], False
         if run.phase is ACTIVE:
             try:
                 parts = unpack(payload)
-                for slot, index in edge.slot_indexes:
-                    part = run.values[slot] = parts[index]
+                for index, slot in enumerate(edge.slots):
+                    part = parts[index]
+                    run.values[slot] = part
                     has_skips = has_skips or part is SKIP
             except Exception as error:
                 self._fail_to_unpack(run, edge, error)

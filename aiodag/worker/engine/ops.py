@@ -11,9 +11,9 @@ import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from operator import itemgetter
-from time import perf_counter
 from typing import Any, Final
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.program import CLIENT, Call, Edge, fill
 from aiodag.errors import NodeError
 from aiodag.graph.fields import Factory
@@ -66,13 +66,8 @@ class Op(Step):
         self.is_checked = bool(self.hints or call.returns)
         self.last_uses = _last_uses(call, graph.program.calls)
         self.skipped_by = call.skipped_by
-        self.is_quick = False
         self.calls = self.errors = self.batches = 0
         self.seconds = self.wait_seconds = 0.0
-
-    def run(self, run: Run) -> None:
-        """The scheduler calls it when the table has queued this call."""
-        raise NotImplementedError
 
     def begin(self, run: Run) -> Activity | None:
         """Gives None if the call must not start now. Otherwise `finish` must follow."""

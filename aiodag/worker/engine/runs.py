@@ -19,7 +19,7 @@ class LinkedRoute(Route):
         super().__init__(key)
         self.links: dict[int, Link] = {}
         """These links lead to the client and to each neighbour, by place."""
-        self.senders: dict[int, Sender] = {}
+        self.senders: dict[int, Link | Sender] = {}
         """Each edge has its link, or what stands in for that if the edge has a tensor transport."""
         self.communicator: Any = None
 

@@ -7,9 +7,9 @@ import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable, Coroutine
-from time import perf_counter
 from typing import Any, Final
 
+from aiodag.clock import perf_counter
 from aiodag.observability.timeline import Slice
 from aiodag.protocol.messages import Heartbeat
 from aiodag.transport.link import Link

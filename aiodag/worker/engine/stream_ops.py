@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, Final
 
+from aiodag.clock import perf_counter
 from aiodag.compiler.program import Call
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP

@@ -19,7 +19,7 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any, Final, Generic, TypeVar
 
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
@@ -110,6 +110,13 @@ class Step:
         self.is_immediate = call.is_choice or call.op is OpKind.BATCH
         """Starting it takes no time: it only chooses an argument, or joins the calls that wait for a batch."""
         self.edges = [edge for edge in program.edges if edge.source == call.number]
+        self.maps = bool(call.maps)
+        self.is_quick = False
+        """Its method took next to no time when it last ran."""
+
+    def run(self, run: Any) -> None:
+        """The scheduler calls it when the table has queued this call."""
+        raise NotImplementedError
 
     def is_skipped(self, request: Any) -> bool:
         """The table holds no values, so it has to ask. A skipped call goes ahead of those that wait."""
@@ -120,8 +127,8 @@ class Queues:
     """These hold the calls that can start, of all of a worker's graphs. Each entry is a step and a request."""
 
     def __init__(self) -> None:
-        self.immediate: deque[tuple[Any, Any]] = deque()
-        self.ready: deque[tuple[Any, Any]] = deque()
+        self.immediate: deque[tuple[Step, Any]] = deque()
+        self.ready: deque[tuple[Step, Any]] = deque()
 
 
 Request = TypeVar("Request", bound=RequestState)
@@ -129,7 +136,7 @@ Request = TypeVar("Request", bound=RequestState)
 
 class WorkerTable(Generic[Request]):
     def __init__(
-        self, program: Program, steps: Sequence[Step], queues: Queues, live: Container[int], clock: Callable[[], float]
+        self, program: Program, steps: list[Step], queues: Queues, live: Container[int], clock: Callable[[], float]
     ) -> None:
         """`live` holds the peers whose links are open."""
         self.requests: dict[int, Request] = {}
@@ -211,7 +218,7 @@ class WorkerTable(Generic[Request]):
                 else:
                     self._ready.append((step, request))
                 break
-            if not step.call.maps:
+            if not step.maps:
                 break
             request.cursor += 1
             request.parked += (step,)

@@ -18,9 +18,10 @@ import uvloop
 from aiodag_server.app import App
 from aiodag_server.cli.output import say, set_up_logging
 from aiodag_server.http.payloads import examples
+from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.server.connections import Server
 from aiodag_server.http.server.listening import exposure_warning
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.service import Service
 from aiodag_server.http.streaming import StreamAborted
 
 _PROGRESS_SECONDS = 10

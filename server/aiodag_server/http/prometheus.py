@@ -15,7 +15,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from aiodag_server.http.metrics import BOUNDS, LatencyHistogram
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.service import Service
 
 _GRAPH, _OUTCOME, _NODE, _ACTOR = ["graph"], ["graph", "outcome"], ["graph", "node"], ["graph", "actor"]
 _FAMILIES: dict[str, tuple[Any, list[str], str]] = {

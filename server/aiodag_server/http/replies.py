@@ -16,7 +16,7 @@ from aiodag_server.http.context import REQUEST_ID, REQUEST_TIMEOUT, RequestConte
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics, is_usage
 from aiodag_server.http.offloading import offload
-from aiodag_server.http.payloads import encoding, formats
+from aiodag_server.http.payloads import encoding, formats, weights
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.streaming import LargeReply, StreamReply, close_stream, framed
 
@@ -45,10 +45,10 @@ async def result_reply(context: RequestContext, value: Any, media_type: str = fo
     if (chosen := encoding.BY_MEDIA_TYPE.get(media_type)) is None:  # The client asked for a stream's format.
         framing = formats.FRAMINGS[media_type]
         body = await _first_item(context, framing, value) + framing.end
-    elif encoding.weight_of(value, encoding.LIGHT, chosen.array_cost) <= encoding.LIGHT:
+    elif weights.weight_of(value, encoding.LIGHT, chosen.array_cost) <= encoding.LIGHT:
         body = chosen.encode(value)
     else:
-        context.reserve_reply(encoding.size_of(value))
+        context.reserve_reply(weights.size_of(value))
         body = await context.wait(offload(chosen.encode_in_steps, value))
     return Reply(200, media_type, body)
 
@@ -99,7 +99,7 @@ async def answer(context: RequestContext, handle: Handler, error_reply: ErrorRep
 
 
 async def _first_item(context: RequestContext, framing: formats.Framing, item: Any) -> bytes:
-    context.reserve_reply(encoding.size_of(item))
+    context.reserve_reply(weights.size_of(item))
     return await context.wait(framed(framing, item))
 
 

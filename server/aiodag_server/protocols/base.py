@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from aiodag_server.http.context import RequestContext
-from aiodag_server.http.payloads import encoding, formats
+from aiodag_server.http.payloads import formats, weights
 from aiodag_server.http.problems import Problem
 
 Body = TypeVar("Body")
@@ -79,7 +79,7 @@ class BufferedItems:
         self._size = context.held_bytes
 
     def add(self, item: Any) -> None:
-        self._size += encoding.size_of(item)
+        self._size += weights.size_of(item)
         try:
             self._context.hold(self._size)
         except Problem:

@@ -86,7 +86,9 @@ class Decoder:
             pause()
             return container
 
-        value = large_msgpack.decode(body, lambda *each: count(self._decode_extension(allowance, *each)), count)
+        value = large_msgpack.decode(
+            body, lambda code, data: count(self._decode_extension(allowance, code, data)), count
+        )
         contents: Iterable[Any] = [value]
         for _ in range(self._max_nesting + 1):
             if not (level := [each for some in slices(contents) for each in some if type(each) in _CONTAINERS]):

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
-import itertools
 import math
-import operator
 import struct
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,68 +14,16 @@ import msgpack
 from aiodag.client import wire
 from aiodag_server.http.offloading import pause
 from aiodag_server.http.payloads import formats
+from aiodag_server.http.payloads.weights import BYTES_PER_NUMBER, COLLECTIONS, fields_of, is_record, weight_of
 
 LIGHT = 1 << 15
 """An encoder takes a few milliseconds for this many numbers. A value that weighs more is encoded in steps."""
-_NUMBERS = frozenset((int, float, bool, type(None)))
-_COLLECTIONS = (list, tuple, set, frozenset)
-_BYTES_PER_NUMBER = 64
-"""This many bytes of text, or of an array in binary, take as long to encode as one number."""
 _BASE64_PIECE = 3 << 18
 _BINARY_PIECE = 1 << 20
 
 
 def is_heavy(value: Any, array_cost: float = 1) -> bool:
     return weight_of(value, LIGHT, array_cost) > LIGHT
-
-
-def weight_of(value: Any, limit: float, array_cost: float) -> float:
-    """Return how many numbers take as long to encode as `value`. The counting stops once it is past `limit`."""
-    if (kind := type(value)) in _NUMBERS:
-        return 1
-    if kind is str or kind is bytes or kind is bytearray:
-        return 1 + len(value) / _BYTES_PER_NUMBER
-    if (parts := value.values() if kind is dict else value if kind is list else _parts(value)) is None:
-        shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
-        return array_cost * sum(itertools.accumulate(shape, operator.mul)) if isinstance(shape, tuple) else 1
-    total: float = 4 + len(parts)
-    for part in parts:
-        if total > limit:
-            break
-        if type(part) not in _NUMBERS:
-            total += weight_of(part, limit - total, array_cost)
-    return total
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, _COLLECTIONS):
-        return value
-    if hasattr(value, "model_dump"):
-        return vars(value).values()
-    return _fields(value).values() if _is_record(value) else None
-
-
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
-def size_of(value: Any, samples: int = 1024) -> int:
-    """Estimate a value's size in bytes. A long container is judged by its first entries."""
-    if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
-        return 100 + math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8)
-    if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
-        parts = vars(value).values()
-    if not (parts and samples):
-        return sys.getsizeof(value)
-    first = list(itertools.islice(parts, min(samples, 32)))
-    size = sum(size_of(each, samples // (len(first) + 1)) for each in first)
-    return sys.getsizeof(value) + size * len(parts) // len(first)
 
 
 @dataclass(frozen=True)
@@ -107,12 +51,12 @@ class Encoding:
                 pause()
                 yield base64.b64encode(value[start : start + _BASE64_PIECE])
             yield b'"'
-        elif isinstance(value, (dict, *_COLLECTIONS)) or (self is JSON and wire.has_rows(value)):
+        elif isinstance(value, (dict, *COLLECTIONS)) or (self is JSON and wire.has_rows(value)):
             yield from self._entries(value)
         elif self is MSGPACK and (extension := wire.as_extension(value)) and len(extension[3]) > _BINARY_PIECE:
             yield from _extension_pieces(*extension)
-        elif _is_record(value):
-            yield from self._entries(_fields(value))
+        elif is_record(value):
+            yield from self._entries(fields_of(value))
         elif hasattr(value, "model_dump") or hasattr(value, "iloc"):  # Of pydantic, or of pandas.
             yield from self._pieces(wire.simplify(value))
         else:
@@ -171,5 +115,5 @@ def _msgpack_head(is_map: bool, count: int) -> bytes:
 
 
 JSON = Encoding(formats.encode_json, 1, lambda is_map, _: b"{" if is_map else b"[", (b"]", b"}"), b",")
-MSGPACK = Encoding(wire.encode, 4 / _BYTES_PER_NUMBER, _msgpack_head, (b"", b""), b"")
+MSGPACK = Encoding(wire.encode, 4 / BYTES_PER_NUMBER, _msgpack_head, (b"", b""), b"")
 BY_MEDIA_TYPE = {formats.JSON: JSON, formats.MSGPACK: MSGPACK}

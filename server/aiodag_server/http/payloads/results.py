@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import AsyncIterator, Awaitable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import pydantic
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
@@ -74,7 +74,7 @@ class ModelledStream:
         return await self._model.apply(await anext(self._items))
 
 
-Items = aiodag.Stream | ModelledStream
+Items: TypeAlias = aiodag.Stream | ModelledStream
 
 
 def _declares_fields(schema: dict[str, Any]) -> bool:

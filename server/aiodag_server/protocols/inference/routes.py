@@ -17,7 +17,8 @@ from aiodag_server.http.payloads import formats
 from aiodag_server.http.payloads.results import Items
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import Handler, Reply, endpoint, json_reply, result_reply, stream_reply
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.service import Service
 from aiodag_server.protocols.base import (
     BufferedItems,
     as_dict,

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.service import ServedGraph
+from aiodag_server.http.served import ServedGraph
 from aiodag_server.protocols.base import without_nulls
 from aiodag_server.protocols.openai import shapes
 

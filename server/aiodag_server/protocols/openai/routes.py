@@ -13,7 +13,8 @@ from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import endpoint, json_reply, result_reply, stream_reply
-from aiodag_server.http.service import ServedGraph, Service
+from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.service import Service
 from aiodag_server.protocols.base import json_object, status_of
 from aiodag_server.protocols.openai import bodies
 from aiodag_server.protocols.openai.completions import Completion

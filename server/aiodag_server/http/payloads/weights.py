@@ -1,0 +1,64 @@
+"""Estimates how long a value takes to encode, and how much memory it holds, without visiting all of a large one."""
+
+import dataclasses
+import itertools
+import math
+import operator
+import sys
+from typing import Any, Final
+
+_NUMBERS: Final = frozenset((int, float, bool, type(None)))
+COLLECTIONS: Final = (list, tuple, set, frozenset)
+BYTES_PER_NUMBER: Final = 64
+"""This many bytes of text, or of an array in binary, take as long to encode as one number."""
+
+
+def weight_of(value: Any, limit: float, array_cost: float) -> float:
+    """Return how many numbers take as long to encode as `value`. The counting stops once it is past `limit`."""
+    # Compiled recursion has no limit, and a result may hold itself.
+    total, pending = 0.0, [value]
+    while pending and total <= limit:
+        value = pending.pop()
+        if (kind := type(value)) in _NUMBERS:
+            total += 1
+        elif kind is str or kind is bytes or kind is bytearray:
+            total += 1 + len(value) / BYTES_PER_NUMBER
+        elif (parts := value.values() if kind is dict else value if kind is list else _parts(value)) is not None:
+            total += 4 + len(parts)
+            if total <= limit:
+                pending += [part for part in parts if type(part) not in _NUMBERS]
+        else:
+            shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
+            total += array_cost * sum(itertools.accumulate(shape, operator.mul)) if isinstance(shape, tuple) else 1.0
+    return total
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, COLLECTIONS):
+        return value
+    if hasattr(value, "model_dump"):
+        return vars(value).values()
+    return fields_of(value).values() if is_record(value) else None
+
+
+def is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def size_of(value: Any, samples: int = 1024) -> int:
+    """Estimate a value's size in bytes. A long container is judged by its first entries."""
+    if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
+        return 100 + math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8)
+    if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
+        parts = vars(value).values()
+    if not (parts and samples):
+        return sys.getsizeof(value)
+    first = list(itertools.islice(parts, min(samples, 32)))
+    size = sum(size_of(each, samples // (len(first) + 1)) for each in first)
+    return sys.getsizeof(value) + size * len(parts) // len(first)
