@@ -72,7 +72,7 @@ class Arena:
             return Unmapped(size)
         if start % segment.slab_size or not (0 <= start < len(segment.memory) and 0 < size <= segment.slab_size):
             raise ProtocolError(f"no slab has {size} bytes at {start}, so the link is damaged")
-        return self._shared.hold(segment, start, size)
+        return Slab(segment, start, size, self._shared.slabs).lend()
 
     def on_message(self, message: Message, take_descriptor: Callable[[], int]) -> None:
         match message:

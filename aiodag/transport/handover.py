@@ -11,15 +11,15 @@ import gc
 import types
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 from aiodag.serialization.values import Large
 from aiodag.transport.mapping import address_of
 from aiodag.transport.segments import SharedMemory, Slab
 
-_BYTES_PER_OBJECT = 256
+_BYTES_PER_OBJECT: Final = 256
 """Looking at one object takes about as long as copying this many bytes."""
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
+_ATOMS: Final = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 
 
 def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bool:
@@ -33,7 +33,8 @@ def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bo
     for value in packed:
         for index, buffer in enumerate(value.buffers if type(value) is Large else ()):
             if type(buffer) is memoryview and not buffer.readonly:
-                slab = shared.slabs.get(address_of(buffer))
+                reference = shared.slabs.get(address_of(buffer))
+                slab = None if reference is None else reference()
                 if slab is not None and len(slab) == len(buffer):
                     claims.setdefault(slab, (value, index))
     if not (claims and _dies_quietly(dropped, sum(map(len, claims)) // _BYTES_PER_OBJECT)):
@@ -45,12 +46,13 @@ def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bo
 
 def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:
     """Says whether dropping some of these values before the others are captured is safe, and may be of use."""
-    return bool(shared.slabs) and _dies_quietly(values, sum(map(len, shared.slabs.values())) // _BYTES_PER_OBJECT)
+    held_bytes = sum([len(reference() or ()) for reference in shared.slabs.copy().values()])
+    return held_bytes > 0 and _dies_quietly(values, held_bytes // _BYTES_PER_OBJECT)
 
 
 def _dies_quietly(objects: list[Any], most: int) -> bool:
     """Says whether dropping them surely runs no user code, which could write to a value that is not captured yet."""
-    seen = set()
+    seen: set[int] = set()
     while objects:
         if (most := most - len(objects)) < 0:
             return False

@@ -180,6 +180,7 @@ class Link(Decoder):
             self._backlog.send_lent([frame, *raw])
         else:
             self._unsent.append(frame)
+            self.flush()  # Freeing the original takes a while too, and the receiver need not wait for that.
         return size
 
     def _place(self, pieces: list[Any], size: int, raw: list[Any]) -> tuple[int, int, int] | int:

@@ -12,6 +12,8 @@ _DOUBT_LIMIT: Final = 16
 """A period that closes empty adds one doubt, and a frame that comes within one takes two away."""
 _TRIAL_EVERY: Final = 0.02
 _TRIAL_SECONDS: Final = 0.002
+_CROWDED_SECONDS: Final = 0.25
+"""The cores count as crowded for this long after a yield has lost its core to a busy process."""
 
 
 def configured_poll_seconds() -> float:
@@ -25,14 +27,15 @@ def configured_poll_seconds() -> float:
 class Poller:
     """Polls for a period after each burst of traffic, while that pays more often than not.
 
-    Otherwise it polls only during short trials. They are timed by the machine's clock, because a chain of
-    processes gets quick enough for the period only if all of them try at once.
+    Otherwise it polls for half a period, which keeps its core from halting just before the next stage needs one.
+    If the cores are crowded, it does not poll at all. Either way it has short trials of the whole period. They are
+    timed by the machine's clock, because a chain of processes gets quick enough only if all of them try at once.
     """
 
     def __init__(self, period: float, has_input: Callable[[], bool]) -> None:
         self._has_input = has_input
         self.period = period
-        self._opened_at = self._until = 0.0
+        self._opened_at = self._until = self._crowded_until = 0.0
         self._doubt = 0
         self.hits = 0
         """Since the last pause, a frame has come this often within a period of the work before it."""
@@ -46,10 +49,13 @@ class Poller:
             if self._until:  # Frames that came while it slept do not show that polling would have kept its core.
                 self._doubt = max(self._doubt - 2 * self.hits, 0)
             self.hits = 0
-            if self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS:
-                self._until = worked_at + self.period
-                self.most_seconds += self.period
-        if not (self._until and self.period):
+            is_trusted = self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS
+            seconds = self.period if is_trusted else 0.0
+            if self.period and worked_at > self._crowded_until:
+                seconds = max(seconds, self.period / 2)
+            self._until = worked_at + seconds if seconds else 0.0
+            self.most_seconds += seconds
+        if not self._until:
             return False
         yield_core()
         late = perf_counter() - self._until
@@ -59,6 +65,8 @@ class Poller:
         is_far_too_late = late > 5 * self.period
         if not is_far_too_late and self._has_input():
             return True  # The core went to a neighbour, which has meanwhile sent what this process waits for.
+        if is_far_too_late:
+            self._crowded_until = self._until + late + _CROWDED_SECONDS
         self._doubt = min(self._doubt + (4 if is_far_too_late else 1), _DOUBT_LIMIT)
         self._until = 0.0
         return False

@@ -20,6 +20,8 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.transport.buffers import lease
 from aiodag.transport.forks import shared_values
 from aiodag.transport.mapping import address_of, map_shared
@@ -67,16 +69,21 @@ class Segment:
             self.listeners.pop().on_retired(self)
 
 
+@mypyc_attr(weakrefs=True)
 class Slab:
     """This process holds the slab for as long as this object lives. Every view of the slab keeps it alive."""
 
-    def __init__(self, segment: Segment, start: int, size: int) -> None:
+    def __init__(self, segment: Segment, start: int, size: int, slabs: dict[int, weakref.ref[Slab]]) -> None:
+        """It is listed in `slabs` while it is held, if it could be handed on."""
         self.segment = segment
         self.start = start
         self._size = size
         self._exporter: Callable[[], object] = object
         self._is_held = True
+        self._slabs = slabs
         shared_values[segment.memory, start, size] = []
+        if segment.descriptor is not None:
+            slabs[segment.address + start] = weakref.ref(self)
 
     def __len__(self) -> int:
         return self._size
@@ -97,6 +104,7 @@ class Slab:
 
     def give_up(self) -> None:
         self._is_held = False
+        self._slabs.pop(self.segment.address + self.start, None)
         del shared_values[self.segment.memory, self.start, self._size]
 
     def __del__(self) -> None:
@@ -111,7 +119,7 @@ class SharedMemory:
 
     def __init__(self, hands_on: bool) -> None:
         self.segments: dict[int, Segment] = {}
-        self.slabs: weakref.WeakValueDictionary[int, Slab] = weakref.WeakValueDictionary()
+        self.slabs: dict[int, weakref.ref[Slab]] = {}
         """They are kept by address."""
         self._hands_on = hands_on
 
@@ -136,9 +144,3 @@ class SharedMemory:
                 segment.descriptor = descriptor
                 unless_kept.pop_all()
         return segment
-
-    def hold(self, segment: Segment, start: int, size: int) -> memoryview:
-        slab = Slab(segment, start, size)
-        if segment.descriptor is not None:
-            self.slabs[segment.address + start] = slab
-        return slab.lend()
