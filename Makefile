@@ -10,26 +10,29 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup serve test test-quick test-oldest test-gpu lint bench bench-gpu has-gpu chaos
 
-# The build does nothing unless the source has changed.
+# The build does nothing unless the source has changed. pip leaves it to this rule, which shows its progress.
 setup: $(VENV)/.installed
 	@$(BIN)/python hatch_build.py
 
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS) -e '.[hf,dev]'
+	AIODAG_COMPILED=0 $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS) -e '.[hf,dev]'
 	touch $@
 
 serve: setup
 	$(BIN)/aiodag serve --model $(MODEL) --stages $(STAGES) $(ARGS)
 
 # Each part is a run of its own, so that it imports only its own files. It prints its output as it ends.
-PARTS := ray service models programs library tensors
+PARTS := ray service models programs library tensors uncompiled
 
 test: setup
-	$(MAKE) --no-print-directory --keep-going --output-sync -j $(words $(PARTS)) $(PARTS:%=test-part-%)
+	$(MAKE) --no-print-directory --assume-old=setup --keep-going --output-sync -j $(words $(PARTS)) $(PARTS:%=test-part-%)
 
-test-part-%:
+test-part-%: setup
 	$(BIN)/python -m pytest --part $* -o cache_dir=.pytest_cache/$* $(ARGS)
+
+test-part-uncompiled: $(VENV)/.installed
+	AIODAG_COMPILED=0 $(BIN)/python -m pytest --quick -o cache_dir=.pytest_cache/uncompiled $(ARGS)
 
 test-quick: setup
 	$(BIN)/python -m pytest -n 3 --dist loadfile --quick $(ARGS)
@@ -50,7 +53,7 @@ test-gpu: has-gpu
 bench-gpu: has-gpu
 	$(PYTHON) -m benchmarks --peers $(PYTHON) --only gpu --rounds 1 --out loadtest/results/gpu $(ARGS)
 
-lint: setup
+lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -28,6 +28,8 @@ SOURCES: dict[str, list[str]] = tomllib.loads((ROOT / "pyproject.toml").read_tex
 
 # Other packages count as untyped, so the result is the same whichever of them are installed.
 _MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+# mypyc trusts mypy. Code that mypy wrongly takes for unreachable would be compiled into an error.
+_MYPY_FLAGS += ["--warn-unreachable"]
 _REAL_ERRORS = ["-Werror=int-conversion", "-Werror=incompatible-pointer-types"]
 
 
@@ -65,6 +67,7 @@ def _compile(name: str, output: Path, scratch: Path) -> None:
     command.ensure_finalized()
     command.run()
     output.mkdir(parents=True, exist_ok=True)
+    (output / MANIFEST).unlink(missing_ok=True)
     library, *modules = (each.name for each in extensions)
     for module, file in [(library, library.rpartition(".")[2]), *zip(modules, modules, strict=True)]:
         (output / f"{file}{SUFFIX}").unlink(missing_ok=True)  # A running process may have it mapped.
@@ -90,13 +93,15 @@ def _has_compiler() -> bool:
 
 
 def build(outputs: dict[str, Path], scratch: Path) -> bool:
-    """Compiles these packages side by side, each into its folder. Gives False if there is no C compiler."""
+    """Compiles these packages side by side, each into its folder. Gives False if that is not wanted or possible."""
+    if os.environ.get("AIODAG_COMPILED") == "0":
+        return False
     if not _has_compiler():
         print("aiodag: no C compiler with Python's headers was found, so it will run uncompiled", file=sys.stderr)
         return False
 
     def run(name: str) -> None:
-        (outputs[name] / MANIFEST).unlink(missing_ok=True)
+        print(f"aiodag: compiling {name}, which takes about a minute", file=sys.stderr)
         subprocess.run([sys.executable, __file__, name, outputs[name], scratch / Path(name).name], check=True)
 
     with ThreadPoolExecutor() as threads:
@@ -116,7 +121,6 @@ def _is_current(name: str) -> bool:
 def build_in_place() -> None:
     """The generated C is kept in `build/`, so an edit that does not change it needs no C compilation."""
     if stale := {name: ROOT / name / FOLDER for name in SOURCES if not _is_current(name)}:
-        print(f"compiling {' and '.join(stale)}", file=sys.stderr)
         build(stale, ROOT / "build")
 
 
@@ -124,11 +128,14 @@ class CompileHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = Path(tempfile.mkdtemp())
         outputs = {name: self._scratch / "wheel" / Path(name).name / FOLDER for name in SOURCES}
-        if version == "editable":
-            build_in_place()
-        elif build(outputs, self._scratch):
-            build_data["force_include"] |= {str(each): f"{each.parent.name}/{FOLDER}" for each in outputs.values()}
-            build_data |= {"pure_python": False, "infer_tag": True}
+        try:
+            if version == "editable":
+                build_in_place()
+            elif build(outputs, self._scratch):
+                build_data["force_include"] |= {str(each): f"{each.parent.name}/{FOLDER}" for each in outputs.values()}
+                build_data |= {"pure_python": False, "infer_tag": True}
+        except subprocess.CalledProcessError:  # It has printed why. A new platform must not stop the install.
+            print("aiodag: the compilation failed, so it will run uncompiled", file=sys.stderr)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         shutil.rmtree(self._scratch)

@@ -30,7 +30,7 @@ def fingerprint(package: Path) -> str:
     for parent, folders, files in os.walk(package):
         folders[:] = sorted(set(folders) - {FOLDER, "__pycache__"})
         for path in (Path(parent, name) for name in sorted(files) if name.endswith((".py", ".pyi", ".c"))):
-            if path.stem.isidentifier():  # An editor's lock file or backup is no module.
+            if path.stem.isidentifier():  # An editor's lock file is no module.
                 digest.update(b"%b\0%b\0" % (os.fsencode(path.relative_to(package)), path.read_bytes()))
     return digest.hexdigest()
 
@@ -40,7 +40,7 @@ def compiled_modules(package: Path) -> list[str]:
     try:
         manifest = json.loads((package / FOLDER / MANIFEST).read_bytes())
     except OSError:
-        raise LookupError("it was installed without a working C compiler, or for another Python") from None
+        raise LookupError("it has no build for this Python: install it again where there is a C compiler") from None
     if manifest["fingerprint"] != fingerprint(package):
         raise LookupError("its source has changed since it was compiled, so run `make setup`")
     return list(manifest["modules"])
@@ -73,5 +73,8 @@ def activate(init_file: str) -> None:
 def describe() -> str:
     """Says which form of the library is in use, and what carries its frames between the processes of one host."""
     has_rings = any(isinstance(each, _Finder) and each.find_spec("aiodag.transport._ring") for each in sys.meta_path)
-    form = f"uncompiled ({next(iter(uncompiled.values()))})" if uncompiled else "compiled"
-    return f"{form}, over {'shared-memory rings' if has_rings else 'sockets'}"
+    carrier = "shared-memory rings" if has_rings else "sockets"
+    if not uncompiled:
+        return f"compiled, over {carrier}"
+    form = "uncompiled" if "aiodag" in uncompiled else "compiled but for its server"
+    return f"{form}, over {carrier}, because {next(iter(uncompiled.values()))}"

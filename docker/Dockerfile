@@ -31,11 +31,17 @@ RUN /opt/venv/bin/pip install -c constraints.txt -r requirements.txt
 
 
 FROM tools AS package
-COPY README.md ./
+# hadolint ignore=DL3008
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
+COPY README.md hatch_build.py ./
 COPY aiodag aiodag
 COPY server server
 COPY loadtest/aiodag_loadtest loadtest/aiodag_loadtest
-RUN /opt/venv/bin/pip install --no-deps --root /staged .
+# An install that cannot compile still succeeds. An image must not.
+RUN /opt/venv/bin/pip install --no-deps --root /staged . \
+ && ls /staged/opt/venv/lib/*/site-packages/aiodag/_native/manifest.*
 
 
 FROM base AS runtime

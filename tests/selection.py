@@ -33,7 +33,9 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_sessionfinish(session, exitstatus):
-    if session.config.getoption("part") and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+    if (
+        session.config.getoption("part") or "aiodag" in native.uncompiled
+    ) and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
         session.exitstatus = pytest.ExitCode.OK  # With -k, the tests may all be in another part.
 
 

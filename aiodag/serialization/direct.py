@@ -160,7 +160,7 @@ def _tensor_bytes(tensor: Any) -> Any:
         return None
     memory = _from_address(address)
     memory.owner = tensor
-    return memoryview(memory)[:size]
+    return memoryview(memory)[:size].cast("B")
 
 
 def _array_bytes(array: Any) -> Any:

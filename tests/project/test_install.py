@@ -29,6 +29,7 @@ with aiodag.InputNode():
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def built_wheel(folder):
@@ -37,15 +38,19 @@ def built_wheel(folder):
 
 
 def git_url(folder):
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "_native", "build"))
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=folder)
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_installed_copy_serves(tmp_path, source, monkeypatch):
+@pytest.mark.parametrize(("source", "has_compiler"), [(built_wheel, True), (git_url, False)])
+def test_an_installed_copy_serves_and_is_compiled_if_it_can_be(tmp_path, source, has_compiler, monkeypatch):
+    if has_compiler and not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    monkeypatch.setenv(*(("AIODAG_OPT_LEVEL", "0") if has_compiler else ("CC", "no-such-compiler")))
+    monkeypatch.delenv("AIODAG_COMPILED", raising=False)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)
@@ -53,6 +58,8 @@ def test_an_installed_copy_serves(tmp_path, source, monkeypatch):
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     install = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed"]
     run(environment / "bin/python", *install, source(tmp_path / "source"))
+    form = "compiled, over shared-memory rings" if has_compiler else "uncompiled, over sockets, because it has no build"
+    assert run(environment / "bin/aiodag", "--version", cwd=tmp_path).startswith(f"aiodag 0.1.0, {form}")
     (tmp_path / "app.py").write_text(APP)
     with (
         serve_command("app:graph", log=tmp_path / "log", command=[environment / "bin/aiodag"], cwd=tmp_path) as served,

@@ -113,6 +113,17 @@ async def test_values_of_any_size_arrive_intact(channel):
     await writing
 
 
+@pytest.mark.slow
+async def test_large_tensors_arrive_intact(channel):
+    import torch
+
+    tensors = [torch.randn(1 << 20) for _ in range(3)]
+    reader = channel.inbox.reader()
+    writing = asyncio.create_task(write_all(channel.writer, tensors))
+    assert torch.stack([each async for each in reader]).equal(torch.stack(tensors))
+    await writing
+
+
 async def test_small_items_share_a_frame_only_with_their_neighbours_in_the_same_stream():
     seen, other = [], (b"route", 9, 3)
     ends = BothEnds(
