@@ -44,6 +44,8 @@ class Arena:
             segment, start = self._allocator.take(round_up(length))
         except OSError:
             return None
+        if segment.pid != os.getpid():  # What a forked child takes for free, its parent may be using.
+            return None
         segment.memory.seek(start)
         for piece in pieces:
             segment.memory.write(piece)

@@ -80,7 +80,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=ROWS, default=[part for part in ROWS if part != "gpu"])
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for tables.md and chart.svg")
     options = parser.parse_args()
-    if "http" in options.only and shutil.which("wrk") is None:
+    if {"http", "parts", "metrics"} & set(options.only) and shutil.which("wrk") is None:
         parser.error("the HTTP rows need wrk (on Debian, apt-get install wrk)")
     print(f"aiodag is {native.describe()}", file=sys.stderr)
     options.out.mkdir(parents=True, exist_ok=True)

@@ -69,6 +69,15 @@ ROWS = {
         _beside_servers("HTTP, 3 stages, 64 connections", "/s", "http_rate", 1.2),
         Row("streamed items, 3 stages, 32 streams", "/s", "aiodag.items", {"Ray Serve": "serve.items"}, 30),
     ],
+    "parts": [
+        Row("compiled: p50, on sockets", "µs", "own.sockets_p50", {"uncompiled": "own.uncompiled_p50"}),
+        Row("compiled: 32 callers, on sockets", "/s", "own.sockets_rate", {"uncompiled": "own.uncompiled_rate"}),
+        Row("rings: p50", "µs", "own.rings_p50", {"compiled, on sockets": "own.sockets_p50"}),
+        Row("rings: 32 callers", "/s", "own.rings_rate", {"compiled, on sockets": "own.sockets_rate"}),
+        _own("compiled, with rings: HTTP, 64 connections", "/s", "http", "uncompiled"),
+        _own("the direct encoding: p50, a 16 KB tensor in a dict", "µs", "direct", "through the pickler"),
+        _own("handing on: p50, a 4 MB tensor", "µs", "handover", "each stage keeps it"),
+    ],
     "metrics": [
         _own("HTTP p50, 1 connection", "µs", "p50", "`--no-metrics`", most=1.05),
         _own("HTTP, 64 connections", "/s", "rate", "`--no-metrics`", least=0.95),

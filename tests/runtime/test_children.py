@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+import weakref
 from multiprocessing import shared_memory
 
 import numpy
@@ -219,3 +220,22 @@ async def test_a_graph_that_is_dropped_closes_itself_once_its_work_has_ended(jou
         await until(lambda: not is_running(second))
     finally:
         gc.enable()
+
+
+async def test_a_forked_child_that_returns_from_the_method_spoils_no_result(journal):
+    def fork_and_return(number):
+        if number == 2 and not os.fork():
+            journal.block_until("go")
+            weakref.finalize(result := numpy.zeros(100_000), os._exit, 0)
+            journal.write(os.getpid())
+            return result
+        return numpy.full(100_000, float(number))
+
+    with aiodag.InputNode() as inp:
+        graph = Kit.bind().apply.bind(fork_and_return, inp)
+    async with aiodag.compile(graph, launcher="local") as dag:
+        results = [await dag.execute(1), await dag.execute(2)]
+        journal.write("go")
+        await until(lambda: len(journal.entries) == 2 and not is_running(int(journal.entries[1])))
+        results.append(await dag.execute(3))
+    assert [set(each) for each in results] == [{1}, {2}, {3}]

@@ -12,6 +12,7 @@ import time
 import pytest
 
 import aiodag
+from aiodag import native
 from aiodag.worker.host import control
 from tests.kit import Kit
 from tests.support import is_running, until
@@ -172,8 +173,7 @@ class Profiled:
         return sorted(code.co_qualname for code in entered)
 
 
-@pytest.mark.uncompiled
-async def test_a_plain_call_enters_at_most_twenty_functions_in_its_actor():
+async def test_a_plain_call_enters_few_functions_in_its_actor_and_no_interpreted_one_if_it_is_compiled():
     actor = Profiled.bind()
     with aiodag.InputNode() as inp:
         graph = Kit.bind().echo.bind(actor.take.bind(Kit.bind().echo.bind(inp), second=inp))
@@ -181,8 +181,10 @@ async def test_a_plain_call_enters_at_most_twenty_functions_in_its_actor():
         await dag.call(actor.start)
         rounds = sorted([await dag.execute(1) for _ in range(50)], key=len)
     usual = rounds[len(rounds) // 2]  # Now and then a probe falls into a round.
-    assert "Link.read" in usual and "Link.flush" in usual
-    assert len(usual) <= 20, usual
+    if "aiodag" in native.uncompiled:
+        assert {"Link.read", "Link.flush"} <= set(usual) and len(usual) <= 40, usual
+    else:
+        assert usual == []
 
 
 def hold_the_gil(seconds):

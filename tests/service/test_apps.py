@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import math
 from typing import Annotated
 
+import numpy
 import pytest
 import torch
 from fastapi import Depends, FastAPI, Header, HTTPException, Request, Response
@@ -121,3 +123,16 @@ async def test_large_items_are_written_in_pieces_so_that_a_slow_reader_is_no_sta
     async with serving(app) as (http, _), http.post("/graphs/items", json={"items": items}, headers=lines) as response:
         assert list(map(json.loads, (await response.text()).splitlines())) == items
     assert max(writes) == 64 << 10
+
+
+async def test_a_limit_may_be_any_kind_of_number_and_a_result_may_hold_itself():
+    @aiodag.flow
+    async def echo(value, holds_itself: bool = False):
+        value += [value] * holds_itself
+        return value
+
+    sizes = {"max_body_bytes": 1e3, "max_queued_bytes": math.inf, "max_nesting": numpy.int64(5), "max_containers": 1e6}
+    async with serving(aiodag_server.create_app({"echo": echo}, timeout=numpy.float32(50), **sizes)) as (http, _):
+        for body, expected in (({"value": [1]}, 200), ({"value": [1] * 999}, 413), ({"value": [[[[[1]]]]]}, 400)):
+            assert await status(http.post("/graphs/echo", json=body)) == expected
+        assert await status(http.post("/graphs/echo", json={"value": [1], "holds_itself": True})) == 500

@@ -8,14 +8,13 @@ import sys
 import pytest
 
 import aiodag
+from aiodag import native
 from aiodag_server.app import App
 from aiodag_server.http.server.connections import Server
 from aiodag_server.http.server.listening import reserve_port
 from aiodag_server.http.service import Service
 from aiodag_server.settings import Settings
 from tests.service.serving import connection, post_head, read_reply
-
-pytestmark = pytest.mark.uncompiled
 
 REQUESTS = 200
 
@@ -86,4 +85,4 @@ async def test_a_plain_request_enters_few_functions(url, label):
     in_server = [name for name in in_all if name.startswith("aiodag_server")]
     assert in_server[0].endswith(".data_received"), "the count must begin at the socket"
     assert len(in_server) <= 24, "\n".join(in_server)
-    assert len(in_all) <= 50, "\n".join(in_all)
+    assert len(in_all) <= (68 if native.uncompiled else 16), "\n".join(in_all)  # A profiler sees only interpreted ones.

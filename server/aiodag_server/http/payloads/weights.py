@@ -54,7 +54,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 def size_of(value: Any, samples: int = 1024) -> int:
     """Estimate a value's size in bytes. A long container is judged by its first entries."""
     if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
-        return 100 + math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8)
+        return 100 + int(math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8))
     if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
         parts = vars(value).values()
     if not (parts and samples):
