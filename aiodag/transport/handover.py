@@ -8,6 +8,7 @@ can see it, and the link hands it on. Otherwise the link copies it, as it would 
 from __future__ import annotations
 
 import gc
+import sys
 import types
 import weakref
 from collections.abc import Iterable
@@ -53,6 +54,7 @@ def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:
 def _dies_quietly(objects: list[Any], most: int) -> bool:
     """Says whether dropping them surely runs no user code, which could write to a value that is not captured yet."""
     seen: set[int] = set()
+    array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
     while objects:
         if (most := most - len(objects)) < 0:
             return False
@@ -65,4 +67,9 @@ def _dies_quietly(objects: list[Any], most: int) -> bool:
             seen.add(id(each))
             level.append(each)
         objects = gc.get_referents(*level)
+        for each in level if array_type is not None else ():  # The collector cannot see inside a NumPy array.
+            if issubclass(type(each), array_type):
+                if each.dtype.hasobject:
+                    return False
+                objects += [each.base] * (type(each.base) is not memoryview)
     return True

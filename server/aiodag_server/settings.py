@@ -38,8 +38,8 @@ class Settings:
                 raise ValueError(f"{name} cannot be {getattr(self, name)}: it must be 0 or more")
         for name in sizes:  # Compiled code takes only whole numbers, and a limit may be given as 1e6 or as infinity.
             object.__setattr__(self, name, int(min(getattr(self, name), sys.maxsize)))
-        if self.timeout is not None:
-            object.__setattr__(self, "timeout", float(self.timeout))
+        for name in ("timeout", "body_timeout", "stall_timeout"):
+            object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
         if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
             raise ValueError("the API key must be one line of printable ASCII, and not empty")
         if isinstance(self.cors_origins, str):

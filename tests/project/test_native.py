@@ -1,9 +1,11 @@
 """The compiled form is used wherever it can be, and never in the place of newer source."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -50,3 +52,16 @@ def test_an_edit_is_never_hidden_by_the_build(tmp_path, edited, shown):
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout.startswith(shown)
     assert ("runs uncompiled" in done.stderr) == bool(edited)
+
+
+def test_no_compiled_coroutine_waits_while_it_handles_an_exception():
+    """Leaving a timeout or a lock never waits."""
+    found = []
+    for package, files in tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["aiodag"]["compile"].items():
+        for path in (ROOT / package / each for each in files if each.endswith(".py")):
+            for node in ast.walk(ast.parse(path.read_text())):
+                handlers = [*node.handlers, *node.finalbody] if isinstance(node, ast.Try) else []
+                waits = [each for handler in handlers for each in ast.walk(handler) if isinstance(each, ast.Await)]
+                waits += [each.context_expr for each in node.items] if isinstance(node, ast.AsyncWith) else []
+                found += [ast.unparse(each).partition("(")[0] for each in waits]
+    assert set(found) == {"asyncio.timeout", "asyncio.timeout_at", "self._producers"}

@@ -101,6 +101,8 @@ class Stage:
             weakref.finalize(unread := Detection(array, []), array.fill, 0)
         elif how == "generator":
             next(unread := wiping(array))
+        elif how == "object array":
+            unread = numpy.array([Wiper(array)])
         return array, Wiper(array) if how == "__del__" else unread
 
     def keep(self, way, array):
@@ -227,7 +229,7 @@ async def test_views_of_one_buffer_arrive_apart_and_hold_no_more_than_their_own_
     assert list(map(checksum, views)) == [checksum(image()[start:end]) for start, end in bounds]
 
 
-@pytest.mark.parametrize("how", ["__del__", "finalize", "generator"])
+@pytest.mark.parametrize("how", ["__del__", "finalize", "generator", "object array"])
 async def test_a_value_is_captured_before_code_that_runs_when_its_result_is_dropped(stages, compiled, how):
     with aiodag.InputNode() as inp:
         graph = stages[0].wipe_when_dropped.bind(inp, how)[0]

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import threading
 import traceback
+import uuid
 
+import numpy
 import pytest
 
 import aiodag
@@ -271,3 +273,13 @@ async def test_a_graph_must_be_open_and_on_its_own_loop(chain, compiled):
 
     async with dag:
         await asyncio.to_thread(asyncio.run, elsewhere())
+
+
+@pytest.mark.parametrize("ordered", [None, 0, 1, numpy.True_], ids=repr)
+async def test_ordered_may_be_any_truth_value_and_a_request_may_have_any_name(kits, compiled, ordered):
+    with aiodag.InputNode() as inp:
+        graph = kits[0].echo.bind(inp)
+    async with compiled(graph, ordered=ordered, call_timeout=60) as dag:
+        token = aiodag.request_id.set(uuid.uuid4())
+        assert await dag.execute(1) == 1
+        aiodag.request_id.reset(token)

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import itertools
+import sys
 import time
 
 import pytest
@@ -312,3 +313,64 @@ async def test_a_filter_that_lets_nothing_through_does_not_starve_other_requests
         await journal.sees("filtering")
         async with asyncio.timeout(PATIENCE):
             assert await dag.execute(lambda: iter([-1])) == [-1]
+
+
+@aiodag.actor
+class Stopper:
+    def plain(self, number):
+        return next(iter(())) if number == 2 else number
+
+    @aiodag.batch
+    def batched(self, numbers):
+        return [self.plain(each) for each in numbers]
+
+    @aiodag.batch
+    async def batched_coroutine(self, numbers):
+        return self.batched(numbers)
+
+    def add_two(self, number):
+        return number + 2
+
+    def generator(self, number):
+        yield self.plain(number)
+
+
+@pytest.mark.parametrize("is_on_one_actor", [False, True])
+async def test_a_stop_iteration_in_a_method_is_never_taken_for_the_end_of_its_stream(kits, compiled, is_on_one_actor):
+    stopper = Stopper.bind()
+    with aiodag.InputNode():
+        keeper = stopper.plain.bind(0)
+    async with compiled(keeper):
+        for method in ("plain", "batched", "batched_coroutine", "generator"):
+            with aiodag.InputNode():
+                items = stopper.generator.bind(0) if is_on_one_actor else kits[0].count.bind(5)
+                graph = getattr(stopper, method).bind(stopper.add_two.bind(items) if is_on_one_actor else items)
+            async with compiled(graph) as dag:
+                with pytest.raises(aiodag.NodeError, match="StopIteration"):
+                    await dag.execute()
+
+
+@pytest.mark.parametrize("producer", ["actor", "flow"])
+async def test_clean_ups_that_overlap_leave_no_exception_behind(kits, compiled, journal, producer):
+    async def items(name):
+        try:
+            for number in itertools.count():
+                journal.write(f"{name} {number}")
+                yield number
+        finally:
+            journal.write(f"{name} is closing")
+            await journal.sees(f"{name} may close")
+
+    with aiodag.InputNode() as inp:
+        graph = kits[0].generate_async.bind(items, inp)
+    async with compiled(graph if producer == "actor" else aiodag.flow(items)) as dag:
+        for name in "ab":
+            stream = dag.stream(name)
+            await journal.sees(f"{name} 63")  # It now waits for its reader, outside the generator.
+            await stream.aclose()
+            await journal.sees(f"{name} is closing")
+        for left, name in ((1, "a"), (0, "b")):
+            journal.write(f"{name} may close")
+            await until(lambda: dag.stats().inflight == left)  # noqa: B023
+        in_actor = await dag.call(kits[0].apply, sys.exception) if producer == "actor" else [None]
+    assert (in_actor, sys.exception()) == ([None], None)

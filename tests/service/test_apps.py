@@ -1,6 +1,7 @@
 """aiodag inside an app of the user's own, and a service's life."""
 
 import asyncio
+import dataclasses
 import json
 import math
 from typing import Annotated
@@ -123,6 +124,23 @@ async def test_large_items_are_written_in_pieces_so_that_a_slow_reader_is_no_sta
     async with serving(app) as (http, _), http.post("/graphs/items", json={"items": items}, headers=lines) as response:
         assert list(map(json.loads, (await response.text()).splitlines())) == items
     assert max(writes) == 64 << 10
+
+
+async def test_an_item_may_have_a_shape_that_is_not_an_arrays():
+    @dataclasses.dataclass
+    class Box:
+        shape: tuple
+
+    @aiodag.flow
+    async def boxes(shape: list):
+        yield Box(tuple(shape))
+
+    async with serving(aiodag_server.create_app({"boxes": boxes})) as (http, _):
+        for shape in ([0.5, 2.5], ["round", "flat"], [None]):
+            async with http.post(
+                "/graphs/boxes", json={"shape": shape}, headers={"accept": "application/jsonl"}
+            ) as reply:
+                assert json.loads(await reply.read()) == {"shape": shape}
 
 
 async def test_a_limit_may_be_any_kind_of_number_and_a_result_may_hold_itself():

@@ -56,7 +56,7 @@ def compile(
     if dags.is_ray_graph(graph_or_flow):
         graph_or_flow, ordered = dags.convert(graph_or_flow), True
     options = Options(launcher, max_inflight, max_queued, retries, ordered, call_timeout)
-    planned = make_plan(graph_or_flow, ordered=ordered)
+    planned = make_plan(graph_or_flow, ordered=bool(ordered))
     if any(isinstance(actor, AttachedActor) for actor in planned.actors):
         if launcher not in ("auto", "ray"):
             raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray" or "auto", not {launcher!r}')

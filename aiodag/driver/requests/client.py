@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Final, cast
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.clock import perf_counter
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.futures import ResultFuture
@@ -22,12 +24,15 @@ from aiodag.observability.waiting import Waiting
 request_ids: Final = itertools.count(CLIENT_ID << 48 | 1)
 """An id is the client that made it, and then a count. It says nothing else."""
 
+_given_name: Final[Callable[[], object]] = request_id.get
+"""It should give a string, but a user may have set anything, such as a UUID."""
 _RELEASE_SECONDS: Final = 5.0
 """A drain waits this long for calls whose requests have failed or been cancelled."""
 _DRAIN_CHECK_SECONDS: Final = 0.05
 _MOST_LISTED: Final = 100
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class BaseClient(abc.ABC):
     new_request: Callable[[], Request]
 
@@ -45,7 +50,7 @@ class BaseClient(abc.ABC):
         """Gives the request's future, unless it has an inbox. Whatever goes wrong arrives there, and is not raised."""
         table = self.table
         request.number = number = next(request_ids)
-        request.name, request.since = request_id.get() or number, perf_counter()
+        request.name, request.since = _given_name() or number, perf_counter()
         future: Any = None
         if request.inbox is None:
             future = request.future = ResultFuture(loop=self.loop)

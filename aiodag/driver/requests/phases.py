@@ -61,7 +61,7 @@ class SequenceState:
         self.has_ended = False
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)  # The simulation has requests of its own.
+@mypyc_attr(allow_interpreted_subclasses=True)
 class RequestState:
     route: Route
 

@@ -7,6 +7,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.phases import RequestState, SequenceState
 from aiodag.errors import ClosedError
@@ -14,6 +16,7 @@ from aiodag.protocol.frames import Route
 from aiodag.transport.streams import Inbox
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Request(RequestState, abc.ABC):
     """Its client calls the abstract methods when the table lists the actions that they stand for."""
 

@@ -12,7 +12,8 @@ from aiodag.errors import CollectiveError
 from aiodag.graph.actors import Actor, ActorReference
 from aiodag.graph.skipping import SKIP
 from aiodag.protocol.messages import Arrive, Verdict, Withdraw
-from aiodag.worker.engine.ops import Op, current_call
+from aiodag.worker.engine.coroutine_ops import current_call
+from aiodag.worker.engine.ops import Op
 from aiodag.worker.engine.runs import Run
 
 _tickets = itertools.count()

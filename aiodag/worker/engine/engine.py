@@ -17,9 +17,10 @@ from aiodag.serialization.failures import summarize
 from aiodag.transport.link import Link, unexpected
 from aiodag.worker.engine import barriers
 from aiodag.worker.engine.batcher import Batcher, BatchOp
+from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.invoker import Invoker
-from aiodag.worker.engine.ops import CoroutineOp, DefOp, Op
+from aiodag.worker.engine.ops import DefOp, Op
 from aiodag.worker.engine.runs import LinkedRoute, Run
 from aiodag.worker.engine.scheduler import Scheduler
 from aiodag.worker.engine.stream_ops import StreamOp

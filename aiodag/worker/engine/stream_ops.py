@@ -1,4 +1,7 @@
-"""Runs the calls that make a stream: generators, and methods that are called for each item of another stream."""
+"""Runs the calls that make a stream: generators, and methods that are called for each item of another stream.
+
+This module is not compiled, because its coroutines run the user's code. `ItemSteps` does their work for each item.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +14,14 @@ from aiodag.clock import perf_counter
 from aiodag.compiler.program import Call
 from aiodag.graph.functions import Kind
 from aiodag.graph.skipping import SKIP
-from aiodag.serialization.failures import unsendable
-from aiodag.serialization.values import Large, detach
-from aiodag.transport import handover
 from aiodag.transport.reactor import TURN_SECONDS
 from aiodag.transport.streams import BROKEN_OFF, FINISHED, SKIPPED, BrokenOff, Skipped
 from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.batcher import Batcher, Entry
+from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
-from aiodag.worker.engine.ops import CoroutineOp, cancel_other
+from aiodag.worker.engine.items import ItemSteps
+from aiodag.worker.engine.ops import cancel_other
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
 
@@ -46,36 +48,12 @@ class StreamOp(CoroutineOp):
             self.graph.streams_of(run).writers[edge].end(BROKEN_OFF)
         return failure
 
-    def capture(self, run: Run, item: Any, for_later: bool = False) -> list[Any]:
-        """Gives what to write on each edge: the parts that it carries, which are packed if they leave this actor."""
-        if self.is_checked:
-            self.check(item)
-        captured = []
-        for edge, pick in self.item_outputs:
-            parts = pick(item)
-            try:
-                if (sender := run.senders.get(edge)) is None:
-                    captured.append(parts)
-                else:
-                    captured.append(detach(sender.packer.pack(parts)) if for_later else sender.packer.pack(parts))
-            except Exception as error:
-                raise unsendable(f"an item of {self.call.name}", parts, error) from error
-        return captured
 
+class _StreamCall(ItemSteps):
+    _op: StreamOp
 
-class _StreamCall:
     def __init__(self, op: StreamOp, run: Run, activity: Activity, values: dict[int, Any]) -> None:
-        streams = op.graph.streams_of(run)
-        self._op = op
-        self._run = run
-        self._activity = activity
-        self._values = values
-        self._readers = streams.readers[op.call.number] if op.call.maps else []
-        self._sources = [(reader, op.graph.edges[edge]) for reader, edge in zip(self._readers, op.call.maps)]  # noqa: B905
-        self._writers = [streams.writers[edge] for edge, _ in op.item_outputs]
-        self._is_unread = bool(self._writers) and all(writer.has_no_readers for writer in self._writers)
-        self._give_way_at = perf_counter() + TURN_SECONDS
-        self._had_room_at = 0.0
+        super().__init__(op, run, activity, values, op.item_outputs)
 
     async def produce(self) -> None:
         task, ending = asyncio.current_task(), FINISHED
@@ -90,10 +68,10 @@ class _StreamCall:
             writer.on_readers_closed = stop_if_unread
             writer.begin()
         try:
-            if not self._sources and self._op.has_skip(self._values):
+            if not self._readers and self._op.has_skip(self._values):
                 raise Skipped
             if not self._is_unread:
-                await (self._map() if self._sources else self._generate())
+                await (self._map() if self._readers else self._generate())
         except Skipped:
             ending = SKIPPED
         except asyncio.CancelledError:
@@ -114,15 +92,13 @@ class _StreamCall:
         # Each `await` costs as much as a quick method, so there is one only where there is something to wait for.
         while self._take_item() or await self._read_item():
             self._before_user_code()
-            if op.call.skipped_by and op.has_skip(values):
-                captured = op.capture(run, SKIP)
+            if op.skipped_by and op.has_skip(values):
+                is_pause_due = self._put(self._capture(SKIP))
             elif op.batcher:
-                captured = _result_of(await self._join_batch())
+                is_pause_due = self._put(_result_of(await self._join_batch()))
             elif yields:
                 await self._generate()
-                if perf_counter() > self._give_way_at:  # It may have yielded nothing.
-                    await self._pause()
-                continue
+                is_pause_due = perf_counter() > self._give_way_at  # It may have yielded nothing.
             else:
                 op.calls += 1
                 started = activity.since = perf_counter()
@@ -131,40 +107,9 @@ class _StreamCall:
                 finally:
                     activity.since = 0.0
                     op.record(run, started)
-                captured = op.capture(run, activity.result)
-                for each in captured:
-                    if type(each) is Large:
-                        self._claim(captured)
-                        break
-            is_pause_due = self._put(captured)
-            activity.result, captured = None, []
+                is_pause_due = self._put_result()
             if is_pause_due:
                 await self._pause()
-
-    def _claim(self, captured: list[Any]) -> None:
-        """Lets go of the item and its result, if that may let a buffer be handed on."""
-        values, slots = self._values, [slot for _, edge in self._sources for slot in edge.slots]
-        shared = self._op.reactor.shared_memory
-        if handover.claim(shared, captured, [self._activity.result, *[values[slot] for slot in slots]]):
-            self._activity.result = None
-            for slot in slots:
-                del values[slot]
-            for reader in self._readers:
-                if not reader.by_reference:
-                    reader.finish_item()
-
-    def _take_item(self) -> bool:
-        """Gives False unless each stream's next item is there."""
-        for reader in self._readers:
-            if not reader.entries:
-                return False
-        since = self._had_room_at
-        for reader, edge in self._sources:
-            edge.store(reader.take(), self._values)
-            if reader.arrived_at > since:
-                since = reader.arrived_at
-        self._op.wait_seconds += perf_counter() - since
-        return True
 
     async def _read_item(self) -> bool:
         if self._is_unread:
@@ -182,7 +127,7 @@ class _StreamCall:
         op, run = self._op, self._run
         assert op.batcher is not None
         # The result is captured at once, because another batch may reuse its memory before the stream has room for it.
-        entry = Entry(op, run, op.reactor.loop.create_future(), lambda item: op.capture(run, item, for_later=True))
+        entry = Entry(op, run, op.reactor.loop.create_future(), lambda item: self._capture(item, for_later=True))
         entry.arguments = op.invoke(self._values)
         # The next item of a stream on this actor cannot come until this one has run, so it waits for no others.
         entry.may_wait = not any(reader.by_reference for reader in self._readers)
@@ -207,7 +152,7 @@ class _StreamCall:
         try:
             while (result := await results.get()) is not _EXHAUSTED:
                 is_batched = asyncio.isfuture(result)
-                captured = _result_of(await result) if is_batched else self._op.capture(self._run, _result_of(result))
+                captured = _result_of(await result) if is_batched else self._capture(_result_of(result))
                 if self._put(captured):
                     await self._pause()
                 room.release()
@@ -242,21 +187,9 @@ class _StreamCall:
                     op.record(run, started)
                 if item is _EXHAUSTED:
                     return
-                if self._put(op.capture(run, item)):
+                if self._put(self._capture(item)):
                     await self._pause()
                 self._before_user_code()
-
-    def _put(self, captured: list[Any]) -> bool:
-        """Gives True if a pause is due. Every reader has its copy by then, so other code may change the item."""
-        if self._run.phase is not ACTIVE:
-            raise asyncio.CancelledError  # The method swallowed its cancellation.
-        is_full, at = False, 0
-        for writer in self._writers:
-            is_full |= writer.put(captured[at])
-            at += 1  # noqa: SIM113 (`zip` and `enumerate` are slower)
-        if not self._op.reactor.has_flush_timer and len(self._op.scheduler.tasks) > 1:
-            self._op.reactor.set_flush_timer()  # Any other task may block the loop before its next turn.
-        return is_full or perf_counter() > self._give_way_at
 
     async def _pause(self) -> None:
         for writer in self._writers:
@@ -269,14 +202,6 @@ class _StreamCall:
         if perf_counter() > self._give_way_at:
             await asyncio.sleep(0)
             self._give_way_at = perf_counter() + TURN_SECONDS
-
-    def _before_user_code(self) -> None:
-        op = self._op
-        op.scheduler.check_links(op.is_quick)
-        if self._run.phase is not ACTIVE or self._is_unread:
-            raise asyncio.CancelledError
-        if op.reactor.unflushed and not (op.is_quick and op.reactor.has_flush_timer):
-            op.flush_before_method()
 
 
 def _result_of(outcome: Any) -> Any:

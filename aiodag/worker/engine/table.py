@@ -22,6 +22,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from typing import Any, Final, Generic, TypeVar
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
@@ -99,6 +101,7 @@ class RequestState:
         table.requests[attempt] = self
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Step:
     """The table knows this much of a call."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import numbers
 import operator
 import sys
 from typing import Any, Final
@@ -28,9 +29,17 @@ def weight_of(value: Any, limit: float, array_cost: float) -> float:
             if total <= limit:
                 pending += [part for part in parts if type(part) not in _NUMBERS]
         else:
-            shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
-            total += array_cost * sum(itertools.accumulate(shape, operator.mul)) if isinstance(shape, tuple) else 1.0
+            shape = _shape(value)
+            total += 1.0 if shape is None else array_cost * sum(itertools.accumulate(shape, operator.mul))
     return total
+
+
+def _shape(value: Any) -> list[int] | None:
+    """Return None unless it is an array. A user's own object may have a `shape` that is anything."""
+    shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
+    if isinstance(shape, tuple) and all(isinstance(each, numbers.Integral) for each in shape):
+        return [int(each) for each in shape]
+    return None
 
 
 def _parts(value: Any) -> Any:
@@ -53,7 +62,7 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 def size_of(value: Any, samples: int = 1024) -> int:
     """Estimate a value's size in bytes. A long container is judged by its first entries."""
-    if not getattr(value, "is_nested", False) and isinstance(shape := getattr(value, "shape", None), tuple):
+    if (shape := _shape(value)) is not None:
         return 100 + int(math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8))
     if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
         parts = vars(value).values()
