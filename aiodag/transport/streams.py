@@ -134,6 +134,15 @@ class Writer:
         raise NotImplementedError
 
 
+class _Entry:
+    def __init__(self, item: Any, cost: int, arrived_at: float, readers: int) -> None:
+        self.item = item
+        self.cost = cost
+        self.arrived_at = arrived_at
+        self.readers = readers
+        """This many have not finished with it."""
+
+
 class Inbox:
     """Shares out items among its readers, who must all be made before the first item."""
 
@@ -157,7 +166,7 @@ class Inbox:
     def put(self, items: Iterable[Any], cost_each: int = 1) -> None:
         now, readers = perf_counter(), self._readers
         for item in items:
-            entry = [item, cost_each, now, len(readers)]
+            entry = _Entry(item, cost_each, now, len(readers))
             for reader in readers:
                 reader.entries.append(entry)
         if self._changed.waiters:
@@ -180,9 +189,8 @@ class Inbox:
 class Reader:
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
-        self.entries: deque[list[Any]] = deque()
-        """Each entry holds an item, its cost, when it arrived, and how many readers have not finished with it."""
-        self._current: list[Any] | None = None
+        self.entries: deque[_Entry] = deque()
+        self._current: _Entry | None = None
         self.arrived_at = 0.0
         """The item that was last taken arrived at this time."""
         self._left = False
@@ -209,8 +217,9 @@ class Reader:
 
     def take(self) -> Any:
         self.finish_item()
-        item, _, self.arrived_at, _ = self._current = self.entries.popleft()
-        return item
+        entry = self._current = self.entries.popleft()
+        self.arrived_at = entry.arrived_at
+        return entry.item
 
     def take_all(self) -> list[Any]:
         self.finish_item()
@@ -230,9 +239,9 @@ class Reader:
     def finish_item(self) -> None:
         if (entry := self._current) is not None:
             self._current = None
-            entry[3] -= 1
-            if not (entry[3] or self._inbox.ended):
-                self._inbox._refund(entry[1])
+            entry.readers -= 1
+            if not (entry.readers or self._inbox.ended):
+                self._inbox._refund(entry.cost)
 
     def leave(self) -> None:
         """Stop counting as a reader. Safe to repeat."""

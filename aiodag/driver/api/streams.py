@@ -42,7 +42,7 @@ class Stream:
         if self._interrupted:
             raise ClosedError("the stream was cancelled during an earlier read")
         self._request.reader = asyncio.current_task(self._loop)
-        if (entries := self._reader.entries) and entries[0][0][0] is not SKIP:
+        if (entries := self._reader.entries) and entries[0].item[0] is not SKIP:
             return self._reader.take()[0]
         try:
             while (item := (await self._reader.read())[0]) is SKIP:

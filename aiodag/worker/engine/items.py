@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
 from aiodag.clock import perf_counter
+from aiodag.graph.skipping import SKIP
 from aiodag.serialization.failures import unsendable
 from aiodag.serialization.values import Large, detach
 from aiodag.transport import handover
@@ -17,6 +18,8 @@ from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.ops import Op
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
+
+EXHAUSTED: Final = object()
 
 ItemOutputs = list[tuple[int, Callable[[Any], Any]]]
 """Each is a stream edge's number, and a function that picks that edge's parts of an item."""
@@ -61,6 +64,41 @@ class ItemSteps:
             raise asyncio.CancelledError
         if op.reactor.unflushed and not (op.is_quick and op.reactor.has_flush_timer):
             op.flush_before_method()
+
+    def _call_for_each(self) -> bool:
+        """Calls a `def` for the item that has been taken, and for those behind it. Gives True if a pause is due."""
+        op, activity = self._op, self._activity
+        while True:
+            self._before_user_code()
+            if op.has_skip(self._values):
+                activity.result = SKIP
+            else:
+                op.calls += 1
+                started = activity.since = perf_counter()
+                try:
+                    activity.result = op.invoke(self._values)
+                finally:
+                    activity.since = 0.0
+                    op.record(self._run, started)
+            if self._put_result():
+                return True
+            if not self._take_item():
+                return False
+
+    def _put_until_pause(self, items: Any) -> bool:
+        """Puts a plain generator's items. Gives False once there are no more."""
+        while True:
+            started = self._activity.since = perf_counter()
+            try:
+                item = next(items, EXHAUSTED)
+            finally:
+                self._activity.since = 0.0
+                self._op.record(self._run, started)
+            if item is EXHAUSTED:
+                return False
+            if self._put(self._capture(item)):
+                return True
+            self._before_user_code()
 
     def _capture(self, item: Any, for_later: bool = False) -> list[Any]:
         """Gives what to write on each edge: the parts that it carries, which are packed if they leave this actor."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any
 
 from aiodag.clock import perf_counter
 from aiodag.compiler.program import Call
@@ -20,12 +20,10 @@ from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.batcher import Batcher, Entry
 from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
-from aiodag.worker.engine.items import ItemSteps
+from aiodag.worker.engine.items import EXHAUSTED, ItemSteps
 from aiodag.worker.engine.ops import cancel_other
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
-
-_EXHAUSTED: Final = object()
 
 
 class StreamOp(CoroutineOp):
@@ -91,6 +89,10 @@ class _StreamCall(ItemSteps):
         yields, is_async = op.call.kind.yields, op.call.kind.is_async
         # Each `await` costs as much as a quick method, so there is one only where there is something to wait for.
         while self._take_item() or await self._read_item():
+            if not (yields or is_async or op.batcher):
+                if self._call_for_each():
+                    await self._pause()
+                continue
             self._before_user_code()
             if op.skipped_by and op.has_skip(values):
                 is_pause_due = self._put(self._capture(SKIP))
@@ -103,7 +105,7 @@ class _StreamCall(ItemSteps):
                 op.calls += 1
                 started = activity.since = perf_counter()
                 try:
-                    activity.result = await op.invoke(values) if is_async else op.invoke(values)
+                    activity.result = await op.invoke(values)
                 finally:
                     activity.since = 0.0
                     op.record(run, started)
@@ -144,13 +146,13 @@ class _StreamCall(ItemSteps):
             try:
                 while await room.acquire() and await self._read_item():
                     results.put_nowait(SKIP if self._op.has_skip(self._values) else self._join_batch())
-                results.put_nowait(_EXHAUSTED)
+                results.put_nowait(EXHAUSTED)
             except (Exception, Skipped) as error:
                 results.put_nowait(error)
 
         reading = asyncio.create_task(read_ahead())
         try:
-            while (result := await results.get()) is not _EXHAUSTED:
+            while (result := await results.get()) is not EXHAUSTED:
                 is_batched = asyncio.isfuture(result)
                 captured = _result_of(await result) if is_batched else self._capture(_result_of(result))
                 if self._put(captured):
@@ -178,14 +180,17 @@ class _StreamCall(ItemSteps):
                 stack.callback(items.close)
             # A generator's clean-up is user code too, which `call_timeout` covers.
             stack.callback(lambda: setattr(activity, "since", perf_counter()))
-            while True:
+            while not is_async and self._put_until_pause(items):
+                await self._pause()
+                self._before_user_code()
+            while is_async:
                 started = activity.since = perf_counter()
                 try:
-                    item = await anext(items, _EXHAUSTED) if is_async else next(items, _EXHAUSTED)
+                    item = await anext(items, EXHAUSTED)
                 finally:
                     activity.since = 0.0
                     op.record(run, started)
-                if item is _EXHAUSTED:
+                if item is EXHAUSTED:
                     return
                 if self._put(self._capture(item)):
                     await self._pause()

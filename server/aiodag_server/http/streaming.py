@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import msgspec
@@ -14,12 +14,14 @@ from starlette.types import Receive, Scope, Send
 import aiodag
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.offloading import offload
-from aiodag_server.http.payloads import encoding, formats
+from aiodag_server.http.payloads import encoding, formats, weights
 from aiodag_server.http.problems import Disconnected, Headers, Problem
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies cut a connection that is silent for a minute or so."""
 _SMALL_BYTES = 1024
+_SMALL_WEIGHT = 1024
+"""Items that weigh no more than this in all take about 64 KB at most, and need not be weighed one by one."""
 _PIECE_BYTES = 64 << 10
 """Each piece that a client takes counts as progress."""
 _WINDOW_ITEMS, _WINDOW_BYTES = 64, 8 << 20
@@ -167,10 +169,13 @@ class StreamReply(_PacedReply):
             others = stream.read_ready() if stream and len(first) < _SMALL_BYTES else ()
             await self._send_together(send, first, others)
 
-    async def _send_together(self, send: Send, first: bytes, others: Iterable[Any]) -> None:
+    async def _send_together(self, send: Send, first: bytes, others: Sequence[Any]) -> None:
         """Small items share a write."""
         parts, framing = [first], self._framing
         try:
+            if weights.weight_of(others, _SMALL_WEIGHT, 1) <= _SMALL_WEIGHT:
+                parts += map(framing.item, others)
+                return
             for item in others:
                 if len(parts[-1]) >= _SMALL_BYTES:
                     joined, parts = b"".join(parts), []
