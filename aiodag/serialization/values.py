@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Final, TypeAlias
 
+from aiodag import native
 from aiodag.serialization import direct, tensors
 from aiodag.serialization.picklers import ValuePickler
 
@@ -15,6 +16,7 @@ LARGE: Final = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
 
 _SMALL: Final = 4096
+_IS_COMPILED: Final = "aiodag" not in native.uncompiled
 _loads: Final = pickle.loads
 _modules: Final = sys.modules
 _IMMUTABLE: Final = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -106,7 +108,8 @@ class Packer:
         self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler), pickler.clear_memo
 
     def pack(self, value: Any) -> Packed:
-        if self._direct is not None and "numpy" in _modules:  # torch loads it too.
+        # In the compiled form the encoder saves time even for a value without arrays. torch loads numpy too.
+        if self._direct is not None and (_IS_COMPILED or "numpy" in _modules):
             apart: list[Any] = []
             if (encoded := self._direct.encode(value, apart)) is not None:
                 return Large([encoded], apart) if apart or len(encoded) >= LARGE else encoded

@@ -148,8 +148,11 @@ class Link(Decoder):
         self._unsent.extend((header, route, packed))  # It is one step, because any thread may add a message.
         return len(packed)
 
-    def send_item(self, address: tuple[bytes, int, int], packed: Packed) -> int:
-        """Small items that follow each other share a frame, and so the cost of delivering it."""
+    def send_item(self, address: Any, packed: Packed) -> int:
+        """Small items that follow each other share a frame, and so the cost of delivering it.
+
+        The address is a route, a request and an edge. It is `Any`, or compiled code would rebuild it for each item.
+        """
         if isinstance(packed, Large) or self.closed:
             return self.send(ITEMS, address[0], address[1], address[2], 0, packed)
         lock = self._backlog.lock

@@ -43,7 +43,7 @@ class Sender(Protocol):
         self, kind: int, route: bytes, request: int, edge: int = 0, amount: int = 0, packed: Packed = b""
     ) -> int: ...
 
-    def send_item(self, address: Address, packed: Packed) -> int: ...
+    def send_item(self, address: Any, packed: Packed) -> int: ...
 
 
 class BrokenOff(Exception):
@@ -291,18 +291,19 @@ class LinkWriter(Writer):
         super().__init__(CREDIT_BYTES)
         self._sent_bytes = sent_bytes
         self._link = link
-        self._address = address
+        self._address: Any = address
+        self._edge = address[2]
 
     def _send(self, item: Any) -> int:
         size = self._link.send_item(self._address, item)
-        self._sent_bytes[self._address[2]] += size
+        self._sent_bytes[self._edge] += size
         return _cost(size)
 
     def begin(self) -> None:
-        self._link.send(BEGIN, *self._address)
+        self._link.send(BEGIN, self._address[0], self._address[1], self._edge)
 
     def end(self, ending: int = FINISHED) -> None:
-        self._link.send(END, *self._address, ending)
+        self._link.send(END, self._address[0], self._address[1], self._edge, ending)
 
 
 class LinkInbox(Inbox):

@@ -21,8 +21,8 @@ from aiodag.worker.engine.table import ACTIVE
 
 EXHAUSTED: Final = object()
 
-ItemOutputs = list[tuple[int, Callable[[Any], Any]]]
-"""Each is a stream edge's number, and a function that picks that edge's parts of an item."""
+ItemOutputs = list[tuple[int, Callable[[Any], Any] | None]]
+"""Each is a stream edge's number, and a function that picks that edge's parts, unless it takes whole items."""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -40,7 +40,7 @@ class ItemSteps:
         self._writers = [streams.writers[edge] for edge, _ in outputs]
         self._is_unread = bool(self._writers) and all(writer.has_no_readers for writer in self._writers)
         self._give_way_at = perf_counter() + TURN_SECONDS
-        self._had_room_at = 0.0
+        self._had_room_at = self._taken_at = 0.0
 
     def _take_item(self) -> bool:
         """Gives False unless each stream's next item is there."""
@@ -54,51 +54,57 @@ class ItemSteps:
                 self._values[slot] = parts[index]
             if reader.arrived_at > since:
                 since = reader.arrived_at
-        self._op.wait_seconds += perf_counter() - since
+        self._taken_at = perf_counter()
+        self._op.wait_seconds += self._taken_at - since
         return True
 
-    def _before_user_code(self) -> None:
+    def _before_user_code(self, now: float) -> float:
+        """Gives the time afterwards. It reads the clock only if it has done anything, because that costs too."""
         op = self._op
-        op.scheduler.check_links(op.is_quick)
+        if has_worked := op.scheduler.is_check_due(now, op.is_quick):
+            op.reactor.check()
         if self._run.phase is not ACTIVE or self._is_unread:
             raise asyncio.CancelledError
-        if op.reactor.unflushed and not (op.is_quick and op.reactor.has_flush_timer):
+        if not (op.is_quick and op.reactor.has_flush_timer) and op.reactor.unflushed:
             op.flush_before_method()
+            has_worked = True
+        return perf_counter() if has_worked else now
 
     def _call_for_each(self) -> bool:
         """Calls a `def` for the item that has been taken, and for those behind it. Gives True if a pause is due."""
         op, activity = self._op, self._activity
         while True:
-            self._before_user_code()
+            now = self._before_user_code(self._taken_at)
             if op.has_skip(self._values):
                 activity.result = SKIP
             else:
                 op.calls += 1
-                started = activity.since = perf_counter()
+                activity.since = now
                 try:
                     activity.result = op.invoke(self._values)
                 finally:
                     activity.since = 0.0
-                    op.record(self._run, started)
-            if self._put_result():
+                    now = op.record(self._run, now)
+            if self._put_result(now):
                 return True
             if not self._take_item():
                 return False
 
     def _put_until_pause(self, items: Any) -> bool:
         """Puts a plain generator's items. Gives False once there are no more."""
+        now = perf_counter()
         while True:
-            started = self._activity.since = perf_counter()
+            self._activity.since = now
             try:
                 item = next(items, EXHAUSTED)
             finally:
                 self._activity.since = 0.0
-                self._op.record(self._run, started)
+                now = self._op.record(self._run, now)
             if item is EXHAUSTED:
                 return False
-            if self._put(self._capture(item)):
+            if self._put(self._capture(item), now):
                 return True
-            self._before_user_code()
+            now = self._before_user_code(perf_counter())
 
     def _capture(self, item: Any, for_later: bool = False) -> list[Any]:
         """Gives what to write on each edge: the parts that it carries, which are packed if they leave this actor."""
@@ -106,7 +112,7 @@ class ItemSteps:
             self._op.check(item)
         captured: list[Any] = []
         for edge, pick in self._outputs:
-            parts = pick(item)
+            parts: Any = (item,) if pick is None else pick(item)
             try:
                 if (sender := self._run.senders.get(edge)) is None:
                     captured.append(parts)
@@ -116,14 +122,14 @@ class ItemSteps:
                 raise unsendable(f"an item of {self._op.call.name}", parts, error) from error
         return captured
 
-    def _put_result(self) -> bool:
+    def _put_result(self, now: float) -> bool:
         """Does what `_put` does, for the result that the activity holds. Its buffers may be handed on."""
         captured = self._capture(self._activity.result)
         for each in captured:
             if type(each) is Large:
                 self._claim(captured)
                 break
-        is_pause_due = self._put(captured)
+        is_pause_due = self._put(captured, now)
         self._activity.result = None
         return is_pause_due
 
@@ -139,7 +145,7 @@ class ItemSteps:
                 if not reader.by_reference:
                     reader.finish_item()
 
-    def _put(self, captured: list[Any]) -> bool:
+    def _put(self, captured: list[Any], now: float) -> bool:
         """Gives True if a pause is due. Every reader has its copy by then, so other code may change the item."""
         if self._run.phase is not ACTIVE:
             raise asyncio.CancelledError  # The method swallowed its cancellation.
@@ -148,4 +154,4 @@ class ItemSteps:
             is_full |= writer.put(captured[at])
         if not self._op.reactor.has_flush_timer and len(self._op.scheduler.tasks) > 1:
             self._op.reactor.set_flush_timer()  # Any other task may block the loop before its next turn.
-        return is_full or perf_counter() > self._give_way_at
+        return is_full or now > self._give_way_at

@@ -90,13 +90,14 @@ class Op(Step):
         else:
             self.reactor.flush()
 
-    def record(self, run: Run, started: float) -> None:
-        """The method has just returned, raised or given an item."""
+    def record(self, run: Run, started: float) -> float:
+        """The method has just returned, raised or given an item. This gives the time."""
         seconds = perf_counter() - started
         self.seconds += seconds
         self.is_quick = seconds < _QUICK_SECONDS
         if seconds > HEARTBEAT_SECONDS or self.tracker.slices is not None:
             self.scheduler.note_time(self.call.name, [run], started, started + seconds)
+        return started + seconds
 
     def finish(
         self, run: Run, activity: Activity, error: BaseException | None = None, batch: int | None = None

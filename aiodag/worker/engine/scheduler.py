@@ -77,8 +77,11 @@ class Scheduler:
 
     def check_links(self, before_quick_call: bool = False) -> None:
         """A task calls this before it runs user code, because other tasks may have kept the loop from turning."""
-        if perf_counter() - self.reactor.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS):
+        if self.is_check_due(perf_counter(), before_quick_call):
             self.reactor.check()
+
+    def is_check_due(self, now: float, before_quick_call: bool) -> bool:
+        return now - self.reactor.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         timed: Any = Timed(coroutine, self.tracker)

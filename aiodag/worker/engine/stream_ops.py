@@ -30,7 +30,9 @@ class StreamOp(CoroutineOp):
     def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any], batcher: Batcher | None) -> None:
         super().__init__(call, graph, method)
         self.batcher = batcher
-        self.item_outputs = [(edge.number, edge.picker()) for edge in self.edges if edge.stream]
+        self.item_outputs = [
+            (edge.number, None if edge.paths == ((),) else edge.picker()) for edge in self.edges if edge.stream
+        ]
         sources = (graph.program.source_names[graph.edges[edge].source] for edge in call.maps)
         self.item_wait = f"an item of {' and '.join(sources)}"
 
@@ -93,11 +95,11 @@ class _StreamCall(ItemSteps):
                 if self._call_for_each():
                     await self._pause()
                 continue
-            self._before_user_code()
+            self._before_user_code(perf_counter())
             if op.skipped_by and op.has_skip(values):
-                is_pause_due = self._put(self._capture(SKIP))
+                is_pause_due = self._put(self._capture(SKIP), perf_counter())
             elif op.batcher:
-                is_pause_due = self._put(_result_of(await self._join_batch()))
+                is_pause_due = self._put(_result_of(await self._join_batch()), perf_counter())
             elif yields:
                 await self._generate()
                 is_pause_due = perf_counter() > self._give_way_at  # It may have yielded nothing.
@@ -109,7 +111,7 @@ class _StreamCall(ItemSteps):
                 finally:
                     activity.since = 0.0
                     op.record(run, started)
-                is_pause_due = self._put_result()
+                is_pause_due = self._put_result(perf_counter())
             if is_pause_due:
                 await self._pause()
 
@@ -155,7 +157,7 @@ class _StreamCall(ItemSteps):
             while (result := await results.get()) is not EXHAUSTED:
                 is_batched = asyncio.isfuture(result)
                 captured = _result_of(await result) if is_batched else self._capture(_result_of(result))
-                if self._put(captured):
+                if self._put(captured, perf_counter()):
                     await self._pause()
                 room.release()
                 if self._is_unread:
@@ -182,7 +184,7 @@ class _StreamCall(ItemSteps):
             stack.callback(lambda: setattr(activity, "since", perf_counter()))
             while not is_async and self._put_until_pause(items):
                 await self._pause()
-                self._before_user_code()
+                self._before_user_code(perf_counter())
             while is_async:
                 started = activity.since = perf_counter()
                 try:
@@ -192,9 +194,9 @@ class _StreamCall(ItemSteps):
                     op.record(run, started)
                 if item is EXHAUSTED:
                     return
-                if self._put(self._capture(item)):
+                if self._put(self._capture(item), perf_counter()):
                     await self._pause()
-                self._before_user_code()
+                self._before_user_code(perf_counter())
 
     async def _pause(self) -> None:
         for writer in self._writers:
