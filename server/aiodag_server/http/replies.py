@@ -8,7 +8,6 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 import aiodag
 from aiodag_server.http import problems
@@ -35,12 +34,6 @@ class Reply(Response):
         self.status_code = status
         self.body = body
         self.raw_headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await send({"type": "http.response.body", "body": self.body})
-        if self.background is not None:
-            await self.background()
 
 
 def json_reply(value: Any, status: int = 200) -> Response:
