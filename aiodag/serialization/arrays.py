@@ -4,13 +4,18 @@ import pickle
 from typing import Any
 
 
+def is_plain(array: Any) -> bool:
+    """Says whether its bytes, its shape and its dtype's name are all that is needed to make it again."""
+    dtype = array.dtype
+    # `isbuiltin` rules out fields, metadata, a foreign byte order and dtypes that other libraries define.
+    return bool(array.flags.c_contiguous and dtype.isbuiltin == 1 and dtype.kind in "biufc")
+
+
 def reduce_array(array: Any) -> Any:
     if not array.flags.writeable:
         array = array.copy()  # Or the receiver's would be read-only too.
-    dtype = array.dtype
-    # `isbuiltin` rules out fields, metadata, a foreign byte order and dtypes that other libraries define.
-    if array.flags.c_contiguous and dtype.isbuiltin == 1 and dtype.kind in "biufc":
-        return rebuild_array, (pickle.PickleBuffer(array), dtype.str, array.shape)
+    if is_plain(array):
+        return rebuild_array, (pickle.PickleBuffer(array), array.dtype.str, array.shape)
     return array.__reduce_ex__(5)
 
 

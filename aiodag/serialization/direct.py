@@ -16,7 +16,8 @@ from typing import Any, Final
 
 import msgspec
 
-from aiodag.serialization.tensors import Memory
+from aiodag.serialization.arrays import is_plain
+from aiodag.serialization.tensors import Memory, dtype_name
 
 FIRST_BYTE: Final = 0x92
 """It begins a MessagePack pair, and never a pickle."""
@@ -146,7 +147,7 @@ def _tensor_bytes(tensor: Any) -> Any:
     if (dtype := tensor.dtype) not in _dtype_names:
         if tensor.is_quantized or dtype.is_complex:  # A complex one may be conjugated lazily.
             return None
-        _dtype_names[dtype] = str(dtype).removeprefix("torch.")
+        _dtype_names[dtype] = dtype_name(dtype)
     if not tensor.is_contiguous() or tensor.is_neg():
         return None
     try:
@@ -164,11 +165,7 @@ def _tensor_bytes(tensor: Any) -> Any:
 
 
 def _array_bytes(array: Any) -> Any:
-    flags, dtype = array.flags, array.dtype
-    # `isbuiltin` rules out fields, metadata, a foreign byte order and dtypes that other libraries define.
-    if not (flags.c_contiguous and array.size and dtype.isbuiltin == 1 and dtype.kind in "biufc"):
-        return None
-    return pickle.PickleBuffer(array).raw()
+    return pickle.PickleBuffer(array).raw() if array.size and is_plain(array) else None
 
 
 def decode(encoded: Any, buffers: list[Any]) -> Any:

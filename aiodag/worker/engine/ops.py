@@ -35,11 +35,16 @@ from aiodag.worker.engine.table import ACTIVE, Step
 _QUICK_SECONDS: Final = 50e-6
 
 
+def picker_unless_whole(edge: Edge) -> Callable[[Any], Any] | None:
+    """An edge that carries the whole value needs no call to pick it."""
+    return None if edge.paths == ((),) else edge.picker()
+
+
 class _Output:
     def __init__(self, edge: Edge) -> None:
         self.edge = edge
         self.number = edge.number
-        self.pick = None if edge.paths == ((),) else edge.picker()
+        self.pick = picker_unless_whole(edge)
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

@@ -21,7 +21,7 @@ from aiodag.worker.engine.batcher import Batcher, Entry
 from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.items import EXHAUSTED, ItemSteps
-from aiodag.worker.engine.ops import cancel_other
+from aiodag.worker.engine.ops import cancel_other, picker_unless_whole
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
 
@@ -30,9 +30,7 @@ class StreamOp(CoroutineOp):
     def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any], batcher: Batcher | None) -> None:
         super().__init__(call, graph, method)
         self.batcher = batcher
-        self.item_outputs = [
-            (edge.number, None if edge.paths == ((),) else edge.picker()) for edge in self.edges if edge.stream
-        ]
+        self.item_outputs = [(edge.number, picker_unless_whole(edge)) for edge in self.edges if edge.stream]
         sources = (graph.program.source_names[graph.edges[edge].source] for edge in call.maps)
         self.item_wait = f"an item of {' and '.join(sources)}"
 
