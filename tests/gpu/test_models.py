@@ -1,19 +1,20 @@
-"""Language models where they will run. `make test` runs the same checks on the CPU, and not on the stand-in."""
+"""Models where they will run. `make test` runs the same checks on the CPU, and not on the stand-in."""
 
 import asyncio
+import json
 import random
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import AutoModelForSequenceClassification, GenerationConfig
 
 import aiodag
 from aiodag.controller import pool
-from aiodag_server.models import LanguageModel, attention
+from aiodag_server.models import LanguageModel, attention, embedding_flow, reranking_flow
 from aiodag_server.models.sampling import Sampler, Sampling
 from benchmarks import gpu
 from benchmarks.random_model import save_random_model, text_of, tokens_of
-from tests.service.tiny import one_thread, reference, tiny_model  # noqa: F401
+from tests.service.tiny import one_thread, reference, tiny_config, tiny_model, tiny_tokenizer  # noqa: F401
 
 SIZES = {
     "vocab_size": 512,
@@ -96,6 +97,36 @@ def test_logits_that_overflowed_fail_one_sequence_and_leave_the_device_working(w
     with pytest.raises(RuntimeError, match="logits are NaN or infinite"):
         pick(logits)
     assert pick([0, 100]) == 1
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+async def test_an_embedder_and_a_reranker_agree_with_float32_on_the_cpu(tmp_path, where, dtype, tolerance):
+    """The texts differ in length, so some are padded in a batch and one has a pass of its own."""
+    query, texts = "Paris?", ["Cats purr.", "a", "Paris is in France.", "long " * 40]
+    torch.manual_seed(0)
+    config = tiny_config("bert", num_hidden_layers=2, num_labels=1, initializer_range=0.15)
+    exact, tokenizer = AutoModelForSequenceClassification.from_config(config).eval(), tiny_tokenizer()
+    for name, model in {"embedder": exact.bert, "reranker": exact}.items():
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    modules = {"Transformer": "", "Pooling": "pooling"}
+    (tmp_path / "embedder/modules.json").write_text(
+        json.dumps([{"type": f"sentence_transformers.{kind}", "path": path} for kind, path in modules.items()])
+    )
+    (tmp_path / "embedder/pooling").mkdir()
+    (tmp_path / "embedder/pooling/config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+    with torch.no_grad():
+        vectors = [exact.bert(**tokenizer(each, return_tensors="pt")).last_hidden_state[0].mean(0) for each in texts]
+        scores = [exact(**tokenizer(query, each, return_tensors="pt")).logits.sigmoid().item() for each in texts]
+
+    launcher = "local" if where == "cuda" else "inline"
+    async with (
+        aiodag.compile(embedding_flow(str(tmp_path / "embedder"), dtype, actors_in_all=2), launcher=launcher) as embed,
+        aiodag.compile(reranking_flow(str(tmp_path / "reranker"), dtype, actors_in_all=2), launcher=launcher) as rerank,
+    ):
+        embeddings = torch.tensor((await embed.execute(texts))["embeddings"])
+        torch.testing.assert_close(embeddings, torch.stack(vectors), atol=2 * tolerance, rtol=0)
+        assert (await rerank.execute(query, texts))["scores"] == pytest.approx(scores, abs=tolerance / 3)
 
 
 async def test_the_benchmark_of_generation_counts_whole_answers(monkeypatch, where):
