@@ -1,8 +1,12 @@
-"""Encodes tensors and arrays with a header of their own, so that they need no trip through pickle's reducers.
+"""Encodes plain values, tensors and arrays, so that they need no trip through pickle's reducers.
 
 It takes a small value of lists, tuples and dicts whose leaves are dense CPU tensors, NumPy arrays of numbers, scalars
-and short strings. The encoding is MessagePack: a pickle of the value with its arrays left out, and then each array's
-library, dtype, shape and bytes. The bytes of a large array stand apart. Any other value is left to the pickler.
+and short strings. Any other value is left to the pickler. The first byte tells the three forms apart:
+
+- A tuple that MessagePack gives back exactly is a MessagePack array. That is three times as quick as a pickle.
+- A value with arrays is a MessagePack map of one entry. The key is a pickle of the value with its arrays left out. Its
+  value has each array's library, dtype, shape and bytes. The bytes of a large array stand apart.
+- Any other is a pickle.
 """
 
 from __future__ import annotations
@@ -19,8 +23,9 @@ import msgspec
 from aiodag.serialization.arrays import is_plain
 from aiodag.serialization.tensors import Memory, dtype_name
 
-FIRST_BYTE: Final = 0x92
-"""It begins a MessagePack pair, and never a pickle."""
+PICKLE_BYTE: Final = 0x80
+"""Every pickle begins with it, and no other form does."""
+_MAP_BYTE: Final = 0x81
 
 _MOST_OBJECTS: Final = 64
 _LONGEST_TEXT: Final = 4096
@@ -36,7 +41,10 @@ _ONE_ARRAY: Final[bytes] = _dumps((_PLACEHOLDER,), 5, buffer_callback=operator.n
 """This is the commonest skeleton, which needs no pickling."""
 
 _encode: Final = msgspec.msgpack.Encoder().encode
-_decode: Final = msgspec.msgpack.Decoder(tuple[bytes, list[tuple[int, str, tuple[int, ...], bytearray | None]]]).decode
+_decode_tuple: Final = msgspec.msgpack.Decoder(tuple).decode
+_decode_map: Final = msgspec.msgpack.Decoder(
+    dict[bytes, list[tuple[int, str, tuple[int, ...], bytearray | None]]]
+).decode
 _from_address: Final = Memory.from_address
 _modules: Final = sys.modules
 _libraries: Final[dict[object, int]] = {}
@@ -63,25 +71,25 @@ class Encoder:
         self._large = large
         self._room = 0
         self._has_arrays = False
+        self._tuples = 0
+        self._mutable_ids: list[int] = []
 
     def encode(self, value: Any, buffers: list[Any]) -> bytes | None:
         """Adds the bytes that stand apart to `buffers`. Gives None, and adds none, if the value is not for it."""
-        self._room, self._has_arrays = _MOST_OBJECTS, False
+        self._room, self._has_arrays, self._tuples = _MOST_OBJECTS, False, 0
+        ids = self._mutable_ids = []
         if not self._is_plain(value):
             return None
+        if len(ids) > 1 and len(set(ids)) < len(ids):  # Only pickle keeps two references to one object.
+            return None
         if not self._has_arrays:
-            pickled: bytes = _dumps(value, 5)  # This is quicker than a pickler with reducers.
-            return pickled
+            return _without_arrays(value, self._tuples)
         arrays: list[Any] = []
         if type(value) is tuple and len(value) == 1 and type(value[0]) in _libraries:
             arrays.append(value[0])
             skeleton = _ONE_ARRAY
         else:
-            seen: list[int] = []
-            emptied = _take_arrays(value, arrays, seen)
-            if len(set(seen)) < len(seen):  # Only pickle keeps two references to one object.
-                return None
-            skeleton = _dumps(emptied, 5, buffer_callback=operator.not_)
+            skeleton = _dumps(_take_arrays(value, arrays), 5, buffer_callback=operator.not_)
         headers: list[Any] = []
         apart: list[Any] = []
         for array in arrays:
@@ -95,7 +103,7 @@ class Encoder:
                 data = None
             headers.append((library, name, tuple(array.shape), data))
         buffers += apart
-        encoded: bytes = _encode((skeleton, headers))
+        encoded: bytes = _encode({skeleton: headers})
         return encoded
 
     def _is_plain(self, value: Any) -> bool:
@@ -107,6 +115,10 @@ class Encoder:
             return True
         if kind is str or kind is bytes:
             return len(value) <= _LONGEST_TEXT
+        if kind is tuple:
+            self._tuples += 1
+        else:
+            self._mutable_ids.append(id(value))
         if kind is tuple or kind is list:
             for each in value:  # noqa: SIM110 (`all` is slower)
                 if not self._is_plain(each):
@@ -122,20 +134,30 @@ class Encoder:
         return _library_of(kind) != _OTHER
 
 
-def _take_arrays(value: Any, arrays: list[Any], seen: list[int]) -> Any:
-    """Gives a copy of a plain value with a placeholder for each array. `seen` gets the ids of all its mutable parts."""
+def _without_arrays(value: Any, tuples: int) -> bytes:
+    encoded: bytes
+    if tuples == 1 and type(value) is tuple:  # An inner tuple would arrive as a list.
+        try:
+            encoded = _encode(value)
+        except (OverflowError, UnicodeEncodeError):  # An int has over 64 bits, or a string has half a surrogate pair.
+            pass
+        else:
+            return encoded
+    encoded = _dumps(value, 5)  # This is quicker than a pickler with reducers.
+    return encoded
+
+
+def _take_arrays(value: Any, arrays: list[Any]) -> Any:
+    """Gives a copy of a plain value with a placeholder for each array."""
     kind = type(value)
     if kind is tuple:
-        return tuple([_take_arrays(each, arrays, seen) for each in value])
+        return tuple([_take_arrays(each, arrays) for each in value])
     if kind is list:
-        seen.append(id(value))
-        return [_take_arrays(each, arrays, seen) for each in value]
+        return [_take_arrays(each, arrays) for each in value]
     if kind is dict:
-        seen.append(id(value))
-        return {key: _take_arrays(each, arrays, seen) for key, each in value.items()}
+        return {key: _take_arrays(each, arrays) for key, each in value.items()}
     if kind not in _libraries:
         return value
-    seen.append(id(value))
     arrays.append(value)
     return _PLACEHOLDER
 
@@ -169,7 +191,10 @@ def _array_bytes(array: Any) -> Any:
 
 
 def decode(encoded: Any, buffers: list[Any]) -> Any:
-    skeleton, headers = _decode(encoded)
+    """It takes any form but a pickle."""
+    if encoded[0] != _MAP_BYTE:
+        return _decode_tuple(encoded)
+    skeleton, headers = _decode_map(encoded).popitem()
     arrays: list[Any] = []
     taken = 0
     for library, name, shape, data in headers:

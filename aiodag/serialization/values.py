@@ -54,11 +54,11 @@ class Unmapped:
 
 def unpack(payload: Payload) -> Any:
     if isinstance(payload, bytes):
-        return direct.decode(payload, []) if payload[0] == direct.FIRST_BYTE else _loads(payload)
+        return _loads(payload) if payload[0] == direct.PICKLE_BYTE else direct.decode(payload, [])
     if Unmapped in map(type, payload):
         raise OSError("its shared memory could not be mapped, because this process has too many open files")
     encoded, buffers = payload[0], payload[1:]
-    return direct.decode(encoded, buffers) if encoded[0] == direct.FIRST_BYTE else _loads(encoded, buffers=buffers)
+    return _loads(encoded, buffers=buffers) if encoded[0] == direct.PICKLE_BYTE else direct.decode(encoded, buffers)
 
 
 def size_of(payload: Payload) -> int:

@@ -1,6 +1,7 @@
-"""Tensors and arrays in plain containers skip pickle's reducers, and arrive just as they would through them."""
+"""Plain values, tensors and arrays skip pickle's reducers, and arrive just as they would through them."""
 
 import copy
+import enum
 
 import numpy
 import pytest
@@ -22,11 +23,14 @@ def numbers(shape):
 tensors = st.builds(lambda shape, dtype: torch.tensor(numbers(shape)).to(dtype), SHAPES, st.sampled_from(TORCH_DTYPES))
 arrays = st.builds(lambda shape, dtype: numpy.array(numbers(shape), dtype), SHAPES, st.sampled_from("?bHqefD"))
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-values = st.recursive(
-    tensors | arrays | scalars,
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
-    max_leaves=6,
-)
+
+
+def plain(leaves):
+    return st.recursive(
+        leaves,
+        lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
+        max_leaves=6,
+    )
 
 
 def describe(value):
@@ -47,11 +51,11 @@ def overwrite(value):
 
 
 def is_direct(payload):
-    return (payload if type(payload) is bytes else payload[0])[0] == direct.FIRST_BYTE
+    return (payload if type(payload) is bytes else payload[0])[0] != direct.PICKLE_BYTE
 
 
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)
-@given(tensors | arrays, values)
+@given(tensors | arrays, plain(tensors | arrays | scalars))
 def test_a_plain_value_takes_the_direct_encoding_and_arrives_equal_writable_and_apart(array, rest):
     for value in ((array,), [rest, array]):
         expected, payload = describe(value), Packer().snapshot(value)
@@ -59,6 +63,35 @@ def test_a_plain_value_takes_the_direct_encoding_and_arrives_equal_writable_and_
         assert is_direct(payload) and describe(arrived) == expected
         overwrite(arrived)
         assert describe(value) == expected
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(plain(scalars | st.floats() | st.text(st.characters())), max_size=20).map(tuple))
+def test_a_value_without_arrays_arrives_as_it_would_by_pickle(value):
+    assert repr(unpack(Packer().snapshot(value))) == repr(value)
+
+
+class Level(enum.IntEnum):
+    HIGH = 1
+
+
+@pytest.mark.parametrize(
+    ("part", "fits"),
+    [
+        ({"id": 1, 2: [True, None, -0.0, b"\x80", "é"]}, True),
+        ([-(2**63), 2**64 - 1, float("nan"), 0.1], True),
+        ([2**64], False),
+        ({-(2**63) - 1: 0}, False),
+        (["\ud800"], False),
+        ({"pair": (1, 2)}, False),
+        ([()], False),
+        ({True: 1}, False),
+        ([Level.HIGH, bytearray(1)], False),
+    ],
+)
+def test_messagepack_takes_only_what_it_gives_back_exactly(part, fits):
+    payload = Packer().snapshot((part,))
+    assert (is_direct(payload), repr(unpack(payload))) == (fits, repr((part,)))
 
 
 ODD = {
@@ -91,7 +124,8 @@ def test_an_odd_array_arrives_equal_and_writable(name):
 def test_two_references_to_one_object_stay_so():
     array, box, cycle = torch.ones(2), [numpy.ones(2)], [torch.ones(2)]
     cycle.append(cycle)
-    for one, other in (Packer().copy((array, array)), Packer().copy((box, box))):
+    for each in (array, box, [], {}):
+        one, other = Packer().copy((each, each))
         assert one is other
     assert (arrived := Packer().copy(cycle))[1] is arrived
 
