@@ -172,7 +172,10 @@ class Reactor(Owner):
 
     def _on_readable(self, link: Link) -> None:
         try:
-            if link not in self._polled:
+            # Frames go ahead of the wake-up that announced them, which keeps the socket readable. It is put off only
+            # once, because the socket may also be reporting a death.
+            link.is_put_off = link.ring is not None and not link.is_put_off and self._has_ring_input()
+            if not (link.is_put_off or link in self._polled):
                 self.is_awake = True
                 link.read()
         finally:

@@ -111,6 +111,21 @@ async def test_a_writer_that_waits_for_room_ends_when_its_reader_does(ends):
     assert (writer.losses, reader.frames) == ([None], [])
 
 
+async def test_a_death_is_noticed_while_another_ring_is_never_empty(ends):
+    doomed, reader, _ = ends
+    ours, theirs = socket.socketpair()
+    busy = End(theirs)
+    link = reader.reactor.connect(ours, lambda *_: None, on_frame=lambda *_: busy.send(0, 0))
+    try:
+        await until(lambda: link.ring)
+        busy.send(0, 0)
+        doomed.reactor.close()
+        await until(lambda: reader.losses)
+        assert reader.losses == [None] and not link.closed
+    finally:
+        busy.reactor.close()
+
+
 async def test_a_writer_that_is_killed_in_the_middle_of_a_frame_leaves_the_frames_before_it():
     with peer("half a frame") as (end, process):
         process.wait(PATIENCE)  # Nothing reads meanwhile, so the second frame cannot be whole.
