@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Final, TypeAlias
 
@@ -56,11 +56,6 @@ class Edge:
     slots: tuple[int, ...]
     transport: str = "shm"
     """It says how its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
-    slot_indexes: tuple[tuple[int, int], ...] = field(init=False)
-    """It pairs each slot with the index of its part. A loop over these takes a fraction of the time of `zip`."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "slot_indexes", tuple((slot, index) for index, slot in enumerate(self.slots)))
 
     @property
     def ends(self) -> tuple[int, int]:
@@ -68,7 +63,7 @@ class Edge:
         return min(self.sender, self.receiver), max(self.sender, self.receiver)
 
     def store(self, parts: Any, values: dict[int, Any]) -> None:
-        for slot, index in self.slot_indexes:
+        for index, slot in enumerate(self.slots):
             values[slot] = parts[index]
 
     def picker(self) -> Callable[[Any], Any]:

@@ -16,6 +16,7 @@ import importlib
 import operator
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -40,7 +41,7 @@ _loads: Final[Any] = pickle.loads
 _ONE_ARRAY: Final[bytes] = _dumps((_PLACEHOLDER,), 5, buffer_callback=operator.not_)
 """This is the commonest skeleton, which needs no pickling."""
 
-_encode: Final = msgspec.msgpack.Encoder().encode
+_encode: Final[Callable[[Any], bytes]] = msgspec.msgpack.Encoder().encode
 _decode_tuple: Final = msgspec.msgpack.Decoder(tuple).decode
 _decode_map: Final = msgspec.msgpack.Decoder(
     dict[bytes, list[tuple[int, str, tuple[int, ...], bytearray | None]]]
@@ -82,29 +83,15 @@ class Encoder:
             return None
         if len(ids) > 1 and len(set(ids)) < len(ids):  # Only pickle keeps two references to one object.
             return None
-        if not self._has_arrays:
-            return _without_arrays(value, self._tuples)
-        arrays: list[Any] = []
-        if type(value) is tuple and len(value) == 1 and type(value[0]) in _libraries:
-            arrays.append(value[0])
-            skeleton = _ONE_ARRAY
-        else:
-            skeleton = _dumps(_take_arrays(value, arrays), 5, buffer_callback=operator.not_)
-        headers: list[Any] = []
-        apart: list[Any] = []
-        for array in arrays:
-            library = _libraries[type(array)]
-            data = _tensor_bytes(array) if library == _TORCH else _array_bytes(array)
-            if data is None:
-                return None
-            name = _dtype_names[array.dtype] if library == _TORCH else array.dtype.str
-            if len(data) >= self._large:
-                apart.append(data)
-                data = None
-            headers.append((library, name, tuple(array.shape), data))
-        buffers += apart
-        encoded: bytes = _encode({skeleton: headers})
-        return encoded
+        if self._has_arrays:
+            return _with_arrays(value, buffers, self._large)
+        if self._tuples == 1 and type(value) is tuple:  # An inner tuple would arrive as a list.
+            try:
+                return _encode(value)
+            except (OverflowError, UnicodeEncodeError):  # An int has over 64 bits, or a string has a lone surrogate.
+                pass
+        pickled: bytes = _dumps(value, 5)  # This is quicker than a pickler with reducers.
+        return pickled
 
     def _is_plain(self, value: Any) -> bool:
         self._room -= 1
@@ -134,17 +121,27 @@ class Encoder:
         return _library_of(kind) != _OTHER
 
 
-def _without_arrays(value: Any, tuples: int) -> bytes:
-    encoded: bytes
-    if tuples == 1 and type(value) is tuple:  # An inner tuple would arrive as a list.
-        try:
-            encoded = _encode(value)
-        except (OverflowError, UnicodeEncodeError):  # An int has over 64 bits, or a string has half a surrogate pair.
-            pass
-        else:
-            return encoded
-    encoded = _dumps(value, 5)  # This is quicker than a pickler with reducers.
-    return encoded
+def _with_arrays(value: Any, buffers: list[Any], large: int) -> bytes | None:
+    arrays: list[Any] = []
+    if type(value) is tuple and len(value) == 1 and type(value[0]) in _libraries:
+        arrays.append(value[0])
+        skeleton = _ONE_ARRAY
+    else:
+        skeleton = _dumps(_take_arrays(value, arrays), 5, buffer_callback=operator.not_)
+    headers: list[Any] = []
+    apart: list[Any] = []
+    for array in arrays:
+        library = _libraries[type(array)]
+        data = _tensor_bytes(array) if library == _TORCH else _array_bytes(array)
+        if data is None:
+            return None
+        name = _dtype_names[array.dtype] if library == _TORCH else array.dtype.str
+        if len(data) >= large:
+            apart.append(data)
+            data = None
+        headers.append((library, name, tuple(array.shape), data))
+    buffers += apart
+    return _encode({skeleton: headers})
 
 
 def _take_arrays(value: Any, arrays: list[Any]) -> Any:
@@ -192,7 +189,8 @@ def _array_bytes(array: Any) -> Any:
 
 def decode(encoded: Any, buffers: list[Any]) -> Any:
     """It takes any form but a pickle."""
-    if encoded[0] != _MAP_BYTE:
+    first: int = encoded[0]
+    if first != _MAP_BYTE:
         return _decode_tuple(encoded)
     skeleton, headers = _decode_map(encoded).popitem()
     arrays: list[Any] = []

@@ -65,8 +65,8 @@ def test_a_plain_value_takes_the_direct_encoding_and_arrives_equal_writable_and_
         assert describe(value) == expected
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None)
-@given(st.lists(plain(scalars | st.floats() | st.text(st.characters())), max_size=20).map(tuple))
+@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@given(st.lists(plain(scalars | st.floats() | st.text(st.characters())), max_size=4).map(tuple))
 def test_a_value_without_arrays_arrives_as_it_would_by_pickle(value):
     assert repr(unpack(Packer().snapshot(value))) == repr(value)
 

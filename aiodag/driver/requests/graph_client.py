@@ -31,7 +31,10 @@ _loads: dict[int, int] = {}
 
 def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amount: int, payload: Any) -> None:
     """Handles a frame from a worker. One about an attempt that has ended is dropped."""
-    if (client := _clients.get(route[:4])) and (request := client.table.attempts.get(attempt)):
+    if (client := _clients.get(route[:4])) is None:
+        return
+    request: GraphRequest | None = client.table.attempts.get(attempt)
+    if request is not None:
         if kind == frames.VALUE and request.phase is RUNNING:
             request.on_value(edge, amount, payload)
         elif kind == frames.RELEASED:
