@@ -14,6 +14,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import select
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -47,6 +48,7 @@ _pack_header: Final = HEADER.pack
 _DESCRIPTOR_SPACE: Final = socket.CMSG_SPACE(16 * array.array("i").itemsize)
 _RECEIVE_FLAGS: Final = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _TRUNCATED: Final = int(socket.MSG_CTRUNC)
+_HUNG_UP: Final = int(select.POLLHUP | select.POLLERR)
 
 
 class Owner:
@@ -94,6 +96,8 @@ class Link(Decoder):
         self._on_frame = on_frame
         self._on_message = on_message
         self._socket = keep_private(sock)
+        self._events = select.poll()
+        self._events.register(sock, select.POLLIN)
         self._backlog = Backlog(sock)
         self._unsent: list[Any] = []
         self._items: list[Any] | None = None
@@ -249,6 +253,11 @@ class Link(Decoder):
                 self._backlog.send(b"".join(pieces))
         finally:
             lock.release()
+
+    def has_hung_up(self) -> bool:
+        """Says whether the connection has ended, and this link has yet to read to that end."""
+        events = [] if self.closed else self._events.poll(0)
+        return bool(events and events[0][1] & _HUNG_UP)
 
     def read_ring(self) -> None:
         """Delivers every frame that is in the ring."""

@@ -180,6 +180,10 @@ class Reactor(Owner):
                 link.read()
         finally:
             self._turn(False)
+            # uvloop reports a socket that was reset only once, however much of it is unread.
+            while link.has_hung_up():
+                self.wake()
+                link.read()
 
     def _take_scheduled_turn(self) -> None:
         self._is_scheduled = False

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import aiodag
 from aiodag.protocol import frames, messages
-from aiodag.transport import handshake
+from aiodag.transport import handshake, rings
 from aiodag.transport.handshake import Endpoint, Listener
 from aiodag.transport.reactor import Reactor
 from tests.kit import Kit
+from tests.support import until
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 numbers = st.integers(0, 2**32 - 1)
@@ -150,3 +151,42 @@ async def test_strangers_are_dropped_and_hold_nobody_up(host, tmp_path):
     assert not (tmp_path / "bomb").exists()
     with pytest.raises(OSError):
         await handshake.connect(listener.endpoint)
+
+
+@pytest.mark.parametrize("carrier", ["socket", "ring", "TCP"])
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+def test_a_death_is_noticed_with_bytes_unread_at_both_ends(monkeypatch, carrier, new_loop):
+    """The connection is then reset, which uvloop reports only once."""
+    if carrier == "ring" and not rings.AVAILABLE:
+        pytest.skip("only the compiled form has rings")
+    monkeypatch.setattr(rings, "AVAILABLE", carrier == "ring")
+    seen, losses = [], []
+
+    def pair():
+        if carrier != "TCP":
+            return socket.socketpair()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            return socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+    async def run():
+        survivor, doomed = reactors = [Reactor(asyncio.get_running_loop()) for _ in range(2)]
+        sockets = pair()
+        ours = survivor.connect(sockets[0], lambda _, e: losses.append(e), on_frame=lambda *each: seen.append(each[3]))
+        theirs = doomed.connect(sockets[1], lambda *_: None, on_frame=lambda *_: None)
+        try:
+            await until(lambda: carrier != "ring" or (ours.ring and theirs.ring))
+            for link in (ours, theirs):
+                link.send(frames.VALUE, b"", 7)
+                link.flush()
+            # A shutdown, which `close` begins with, is more notice than a killed process gives.
+            with monkeypatch.context() as patch:
+                patch.setattr(socket.socket, "shutdown", lambda *_: None)
+                doomed.close()
+            await until(lambda: losses)
+        finally:
+            for each in reactors:
+                each.close()
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(run())
+    assert (seen, losses) == ([7], [None])
