@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 import aiodag
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
-from aiodag_server.http.offloading import offload
+from aiodag_server.http.offloading import call_user_code, offload
 from aiodag_server.http.payloads import compression, formats
 from aiodag_server.http.problems import Disconnected, Problem, problem_for
 
@@ -138,7 +138,7 @@ class RequestContext:
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
         """Call a function whose work grows with the body. If the body is large, the call is offloaded under `wait`."""
-        return await self.wait(offload(function, *args)) if self.is_large else function(*args)
+        return await self.wait(offload(function, *args)) if self.is_large else call_user_code(function, *args)
 
     def _check_size(self, size: int, when: str = "") -> None:
         if size > self.tracker.largest_body:

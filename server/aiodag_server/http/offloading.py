@@ -19,6 +19,9 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+STOP_ITERATION = "the application's code raised StopIteration"
+"""It is raised as a RuntimeError. A future cannot hold the original, and a compiled coroutine would return it."""
+
 _STEP_SECONDS = 0.004
 _LOOK_SECONDS = 0.1
 _NEVER = 1 << 30
@@ -32,6 +35,13 @@ _offloaded = contextvars.ContextVar("aiodag_offloaded", default=False)
 
 is_offloaded: Callable[[], bool] = _offloaded.get
 """This says whether the calling code runs under `offload`."""
+
+
+def call_user_code(function: Callable[..., Result], *args: Any) -> Result:
+    try:
+        return function(*args)
+    except StopIteration as error:
+        raise RuntimeError(STOP_ITERATION) from error
 
 
 class _Abandoned(BaseException):
@@ -48,7 +58,7 @@ class _Job:
         _job.set(self)
         _offloaded.set(True)
         self.pause_at = perf_counter() + _STEP_SECONDS
-        return function(*args)
+        return call_user_code(function, *args)
 
     def wait_for_the_loop(self) -> None:
         turned = threading.Event()

@@ -14,6 +14,7 @@ from aiodag_server.http.arguments import Arguments
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
+from aiodag_server.http.offloading import STOP_ITERATION
 from aiodag_server.http.payloads import examples, schemas
 from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel
@@ -38,11 +39,14 @@ class ServedGraph:
         body = await context.read_body()
         if context.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
-        if context.is_large and self.arguments.is_slow_to_parse(context, body):
-            args, kwargs = await context.compute(self.arguments.parse, context, body)
-        else:
-            args, kwargs = self.arguments.parse(context, body)
-        outcome: Any = self.stream(context, args, kwargs) if self._streams else self.execute(context, args, kwargs)
+        try:
+            if context.is_large and self.arguments.is_slow_to_parse(context, body):
+                args, kwargs = await context.compute(self.arguments.parse, context, body)
+            else:
+                args, kwargs = self.arguments.parse(context, body)
+            outcome: Any = self.stream(context, args, kwargs) if self._streams else self.execute(context, args, kwargs)
+        except StopIteration as error:
+            raise RuntimeError(STOP_ITERATION) from error
         del body, args, kwargs  # The graph has its own copy, and a request that waits should be in memory once.
         if self._streams:
             return await stream_reply(context, outcome, FRAMINGS[context.reply_format])

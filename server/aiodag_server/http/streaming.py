@@ -40,6 +40,13 @@ async def close_stream(items: Any) -> None:
         await items.aclose()
 
 
+def _are_light(items: Sequence[Any]) -> bool:
+    try:
+        return weights.weight_of(items, _SMALL_WEIGHT, 1) <= _SMALL_WEIGHT
+    except Exception:  # The item at fault raises again in its turn, after those before it have been encoded.
+        return False
+
+
 def _is_heavy(framing: formats.Framing, item: Any) -> bool:
     chosen = encoding.BY_MEDIA_TYPE.get(framing.item_format)
     return chosen is not None and encoding.is_heavy(item, chosen.array_cost)
@@ -173,7 +180,7 @@ class StreamReply(_PacedReply):
         """Small items share a write."""
         parts, framing = [first], self._framing
         try:
-            if weights.weight_of(others, _SMALL_WEIGHT, 1) <= _SMALL_WEIGHT:
+            if _are_light(others):
                 parts += map(framing.item, others)
                 return
             for item in others:
