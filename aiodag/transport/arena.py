@@ -40,8 +40,9 @@ class Arena:
         if not AVAILABLE:
             return None
         self._allocator = self._allocator or Allocator(lambda new, file: self._announce(self._shared.add(new), file))
+        size = round_up(length)
         try:
-            segment, start = self._allocator.take(round_up(length))
+            segment, start = self._shared.take_spare(size, self._share) or self._allocator.take(size)
         except OSError:
             return None
         if segment.pid != os.getpid():  # What a forked child takes for free, its parent may be using.
@@ -53,15 +54,20 @@ class Arena:
 
     def hand_on(self, slab: Slab) -> bool:
         """Makes the peer the slab's holder. Gives False if the slab has to be copied instead."""
-        segment = slab.segment
-        if slab.is_visible or segment.descriptor is None:
+        if slab.is_visible or not self._share(slab.segment):
+            return False
+        slab.give_up()
+        return True
+
+    def _share(self, segment: Segment) -> bool:
+        """Makes a received segment known to the peer. Gives False if it cannot."""
+        if segment.descriptor is None:
             return False
         if segment.id not in self._sent:
             try:
                 self._announce(segment, os.dup(segment.descriptor))
             except OSError:
                 return False
-        slab.give_up()
         return True
 
     def _announce(self, segment: Segment, descriptor: int) -> None:
@@ -74,7 +80,7 @@ class Arena:
             return Unmapped(size)
         if start % segment.slab_size or not (0 <= start < len(segment.memory) and 0 < size <= segment.slab_size):
             raise ProtocolError(f"no slab has {size} bytes at {start}, so the link is damaged")
-        return Slab(segment, start, size, self._shared.slabs).lend()
+        return Slab(segment, start, size, self._shared).lend()
 
     def on_message(self, message: Message, take_descriptor: Callable[[], int]) -> None:
         match message:

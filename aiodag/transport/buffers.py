@@ -20,9 +20,13 @@ def round_up(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+class Lease:
+    """It exports the bytes that `lease` gives. Dropping one runs none of the user's code."""
+
+
 @functools.cache
 def _lease_type(size: int) -> Any:
-    return type("Lease", (ctypes.c_ubyte * size,), {})
+    return type("Lease", (ctypes.c_ubyte * size, Lease), {})
 
 
 def lease(memory: mmap.mmap, start: int, size: int, owner: object) -> memoryview:

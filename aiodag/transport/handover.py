@@ -3,6 +3,8 @@
 A buffer that is the whole of a received slab is *claimed*: the packed value refers to the slab itself, and no longer to
 the user's array. The caller then drops the result and the arguments. If that leaves no view of the slab, nobody here
 can see it, and the link hands it on. Otherwise the link copies it, as it would have anyway.
+
+A new buffer has to be copied. Its best place is a slab that the arguments have just left, which is still in the caches.
 """
 
 from __future__ import annotations
@@ -15,11 +17,15 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from aiodag.serialization.values import Large
+from aiodag.transport.buffers import Lease
 from aiodag.transport.mapping import address_of
 from aiodag.transport.segments import SharedMemory, Slab
 
 _BYTES_PER_OBJECT: Final = 256
 """Looking at one object takes about as long as copying this many bytes."""
+REUSED_ABOVE = 512 << 10
+"""For a smaller value, the checks cost more than a cached slab saves."""
+_BYTES: Final = (bytes, bytearray, memoryview)
 _ATOMS: Final = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 
 
@@ -43,6 +49,14 @@ def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bo
     for slab, (value, index) in claims.items():
         value.buffers[index] = slab
     return True
+
+
+def may_free_a_slab(shared: SharedMemory, packed: list[Large], dropped: list[Any]) -> bool:
+    """Says whether dropping `dropped` before the packed values are copied is safe, and may free a slab for them."""
+    if not shared.slabs:
+        return False
+    size = sum([len(each) for value in packed for each in (*value.chunks, *value.buffers) if isinstance(each, _BYTES)])
+    return size > REUSED_ABOVE and _dies_quietly(dropped, size // _BYTES_PER_OBJECT)
 
 
 def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:
@@ -71,5 +85,6 @@ def _dies_quietly(objects: list[Any], most: int) -> bool:
             if issubclass(type(each), array_type):
                 if each.dtype.hasobject:
                     return False
-                objects += [each.base] * (type(each.base) is not memoryview)
+                if not (type(each.base) is memoryview and isinstance(each.base.obj, Lease)):
+                    objects.append(each.base)
     return True

@@ -3,7 +3,8 @@
 Pages that were never written cost nothing, so rounding up wastes only address space.
 
 Invariants:
-- A slab that is in use has one *holder*. Its maker gives it to a receiver, which may hand it on to another.
+- A slab that is in use has one *holder*. Its maker gives it to a receiver, which may hand it on to another, as
+  it is or with a new value in it.
 - Only the holder frees a slab, once no view of it is left. The news goes back along the links by which each process
   first learnt of the segment, so it ends at the maker.
 - If a link that knows a segment closes, some of its slabs may never be freed. So every process *retires* the segment.
@@ -16,6 +17,7 @@ import contextlib
 import mmap
 import os
 import resource
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -73,17 +75,17 @@ class Segment:
 class Slab:
     """This process holds the slab for as long as this object lives. Every view of the slab keeps it alive."""
 
-    def __init__(self, segment: Segment, start: int, size: int, slabs: dict[int, weakref.ref[Slab]]) -> None:
-        """It is listed in `slabs` while it is held, if it could be handed on."""
+    def __init__(self, segment: Segment, start: int, size: int, shared: SharedMemory) -> None:
+        """It is listed in `shared.slabs` while it is held, if it could be handed on."""
         self.segment = segment
         self.start = start
         self._size = size
         self._exporter: Callable[[], object] = object
         self._is_held = True
-        self._slabs = slabs
+        self._shared = shared
         shared_values[segment.memory, start, size] = []
         if segment.descriptor is not None:
-            slabs[segment.address + start] = weakref.ref(self)
+            shared.slabs[segment.address + start] = weakref.ref(self)
 
     def __len__(self) -> int:
         return self._size
@@ -104,14 +106,14 @@ class Slab:
 
     def give_up(self) -> None:
         self._is_held = False
-        self._slabs.pop(self.segment.address + self.start, None)
+        self._shared.slabs.pop(self.segment.address + self.start, None)
         del shared_values[self.segment.memory, self.start, self._size]
 
     def __del__(self) -> None:
         # In a forked child only a copy has died, and the parent still uses the slab.
         if self._is_held and os.getpid() == self.segment.pid:
             self.give_up()
-            self.segment.free(self.start)
+            self._shared.release(self.segment, self.start)
 
 
 class SharedMemory:
@@ -122,6 +124,32 @@ class SharedMemory:
         self.slabs: dict[int, weakref.ref[Slab]] = {}
         """They are kept by address."""
         self._hands_on = hands_on
+        self._spares: list[tuple[Segment, int]] = []
+        self._collecting_thread = 0
+
+    def collect_spares(self) -> None:
+        """Until `free_spares`, a slab whose last view this thread drops is held on to, for a new value."""
+        self._collecting_thread = threading.get_ident()
+
+    def release(self, segment: Segment, start: int) -> None:
+        """No view of this slab is left. Any thread may call it."""
+        if self._collecting_thread == threading.get_ident():
+            self._spares.append((segment, start))
+        else:
+            segment.free(start)
+
+    def take_spare(self, slab_size: int, share: Callable[[Segment], bool]) -> tuple[Segment, int] | None:
+        """`share` makes a segment known to the new holder, and says whether it could."""
+        for index, (segment, _) in enumerate(self._spares):
+            if segment.slab_size == slab_size and share(segment):
+                return self._spares.pop(index)
+        return None
+
+    def free_spares(self) -> None:
+        self._collecting_thread = 0
+        while self._spares:
+            segment, start = self._spares.pop()
+            segment.free(start)
 
     def add(self, segment: Segment) -> Segment:
         self.segments[segment.id] = segment

@@ -14,10 +14,14 @@ import numpy
 
 import aiodag
 from aiodag import SKIP
+from aiodag.transport import handover
 from aiodag.worker.engine.graphs import LoadedGraph
 from tests.runtime import keeping
 
 LARGE = 70_000
+
+_argument_slabs = []
+"""The arrays of the latest call in this process came in these."""
 
 
 class Planned(Exception):
@@ -56,6 +60,7 @@ def value_of(n, is_large=False, cargo=None):
         "bytes": bytes([n % 241]) * (LARGE if n % 29 == 0 else 2),
         "cargo": cargo,
         "cargo_was_at": (os.getpid(), slab_of(cargo)),
+        "arguments_were_at": (os.getpid(), _argument_slabs.copy()),
     }
 
 
@@ -86,6 +91,7 @@ def change(value):
 
 
 def digest(call, values):
+    _argument_slabs[:] = filter(None, (slab_of(each["array"]) for each in values if type(each) is dict))
     found = zlib.crc32(repr([call.number, *map(summary, values)]).encode())
     for position in call.changes:
         change(values[position])
@@ -116,12 +122,17 @@ def items(call, fate, values):
 @aiodag.actor
 class Random:
     def __init__(self, may_fork):
+        handover.REUSED_ABOVE = 0  # Values of the real size would make the test slow.
         self._seen = set()
         self._ways = [way for way in keeping.WAYS if may_fork or "fork" not in way]
         self._kept = []
         self._turns = itertools.count()
 
     def _keep_sometimes(self, values):
+        for each in (each for each in values if type(each) is dict):
+            pid, slabs = each["arguments_were_at"]
+            if pid != os.getpid() and slab_of(each["array"]) in slabs:
+                self._seen.add("a new buffer in an argument's slab")
         if (cargo := cargo_of(values)) is None:
             return
         pid, slab = next(each["cargo_was_at"] for each in values if type(each) is dict)

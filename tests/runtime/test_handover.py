@@ -48,6 +48,10 @@ class Wiper:
         self.array[:] = 0
 
 
+class Buffer(bytearray):
+    pass
+
+
 def wiping(array):
     try:
         yield
@@ -96,18 +100,26 @@ class Stage:
     def cut(self, array, bounds):
         return [array[start:end] for start, end in bounds], place_of(array)
 
-    def wipe_when_dropped(self, array, how):
+    def wipe_when_dropped(self, array, how, is_new):
+        array = array.copy() if is_new else array
         if how == "finalize":
             weakref.finalize(unread := Detection(array, []), array.fill, 0)
         elif how == "generator":
             next(unread := wiping(array))
         elif how == "object array":
             unread = numpy.array([Wiper(array)])
+        elif how == "buffer":
+            buffer = Buffer(8)
+            buffer.wiper = Wiper(array)
+            unread = numpy.frombuffer(buffer)
         return array, Wiper(array) if how == "__del__" else unread
 
-    def keep(self, way, array):
+    def keep(self, way, array, is_new):
         self.kept.append(WAYS[way](array))
-        return array, place_of(array)
+        return array + 1 if is_new else array, place_of(array)
+
+    def new(self, array, size):
+        return numpy.resize(array[::-1], size), place_of(array)
 
     def keep_on_self(self, array):
         self.array = array
@@ -167,6 +179,23 @@ async def through(method, compiled, value, *constants):
         return await dag.execute(value)
 
 
+@pytest.mark.parametrize(("size", "fits"), [(MB, True), (MB - 999, True), (MB // 2, False), (MB + 1, False)])
+async def test_a_new_array_takes_the_slab_that_its_argument_has_left_if_it_needs_that_size(
+    stages, compiled, size, fits
+):
+    array, place = await through(stages[0].new, compiled, image(), size)
+    assert (array == numpy.resize(image()[::-1], size)).all() and (place_of(array) == place) == fits
+
+
+@pytest.mark.parametrize("size", [MB, 2 * MB])
+async def test_a_slab_that_an_argument_has_left_returns_to_its_maker(stages, compiled, size):
+    with aiodag.InputNode() as inp:
+        graph = stages[1].new.bind((first := stages[0].new.bind(inp, size))[0], size)
+        graph = aiodag.MultiOutputNode([graph[0], first[1]])
+    async with compiled(graph) as dag:
+        assert len({(await dag.execute(image()))[1] for _ in range(100)}) < 20
+
+
 async def test_an_image_is_handed_on_beside_its_boxes_and_in_another_shape(stages, compiled):
     detection, place = await through(stages[0].detect, compiled, image())
     assert place_of(detection.image) == place and (detection.image == image().reshape(1024, -1)).all()
@@ -182,13 +211,14 @@ async def test_a_tensor_is_handed_on_unless_its_storage_is_kept(stages, compiled
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_what_a_method_keeps_is_changed_by_nobody_else(stages, compiled, way):
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_what_a_method_keeps_is_changed_by_nobody_else(stages, compiled, way, is_new):
     with aiodag.InputNode() as inp:
-        graph = stages[0].keep.bind(way, inp)
+        graph = stages[0].keep.bind(way, inp, is_new)
     async with compiled(graph) as dag:
         for number in range(3):
             array, place = await dag.execute(image(number))
-            assert (array == image(number)).all()
+            assert (array == image(number + is_new)).all()
             assert place != place_of(array) or way == "in_a_forked_child"  # The child has the copy.
             array[:] = 0
         assert await dag.call(stages[0].checksums) == [[checksum(image(number)) for number in (2, 1, 0)]]
@@ -229,10 +259,11 @@ async def test_views_of_one_buffer_arrive_apart_and_hold_no_more_than_their_own_
     assert list(map(checksum, views)) == [checksum(image()[start:end]) for start, end in bounds]
 
 
-@pytest.mark.parametrize("how", ["__del__", "finalize", "generator", "object array"])
-async def test_a_value_is_captured_before_code_that_runs_when_its_result_is_dropped(stages, compiled, how):
+@pytest.mark.parametrize("how", ["__del__", "finalize", "generator", "object array", "buffer"])
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_value_is_captured_before_code_that_runs_when_its_result_is_dropped(stages, compiled, how, is_new):
     with aiodag.InputNode() as inp:
-        graph = stages[0].wipe_when_dropped.bind(inp, how)[0]
+        graph = stages[0].wipe_when_dropped.bind(inp, how, is_new)[0]
     async with compiled(graph) as dag:
         assert (await dag.execute(image()) == image()).all()
 

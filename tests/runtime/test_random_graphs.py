@@ -8,6 +8,7 @@ import numpy
 import pytest
 
 import aiodag
+from aiodag.transport import handover
 from tests.runtime import keeping
 from tests.runtime.random_graphs import ALL, METHODS, REPLICAS, Evaluation, build, draw
 from tests.runtime.random_methods import LARGE, Fate, Planned, Random, change, summary, value_of
@@ -25,6 +26,7 @@ FEATURES = {
     *("a value changed on the same actor", "a value changed on another actor", "a changed item"),
     *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a retry"),
     *("a buffer that was handed on", "a buffer with two readers", "a buffer whose sender died"),
+    "a new buffer in an argument's slab",
     *(f"a buffer kept {way}" for way in keeping.WAYS),
 }
 
@@ -116,7 +118,8 @@ async def check_graph(dag, specs, outputs, rng, deaths):
 
 @pytest.mark.every_launcher
 @pytest.mark.timeout(600 + SEEDS)
-async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher, tmp_path):
+async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(handover, "REUSED_ABOVE", 0)  # Inline actors set it here, and it has to be put back.
     can_die = launcher != "inline"
     actors = [Random.options(replicas=count).bind(may_fork=launcher == "local") for count in REPLICAS]
     with aiodag.InputNode():

@@ -148,16 +148,24 @@ class Op(Step):
         return large
 
     def _send_large(self, run: Run, activity: Activity, large: list[tuple[_Output, Large]]) -> None:
-        if handover.claim(self.reactor.shared_memory, [packed for _, packed in large], self._values_of(run, activity)):
-            self._drop_values(run, activity)
-        for output, packed in large:
-            size = run.senders[output.number].send(frames.VALUE, run.route.key, run.id, output.number, 0, packed)
-            self.graph.sent_bytes[output.number] += size
-            if output.edge.receiver != CLIENT:
-                self.table.on_sent(run, output.edge, size)
+        shared = self.reactor.shared_memory
+        try:
+            if self._may_drop_first(run, activity, [packed for _, packed in large]):
+                shared.collect_spares()
+                self._drop_values(run, activity)
+            for output, packed in large:
+                size = run.senders[output.number].send(frames.VALUE, run.route.key, run.id, output.number, 0, packed)
+                self.graph.sent_bytes[output.number] += size
+                if output.edge.receiver != CLIENT:
+                    self.table.on_sent(run, output.edge, size)
+        finally:
+            shared.free_spares()
 
-    def _values_of(self, run: Run, activity: Activity) -> list[Any]:
-        return [activity.result, activity.arguments, *[run.values.get(slot) for slot in self.last_uses]]
+    def _may_drop_first(self, run: Run, activity: Activity, packed: list[Large]) -> bool:
+        """It is a function of its own, so that its references to the values are gone before they are dropped."""
+        shared = self.reactor.shared_memory
+        values = [activity.result, activity.arguments, *[run.values.get(slot) for slot in self.last_uses]]
+        return handover.claim(shared, packed, values) or handover.may_free_a_slab(shared, packed, values)
 
     def _drop_values(self, run: Run, activity: Activity) -> None:
         activity.result = None
