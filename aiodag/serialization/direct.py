@@ -34,6 +34,9 @@ _TORCH: Final = 0
 _NUMPY: Final = 1
 _OTHER: Final = -1
 
+_GAP: Final = bytes(32)
+"""It follows an array's bytes. Their copy is often allocated right behind the encoding, and an AMD Zen core copies 30
+times as slowly if the target is a whole number of pages and 1 to 31 bytes past the source."""
 _PLACEHOLDER: Final = pickle.PickleBuffer(bytearray())
 """pickle leaves a buffer out, and takes any object in its place when it loads."""
 _dumps: Final[Any] = pickle.dumps
@@ -44,7 +47,7 @@ _ONE_ARRAY: Final[bytes] = _dumps((_PLACEHOLDER,), 5, buffer_callback=operator.n
 _encode: Final[Callable[[Any], bytes]] = msgspec.msgpack.Encoder().encode
 _decode_tuple: Final = msgspec.msgpack.Decoder(tuple).decode
 _decode_map: Final = msgspec.msgpack.Decoder(
-    dict[bytes, list[tuple[int, str, tuple[int, ...], bytearray | None]]]
+    dict[bytes, list[tuple[int, str, tuple[int, ...], bytearray | None, bytes]]]
 ).decode
 _from_address: Final = Memory.from_address
 _modules: Final = sys.modules
@@ -139,7 +142,7 @@ def _with_arrays(value: Any, buffers: list[Any], large: int) -> bytes | None:
         if len(data) >= large:
             apart.append(data)
             data = None
-        headers.append((library, name, tuple(array.shape), data))
+        headers.append((library, name, tuple(array.shape), data, _GAP))
     buffers += apart
     return _encode({skeleton: headers})
 
@@ -195,7 +198,7 @@ def decode(encoded: Any, buffers: list[Any]) -> Any:
     skeleton, headers = _decode_map(encoded).popitem()
     arrays: list[Any] = []
     taken = 0
-    for library, name, shape, data in headers:
+    for library, name, shape, data, _ in headers:
         if data is None:
             data = buffers[taken]
             taken += 1

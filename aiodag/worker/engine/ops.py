@@ -15,7 +15,7 @@ from typing import Any, Final
 from mypy_extensions import mypyc_attr
 
 from aiodag.clock import perf_counter
-from aiodag.compiler.program import CLIENT, Call, Edge, fill
+from aiodag.compiler.program import CLIENT, Call, Edge, OpKind, fill
 from aiodag.errors import NodeError
 from aiodag.graph.fields import Factory
 from aiodag.graph.functions import Kind
@@ -68,6 +68,8 @@ class Op(Step):
         self.is_checked = bool(self.hints or call.returns)
         self.last_uses = _last_uses(call, graph.program.calls)
         self.skipped_by = call.skipped_by
+        self.flushes_first = call.op is OpKind.DEF
+        """Tasks that end in one turn of the loop share a write instead."""
         self.calls = self.errors = self.batches = 0
         self.seconds = self.wait_seconds = 0.0
 
@@ -113,6 +115,8 @@ class Op(Step):
             try:
                 if (large := self._send_small(run, activity.result)) is not None:
                     self._send_large(run, activity, large)
+                elif self.flushes_first and not self.scheduler.queues.ready:
+                    self.reactor.flush()  # The receiver need not wait while the values are freed.
             except BaseException as late_error:
                 failure = self.on_error(run, late_error)
         self._drop_values(run, activity)
