@@ -53,12 +53,15 @@ class Unmapped:
 
 
 def unpack(payload: Payload) -> Any:
-    if isinstance(payload, bytes):
-        return _loads(payload) if payload[0] == direct.PICKLE_BYTE else direct.decode(payload, [])
-    if Unmapped in map(type, payload):
-        raise OSError("its shared memory could not be mapped, because this process has too many open files")
-    encoded, buffers = payload[0], payload[1:]
-    return _loads(encoded, buffers=buffers) if encoded[0] == direct.PICKLE_BYTE else direct.decode(encoded, buffers)
+    try:
+        if isinstance(payload, bytes):
+            return _loads(payload) if payload[0] == direct.PICKLE_BYTE else direct.decode(payload, [])
+        if Unmapped in map(type, payload):
+            raise OSError("its shared memory could not be mapped, because this process has too many open files")
+        encoded, buffers = payload[0], payload[1:]
+        return _loads(encoded, buffers=buffers) if encoded[0] == direct.PICKLE_BYTE else direct.decode(encoded, buffers)
+    except StopIteration as error:  # A loop over a stream's items would take it for their end.
+        raise RuntimeError("unpickling it raised StopIteration") from error
 
 
 def size_of(payload: Payload) -> int:

@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Final
 
+from aiodag.serialization.tensors import Memory
 from aiodag.serialization.values import Large
 from aiodag.transport.buffers import Lease
 from aiodag.transport.mapping import address_of
@@ -25,7 +26,6 @@ _BYTES_PER_OBJECT: Final = 256
 """Looking at one object takes about as long as copying this many bytes."""
 REUSED_ABOVE = 512 << 10
 """For a smaller value, the checks cost more than a cached slab saves."""
-_BYTES: Final = (bytes, bytearray, memoryview)
 _ATOMS: Final = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
 
 
@@ -51,12 +51,24 @@ def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bo
     return True
 
 
-def may_free_a_slab(shared: SharedMemory, packed: list[Large], dropped: list[Any]) -> bool:
-    """Says whether dropping `dropped` before the packed values are copied is safe, and may free a slab for them."""
-    if not shared.slabs:
+def may_free_a_slab(shared: SharedMemory, packed: list[Large], arguments: list[Any]) -> bool:
+    """Says whether dropping the arguments before the packed values are copied is safe, and may free a slab for them."""
+    buffers = [each for value in packed for each in value.buffers]
+    if not (shared.slabs and all(map(_is_owned, buffers))):
         return False
-    size = sum([len(each) for value in packed for each in (*value.chunks, *value.buffers) if isinstance(each, _BYTES)])
-    return size > REUSED_ABOVE and _dies_quietly(dropped, size // _BYTES_PER_OBJECT)
+    size = sum(map(len, buffers))
+    return size > REUSED_ABOVE and _dies_quietly(arguments, size // _BYTES_PER_OBJECT)
+
+
+def _is_owned(buffer: Any) -> bool:
+    """An array that was made from a bare pointer may point into an argument, without keeping that alive."""
+    exporter: Any = buffer.obj if type(buffer) is memoryview else None
+    if type(exporter) is Memory:
+        return bool(exporter.owner.untyped_storage().resizable())  # Only memory that torch has allocated is.
+    array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while isinstance(exporter, array_type) and not exporter.flags.owndata:
+        exporter = exporter.base
+    return isinstance(exporter, array_type)
 
 
 def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """A large buffer is handed on as it is only where nobody could tell, and then outlives whoever held it before."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import weakref
@@ -97,6 +98,9 @@ class Stage:
         self.storage = tensor.untyped_storage() if keeps_storage else None
         return tensor.mul_(2), place_of(tensor)
 
+    def negate(self, tensor):
+        return -tensor, place_of(tensor)
+
     def cut(self, array, bounds):
         return [array[start:end] for start, end in bounds], place_of(array)
 
@@ -117,6 +121,11 @@ class Stage:
     def keep(self, way, array, is_new):
         self.kept.append(WAYS[way](array))
         return array + 1 if is_new else array, place_of(array)
+
+    def swap_by_pointers(self, one, other, with_torch):
+        at_address = (ctypes.c_ubyte * (MB - 8)).from_address
+        views = [numpy.frombuffer(at_address(each.ctypes.data), "u1") for each in (other, one)]
+        return list(map(pytest.importorskip("torch").from_numpy, views)) if with_torch else views
 
     def new(self, array, size):
         return numpy.resize(array[::-1], size), place_of(array)
@@ -196,6 +205,16 @@ async def test_a_slab_that_an_argument_has_left_returns_to_its_maker(stages, com
         assert len({(await dag.execute(image()))[1] for _ in range(100)}) < 20
 
 
+@pytest.mark.parametrize("with_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
+async def test_a_result_that_points_into_its_arguments_is_not_overwritten(stages, compiled, with_torch):
+    with aiodag.InputNode() as inp:
+        graph = stages[0].swap_by_pointers.bind(inp[0], inp[1], with_torch)
+    async with compiled(graph) as dag:
+        # They are larger than the views, which therefore cannot be handed on.
+        results = await dag.execute(*(image(number) for number in (1, 2)))
+    assert [checksum(numpy.asarray(each)) for each in results] == [checksum(image(2)[:-8]), checksum(image(1)[:-8])]
+
+
 async def test_an_image_is_handed_on_beside_its_boxes_and_in_another_shape(stages, compiled):
     detection, place = await through(stages[0].detect, compiled, image())
     assert place_of(detection.image) == place and (detection.image == image().reshape(1024, -1)).all()
@@ -208,6 +227,14 @@ async def test_a_tensor_is_handed_on_unless_its_storage_is_kept(stages, compiled
 
     tensor, place = await through(stages[0].double, compiled, torch.ones(MB), keeps_storage)
     assert tensor.equal(torch.full([MB], 2.0)) and (place_of(tensor) != place) == keeps_storage
+
+
+@pytest.mark.slow
+async def test_a_new_tensor_takes_its_arguments_slab(stages, compiled):
+    import torch
+
+    tensor, place = await through(stages[0].negate, compiled, torch.ones(MB))
+    assert tensor.equal(-torch.ones(MB)) and place_of(tensor) == place
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -24,13 +24,26 @@ class Unfinished:
     never_set: int = dataclasses.field(init=False)
 
 
+class StopsWhenEncoded:
+    def model_dump(self, **_):
+        raise StopIteration
+
+
+class StopsWhenUnpickled:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+SPOILERS = {each.__name__: each for each in (Unfinished, StopsWhenEncoded, StopsWhenUnpickled)}
+
+
 @aiodag.actor
 class Methods:
     def first(self, value: Tagged) -> str:
         return value.tags[0]
 
-    def count_and_spoil(self):
-        yield from [*range(5), Unfinished()]
+    def count_and_spoil(self, spoiler: str):
+        yield from [*range(5), SPOILERS[spoiler](), 6]
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +51,8 @@ async def http():
     actor = Methods.bind()
     with aiodag.InputNode() as inp:
         first = actor.first.bind(inp)
-    with aiodag.InputNode():
-        spoiled = actor.count_and_spoil.bind()
+    with aiodag.InputNode() as inp:
+        spoiled = actor.count_and_spoil.bind(inp)
     async with serving(create_app({"first": first, "spoiled": spoiled}, launcher="inline")) as (session, _):
         yield session
 
@@ -52,8 +65,14 @@ async def test_a_validator_that_raises_stop_iteration_fails_its_request_and_is_l
     assert "first_with_an_a" in caplog.text
 
 
-async def test_the_items_before_one_that_cannot_be_read_arrive(http):
+@pytest.mark.parametrize("spoiler", ["Unfinished", "StopsWhenEncoded"])
+async def test_the_items_before_one_that_cannot_be_encoded_arrive_and_then_its_error(http, spoiler):
     for _ in range(3):  # Items share a frame once their method is known to be quick.
-        async with http.post("/graphs/spoiled") as response:
+        async with http.post("/graphs/spoiled", json=spoiler) as response:
             *items, ending = (await response.text()).strip().split("\n\n")
         assert items == [f"data: {number}" for number in range(5)] and ending.startswith("event: error")
+
+
+async def test_an_item_that_stops_its_unpickling_fails_its_stream(http):
+    async with http.post("/graphs/spoiled", json="StopsWhenUnpickled") as response:
+        assert response.status == 500 or "event: error" in await response.text()

@@ -115,7 +115,7 @@ class Op(Step):
             try:
                 if (large := self._send_small(run, activity.result)) is not None:
                     self._send_large(run, activity, large)
-                elif self.flushes_first and not self.scheduler.queues.ready:
+                elif self.flushes_first and run.parent_span is None and not self.scheduler.queues.ready:
                     self.reactor.flush()  # The receiver need not wait while the values are freed.
             except BaseException as late_error:
                 failure = self.on_error(run, late_error)
@@ -152,11 +152,13 @@ class Op(Step):
         return large
 
     def _send_large(self, run: Run, activity: Activity, large: list[tuple[_Output, Large]]) -> None:
-        shared = self.reactor.shared_memory
+        shared, values = self.reactor.shared_memory, [packed for _, packed in large]
         try:
-            if self._may_drop_first(run, activity, [packed for _, packed in large]):
-                shared.collect_spares()
+            if handover.claim(shared, values, [activity.result, *self._arguments_of(run, activity)]):
                 self._drop_values(run, activity)
+            elif handover.may_free_a_slab(shared, values, self._arguments_of(run, activity)):
+                shared.collect_spares()
+                self._drop_values(run, activity, keeps_result=True)
             for output, packed in large:
                 size = run.senders[output.number].send(frames.VALUE, run.route.key, run.id, output.number, 0, packed)
                 self.graph.sent_bytes[output.number] += size
@@ -165,14 +167,12 @@ class Op(Step):
         finally:
             shared.free_spares()
 
-    def _may_drop_first(self, run: Run, activity: Activity, packed: list[Large]) -> bool:
-        """It is a function of its own, so that its references to the values are gone before they are dropped."""
-        shared = self.reactor.shared_memory
-        values = [activity.result, activity.arguments, *[run.values.get(slot) for slot in self.last_uses]]
-        return handover.claim(shared, packed, values) or handover.may_free_a_slab(shared, packed, values)
+    def _arguments_of(self, run: Run, activity: Activity) -> list[Any]:
+        return [activity.arguments, *[run.values.get(slot) for slot in self.last_uses]]
 
-    def _drop_values(self, run: Run, activity: Activity) -> None:
-        activity.result = None
+    def _drop_values(self, run: Run, activity: Activity, keeps_result: bool = False) -> None:
+        if not keeps_result:
+            activity.result = None
         if activity.arguments is not None:
             activity.arguments.clear()
         for slot in self.last_uses:

@@ -108,7 +108,7 @@ class Arguments:
         if errors:
             raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
         if is_offloaded():
-            return list(map(prepickled, args)), {keyword: prepickled(value) for keyword, value in kwargs.items()}
+            return [prepickled(each) for each in args], {name: prepickled(each) for name, each in kwargs.items()}
         return args, kwargs
 
     def _resolve_aliases(self, kwargs: dict[str, Any]) -> None:

@@ -181,7 +181,8 @@ class StreamReply(_PacedReply):
         parts, framing = [first], self._framing
         try:
             if _are_light(others):
-                parts += map(framing.item, others)
+                for item in others:  # `map` would take an item's StopIteration for its own end.
+                    parts.append(framing.item(item))
                 return
             for item in others:
                 if len(parts[-1]) >= _SMALL_BYTES:

@@ -25,7 +25,7 @@ async def from_result(value: Any, declared: str | None) -> Tensor:
     tensor = await _regular(value)
     if tensor is None:
         entries = value if isinstance(value, list | tuple) else [value]
-        texts = await filled(entries, object, lambda some: list(map(formats.encode_json, some)), _ENTRY_WEIGHT)
+        texts = await filled(entries, object, lambda some: [formats.encode_json(each) for each in some], _ENTRY_WEIGHT)
         return Tensor("BYTES", texts)
     if hasattr(value, "shape"):
         return tensor
@@ -68,7 +68,7 @@ async def _from_lists(nested: Any) -> Tensor | None:
     if kinds <= {bool, int, float}:
         tensor = await _from_numbers(elements, kinds)
     elif all(issubclass(each, str | bytes | bytearray) for each in kinds):
-        tensor = Tensor("BYTES", await filled(elements, object, lambda some: list(map(_as_bytes, some))))
+        tensor = Tensor("BYTES", await filled(elements, object, lambda some: [_as_bytes(each) for each in some]))
     else:
         tensor = await _stacked(elements)
     return tensor and Tensor(tensor.datatype, tensor.array.reshape((*shape, *tensor.array.shape[1:])))

@@ -306,7 +306,7 @@ async def _joined(items: list[Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     texts = []
     async for some in in_slices(items, weight=16):
-        for fields in map(_text_fields, some):
+        for fields in (_text_fields(each) for each in some):
             if not isinstance(text := fields.get("text_output"), str | None):
                 return {"text_output": items}
             texts.append(text or "")
