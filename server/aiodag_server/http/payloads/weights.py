@@ -27,7 +27,9 @@ def weight_of(value: Any, limit: float, array_cost: float) -> float:
         elif (parts := value.values() if kind is dict else value if kind is list else _parts(value)) is not None:
             total += 4 + len(parts)
             if total <= limit:
-                pending += [part for part in parts if type(part) not in _NUMBERS]
+                for part in parts:
+                    if type(part) not in _NUMBERS:
+                        pending.append(part)
         else:
             shape = _shape(value)
             total += 1.0 if shape is None else array_cost * sum(itertools.accumulate(shape, operator.mul))
