@@ -204,7 +204,7 @@ class Reactor(Owner):
                 # A reactor with no work of its own is woken only to flush. A system call would delay its frames.
                 only_flushes = self.is_awake and was_scheduled and self._work is None
                 has_read = bool(self._polled) and not only_flushes and self._read_sockets(0)
-                has_read = self._read_rings() or has_read
+                has_read = (bool(self._rings) and self._read_rings()) or has_read
                 if has_read or self.is_awake:
                     self.is_awake, self.checked_at = True, perf_counter()
                     if has_read and self.checked_at < self._worked_at + poller.period:

@@ -23,8 +23,9 @@ from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.problems import Problem
-from aiodag_server.http.replies import answer, problem_reply, result_reply, stream_reply
+from aiodag_server.http.replies import Reply, answer, problem_reply, result_reply, stream_reply
 from aiodag_server.http.served import ServedGraph
+from aiodag_server.http.server.shortcuts import send_success, take_body
 from aiodag_server.http.service import Service
 from aiodag_server.http.streaming import close_stream
 from aiodag_server.protocols.inference import routes as inference
@@ -111,9 +112,11 @@ class App(FastAPI):
         if served is None or (self._restricts_access and self._needs_middleware(scope)):
             await super().__call__(scope, receive, send)
         else:
-            context = RequestContext(scope, receive, served.tracker, served.metrics)
+            context = RequestContext(scope, receive, served.tracker, served.metrics, take_body(receive))
             reply = await answer(context, served.handle, problem_reply)
-            await reply(scope, receive, send)
+            is_plain = type(reply) is Reply and reply.status_code == 200
+            if not (is_plain and send_success(send, reply.raw_headers, reply.body)):
+                await reply(scope, receive, send)
 
     def _needs_middleware(self, scope: Scope) -> bool:
         """The middleware must see a request that CORS applies to, and one that lacks the API key."""

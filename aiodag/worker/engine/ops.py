@@ -116,7 +116,9 @@ class Op(Step):
                 if (large := self._send_small(run, activity.result)) is not None:
                     self._send_large(run, activity, large)
                 elif self.flushes_first and run.parent_span is None and not self.scheduler.queues.ready:
-                    self.reactor.flush()  # The receiver need not wait while the values are freed.
+                    # The receiver need not wait while the values are freed. A traced result does wait, so that its
+                    # span is reported before the request can end.
+                    self.reactor.flush()
             except BaseException as late_error:
                 failure = self.on_error(run, late_error)
         self._drop_values(run, activity)

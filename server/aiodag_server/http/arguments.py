@@ -32,10 +32,11 @@ class Arguments:
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
         self.schemas = {each.name: _input_schema(each) for each in inputs}
         validators = {each.name: _validator(each, decoder) for each in inputs}
-        self._validators = {
-            key: validators[each.name] for key, each in [*enumerate(self._positional), *self._keywords.items()]
-        }
-        """An input's validator is found under its position and under its keyword."""
+        places = [*enumerate(self._positional), *self._keywords.items()]
+        self._validators: list[tuple[Any, schemas.Validator]] = [
+            (key, validate) for key, each in places if (validate := validators[each.name]) is not None
+        ]
+        """An input's validator is listed with its position and with its keyword."""
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         self._takes_lists = any(map(_holds_list, self.schemas.values()))
         """This is true if an array that is sent in binary may have to be taken apart."""
@@ -98,8 +99,9 @@ class Arguments:
         except TypeError as error:
             raise Problem(422, str(error)[:1000]) from None
         errors: list[dict[str, str]] = []
-        for key in (*range(len(args)), *kwargs):
-            if validate := self._validators.get(key):
+        count = len(args)
+        for key, validate in self._validators:
+            if key < count if type(key) is int else key in kwargs:
                 values: Any = args if type(key) is int else kwargs
                 try:
                     values[key] = validate(values[key], by_name)

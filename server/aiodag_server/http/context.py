@@ -65,9 +65,12 @@ class RequestContext:
             self._join_repeated_lists()
         self.content_type = self.headers.get(b"content-type", b"")
         self.reply_format = formats.reply_format(self.headers.get(b"accept", b""), self.content_type)
-        self.loop = asyncio.get_running_loop()
+        self.loop = tracker.loop or asyncio.get_running_loop()
         self._receive = receive
         self._received: Message | None = None if received is None else {"type": "http.request", "body": received}
+        is_plain = received is not None and len(received) <= tracker.largest_unchecked_body
+        self.plain_body = received if is_plain and b"content-encoding" not in self.headers else None
+        """This is the body, if it is here already and `read_body` would have nothing to check or to inflate."""
         if tracker.settings.timeout is not None:
             self.shorten_deadline(tracker.settings.timeout)
 

@@ -43,6 +43,8 @@ class InflightTracker:
         self.largest_unchecked_body = min(self.largest_body, SMALL_BODY_BYTES - 1)
         """A body up to this size breaks no limit, and does not count against the budget."""
         self.draining = False
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """It is set during the app's lifespan. Asking asyncio for it costs a system call before Python 3.12."""
         self.reply_bytes = 0
         """Clients have yet to take this many bytes. Replies have a budget of their own, as large as the bodies'."""
         self.recent: dict[TrackedRequest, bool] = {}

@@ -36,7 +36,7 @@ class ServedGraph:
         """Serve one `POST /graphs/{name}`."""
         if self.tracker.draining or self.dag.is_full:
             self.check_admission()
-        body = await context.read_body()
+        body = context.plain_body or await context.read_body()
         if context.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
         try:

@@ -57,6 +57,7 @@ class Service:
         opening = [asyncio.ensure_future(dag) for dag in own]
         grace = 0.0
         self.tracker.accept_requests()
+        self.tracker.loop = asyncio.get_running_loop()
         try:
             await asyncio.gather(*opening)
             yield
@@ -66,6 +67,7 @@ class Service:
                     await self.tracker.drain()
                 grace = max(0.0, (limit.when() or 0.0) - asyncio.get_running_loop().time())
         finally:
+            self.tracker.loop = None
             for task in opening:
                 task.cancel()
             await asyncio.gather(*opening, return_exceptions=True)
