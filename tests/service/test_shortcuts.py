@@ -7,7 +7,7 @@ import re
 import aiodag
 import aiodag_server
 from aiodag_server.http.server import shortcuts
-from tests.service.serving import connection, post_head, serving
+from tests.service.serving import connection, post_head, read_reply, serving
 from tests.support import PATIENCE
 
 
@@ -17,9 +17,9 @@ class Echo:
         return value
 
 
-def echo_app():
+def echo_app(**settings):
     with aiodag.InputNode() as inp:
-        return aiodag_server.create_app({"echo": Echo.bind().echo.bind(inp)}, launcher="inline")
+        return aiodag_server.create_app({"echo": Echo.bind().echo.bind(inp)}, launcher="inline", **settings)
 
 
 def watched(app, seen):
@@ -62,6 +62,26 @@ async def test_the_replies_are_those_that_asgi_gives(monkeypatch):
     assert re.findall(rb"HTTP/1.1 (\d+)", direct) == [b"200", b"200", b"422", b"200"]
     assert direct == await replies_of(watched(echo_app(), seen))
     assert seen == ["http.request", "http.response.start", "http.response.body"] * len(PIPELINE)
+
+
+async def test_a_body_that_a_middleware_has_taken_does_not_pass_for_an_empty_one():
+    app = echo_app(body_timeout=0.05)
+
+    async def wrapper(scope, receive, send):
+        if scope["type"] == "http":
+            await receive()
+        await app(scope, receive, send)
+
+    async with serving(wrapper, access_log=False) as (_, url), connection(url, request(b"1")) as (reader, _):
+        assert (await read_reply(reader))[0] == 408
+
+
+async def test_a_server_that_is_told_to_close_each_connection_does():
+    async with (
+        serving(echo_app(), access_log=False, headers=[("Connection", "close")]) as (_, url),
+        connection(url, request(b"1") * 2) as (reader, _),
+    ):
+        assert (await asyncio.wait_for(reader.read(), PATIENCE)).count(b"HTTP/1.1 200") == 1
 
 
 async def test_an_access_log_has_every_request(caplog, monkeypatch):

@@ -18,8 +18,8 @@ def take_body(receive: Any) -> bytes | None:
     cycle: Any = getattr(receive, "__self__", None)
     if type(cycle) is not _CYCLE or cycle.more_body or cycle.disconnected or cycle.waiting_for_100_continue:
         return None
-    body = cycle.body
-    return bytes(body) if len(body) < SMALL_BODY_BYTES else None
+    body = cycle.body  # It is also empty if a middleware has read it.
+    return bytes(body) if 0 < len(body) < SMALL_BODY_BYTES else None
 
 
 def send_success(send: Any, headers: list[tuple[bytes, bytes]], body: Any) -> bool:
@@ -31,6 +31,8 @@ def send_success(send: Any, headers: list[tuple[bytes, bytes]], body: Any) -> bo
         return False
     lines = [b"HTTP/1.1 200 OK"]
     for header in cycle.default_headers + headers:
+        if header[0] == b"connection":  # The server has been told to send it, and must then act on it.
+            return False
         lines.append(b": ".join(header))
     lines.append(b"")
     lines.append(body)
