@@ -197,7 +197,11 @@ async def test_coroutines_run_on_the_actors_own_loop_and_are_cancelled_there(han
     ray.kill(handle)
 
 
-async def test_an_attached_actor_returns_only_if_ray_restarts_it_however_slowly(ray_cluster, journal, caplog):
+async def test_an_attached_actor_returns_only_if_ray_restarts_it_however_slowly(
+    ray_cluster, journal, caplog, monkeypatch
+):
+    monkeypatch.setattr(attached, "_NOTICE_SECONDS", 0.5)
+
     class Slow(Plain):
         def __init__(self):
             if ray.get_runtime_context().was_current_actor_reconstructed:

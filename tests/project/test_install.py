@@ -1,6 +1,7 @@
 """`aiodag serve` from an installed copy, away from the checkout."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -32,13 +33,21 @@ def run(*command, **options):
     return done.stdout
 
 
+def copy_of_the_checkout(folder):
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "_native", "build"))
+
+
 def built_wheel(folder):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    """One module of each package and the ring are compiled. `make setup` has shown that the others can be."""
+    copy_of_the_checkout(folder)
+    others = r'^    "(?!clock\.py|http/context\.py)[\w/]+\.py",\n'
+    (folder / "pyproject.toml").write_text(re.sub(others, "", (ROOT / "pyproject.toml").read_text(), flags=re.M))
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder)
     return next(folder.glob("*.whl"))
 
 
 def git_url(folder):
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "_native", "build"))
+    copy_of_the_checkout(folder)
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=folder)
