@@ -19,6 +19,7 @@ from aiodag.errors import (
     OverloadedError,
 )
 from aiodag.graph.actors import actor
+from aiodag.graph.autoscale import Autoscale
 from aiodag.graph.batching import batch
 from aiodag.graph.choices import either
 from aiodag.graph.collectives import ReduceOp
@@ -34,6 +35,7 @@ __all__ = [
     "SKIP",
     "ActorDiedError",
     "AiodagError",
+    "Autoscale",
     "ClosedError",
     "CollectiveError",
     "Dag",

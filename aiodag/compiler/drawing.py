@@ -42,7 +42,7 @@ def actor_lines(actors: Mapping[Actor, str]) -> Iterator[str]:
         options = actor._options
         resources = f"num_gpus={options.num_gpus:g}, num_cpus={options.num_cpus:g}, threads={options.threads}"
         for option in ("replicas", "ranks"):
-            resources += f", {option}={count}" if (count := getattr(options, option)) > 1 else ""
+            resources += f", {option}={count}" if (count := getattr(options, option)) != 1 else ""
         yield f"  {name}: {actor._blueprint.cls.__name__}, {resources}"
 
 
@@ -144,7 +144,8 @@ def _flowchart(drawn: Diagram, prefix: str) -> Iterator[str]:
         yield f"subgraph {prefix}_g{index}[{_quoted(name)}]"
         yield from (f"  {line}" for line in _flowchart(inner, f"{prefix}_{index}_"))
         yield "end"
-        yield f"{prefix} <--> {prefix}_g{index}"
+        holders = (ids[node["name"]] for node in drawn["nodes"] if name.startswith(f"{node.get('actor')}/"))
+        yield f"{next(holders, prefix)} <--> {prefix}_g{index}"
 
 
 def _quoted(label: str) -> str:

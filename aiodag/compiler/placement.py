@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
+from aiodag.compiler.plan import GraphPlan, Plan
 from aiodag.compiler.program import Edge
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
@@ -127,10 +127,11 @@ def needed_groups(
 
 
 def gpu_ties(plan: Plan) -> set[Tie[Actor]]:
-    """Gives what the transports of a graph, or of a flow's graphs, ask of their actors' GPUs."""
-    if isinstance(plan, FlowPlan):
-        return set().union(*map(gpu_ties, plan.graphs.values()))
-    assert isinstance(plan, GraphPlan)
+    """Gives what the transports of all the graphs within a plan ask of their actors' GPUs."""
+    return set().union(*(_ties_within(part) for _, part in plan.all_parts() if isinstance(part, GraphPlan)))
+
+
+def _ties_within(plan: GraphPlan) -> set[Tie[Actor]]:
     actors = list(plan.actors)
     kinds = {"cuda_ipc": Affinity.TOGETHER, "nccl": Affinity.APART}
     pairs = [(kinds[edge.transport], edge.ends) for edge in plan.edges if edge.transport in kinds]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from aiodag.compiler import drawing
 from aiodag.compiler.inputs import Inputs
-from aiodag.compiler.program import Dataflow, Program
+from aiodag.compiler.program import CLIENT, INPUT, Dataflow, Edge, Program
 from aiodag.graph.actors import Actor
 from aiodag.graph.flows import Flow
 from aiodag.graph.hints import Hint
@@ -25,10 +25,37 @@ class Plan:
     """This is the type of the result or, for a stream, of an item."""
     actors: Mapping[Actor, str]
     """It gives each actor's name. The order gives the places."""
+    held: Mapping[Actor, Mapping[str, Plan]]
+    """Each of its actors that was given graphs has their plans here, by name."""
+
+    @property
+    def all_actors(self) -> dict[Actor, str]:
+        """Gives its actors, and those of the graphs that they hold, in the order of their declarations."""
+        found = dict(self.actors)
+        for inner in (inner for graphs in self.held.values() for inner in graphs.values()):
+            found |= inner.all_actors
+        # In a plan that has been sent to an actor, the actors are only references.
+        return dict(sorted(found.items(), key=lambda each: getattr(each[0], "_declared", 0)))
+
+    def parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
+        """Yields itself and, for a flow, the plans within it. Each has the prefix that its nodes have in `stats()`."""
+        yield prefix, self
+
+    def all_parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
+        """Yields the parts of the held graphs too."""
+        yield from self.parts(prefix)
+        for actor, graphs in self.held.items():
+            for name, inner in graphs.items():
+                yield from inner.all_parts(f"{self.actors[actor]}/{name}/")
 
     @property
     def name(self) -> str:
         return "graph"
+
+    def fixed_actors(self) -> set[Actor]:
+        """Gives the actors that must have exactly one replica."""
+        graphs = [part for _, part in self.all_parts() if isinstance(part, GraphPlan)]
+        return {list(graph.actors)[place] for graph in graphs for place in graph.fixed_places()}
 
     def stages(self) -> list[Actor]:
         """Gives the actors, in the order of their first calls."""
@@ -45,7 +72,13 @@ class Plan:
         return f"({self.inputs}) -> {'stream' if self.streams else 'value'}"
 
     def __str__(self) -> str:
-        return "\n".join([self._outline(), "actors", *drawing.actor_lines(self.actors)])
+        held = [
+            f"{plan.actors[actor]} holds {name}: {inner._outline()}"
+            for plan in {id(each): each for _, each in self.all_parts() if isinstance(each, GraphPlan)}.values()
+            for actor, graphs in plan.held.items()
+            for name, inner in graphs.items()
+        ]
+        return "\n".join([self._outline(), *dict.fromkeys(held), "actors", *drawing.actor_lines(self.all_actors)])
 
 
 @dataclass(frozen=True)
@@ -58,8 +91,28 @@ class GraphPlan(Plan, Dataflow):
         actors = list(self.actors)
         return list(dict.fromkeys(actors[call.place] for call in self.calls))
 
+    def edge_name(self, edge: Edge) -> tuple[str, str]:
+        """Gives its source and its receiver, in the words of `stats()`."""
+        receiver = "caller" if edge.receiver == CLIENT else list(self.actors.values())[edge.receiver]
+        return "input" if edge.source == INPUT else self.source_name(edge.source), receiver
+
+    def shape(self) -> str:
+        """Two plans with the same shape send the same frames for a request."""
+        calls = [(call.name, call.place, call.kind.value, sorted(call.slots)) for call in self.calls]
+        edges = [(edge.source, edge.receiver, edge.stream, edge.slots) for edge in self.edges]
+        return repr((calls, edges, [each.name for each in self.inputs]))
+
+    def fixed_places(self) -> set[int]:
+        """Gives the places that process groups may join, which must therefore have exactly one replica."""
+        ends = {place for edge in self.edges if edge.transport != "shm" for place in edge.ends}
+        return ends.union(*(call.collective_places for call in self.calls))
+
     def diagram(self, prefix: str = "") -> drawing.Diagram:
-        return drawing.diagram(self, str(self.inputs), list(self.actors.values()), prefix)
+        drawn = drawing.diagram(self, str(self.inputs), list(self.actors.values()), prefix)
+        for actor, graphs in self.held.items():
+            for name, inner in graphs.items():
+                drawn["graphs"][f"{self.actors[actor]}/{name}"] = inner.diagram(f"{self.actors[actor]}/{name}/")
+        return drawn
 
     def _outline(self) -> str:
         return "\n".join([f"graph{super()._outline()}", *drawing.graph_lines(self, list(self.actors.values()))])
@@ -73,6 +126,11 @@ class FlowPlan(Plan):
     @property
     def name(self) -> str:
         return self.flow.name
+
+    def parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
+        yield prefix, self
+        for name, inner in self.graphs.items():
+            yield from inner.parts(f"{prefix}{name}/")
 
     def stages(self) -> list[Actor]:
         return list(dict.fromkeys(actor for graph in self.graphs.values() for actor in graph.stages()))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.compiler.edges import EdgeBuilder, Reads, numbered
 from aiodag.compiler.inputs import flow_inputs, graph_inputs
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
-from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, Output, Program
+from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Output, Program
 from aiodag.compiler.results import annotation_of
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
+from aiodag.graph.autoscale import Autoscale
 from aiodag.graph.choices import ChoiceMethod
 from aiodag.graph.collectives import CollectiveMethod
 from aiodag.graph.fields import is_field, with_plain_defaults
@@ -27,14 +28,21 @@ from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, 
 def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
     """Plan a graph or a flow. `names` names the actors where they are part of something larger."""
     actors = sorted(set(_actors(target)), key=lambda actor: actor._declared)
-    names = _name_actors(actors) if names is None else {actor: names[actor] for actor in actors}
+    names = names or _name_actors(sorted(_with_held(actors, ()), key=lambda actor: actor._declared))
+    own = {actor: names[actor] for actor in actors}
+    held = {
+        actor: {name: make_plan(graph, names=names) for name, graph in graphs.items()}
+        for actor in actors
+        if (graphs := actor._without_graphs()[1])
+    }
     if not isinstance(target, Flow):
-        return _plan_graph(target, names, ordered)
+        return _plan_graph(target, own, held, ordered)
     return FlowPlan(
         inputs=flow_inputs(target),
         streams=target.kind.yields,
         result_annotation=result_annotation(target.function),
-        actors=names,
+        actors=own,
+        held=held,
         flow=target,
         graphs={name: make_plan(each, ordered=ordered, names=names) for name, each in target.graphs.items()},
     )
@@ -43,7 +51,7 @@ def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] 
 def plan_one_call(method: Method, positions: int, keywords: Sequence[str], name: str) -> GraphPlan:
     with InputNode() as inp:
         node = method.bind(*[inp[each] for each in range(positions)], **{each: inp[each] for each in keywords})
-    return _plan_graph(node, {method.actor: name}, ordered=False)
+    return _plan_graph(node, {method.actor: name}, {}, ordered=False)
 
 
 def _actors(target: Any) -> Iterator[Actor]:
@@ -52,6 +60,18 @@ def _actors(target: Any) -> Iterator[Actor]:
             yield from _actors(inner)
     else:
         yield from (call.method.actor for call in _bound_calls(target))
+
+
+def _with_held(actors: Iterable[Actor], holders: tuple[Actor, ...]) -> set[Actor]:
+    found = set(actors)
+    for actor in list(found):
+        if actor in holders:
+            raise GraphError(f"{actor} is given a graph that holds {actor} itself, so neither could start first")
+        for graph in actor._without_graphs()[1].values():
+            if actor._options.ranks > 1:
+                raise GraphError(f"{actor} has ranks, whose methods cannot await, so it cannot be given a graph")
+            found |= _with_held(_actors(graph), (*holders, actor))
+    return found
 
 
 def _bound_calls(graph: Any) -> list[BoundCall]:
@@ -77,7 +97,9 @@ def _name_actors(actors: Sequence[Actor]) -> dict[Actor, str]:
     return {actor: actor._options.name or next(defaults) for actor in actors}
 
 
-def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> GraphPlan:
+def _plan_graph(
+    graph: Any, actors: Mapping[Actor, str], held: Mapping[Actor, Mapping[str, Plan]], ordered: bool
+) -> GraphPlan:
     bound = _bound_calls(graph)
     inputs = graph_inputs(bound, graph)
     place_of = {actor: place for place, actor in enumerate(actors)}
@@ -97,12 +119,13 @@ def _plan_graph(graph: Any, actors: Mapping[Actor, str], ordered: bool) -> Graph
         streams=output.stream is not None,
         result_annotation=annotation_of(graph),
         actors=actors,
+        held=held,
         calls=calls,
         edges=edges,
         output=output,
         programs=tuple(
-            _program(place, calls, edges, names, builder.sequence_slots.get(place), ordered, feeders)
-            for place in place_of.values()
+            _program(place, calls, edges, names, builder.sequence_slots.get(place), ordered, feeders, actor)
+            for actor, place in place_of.items()
         ),
         labels=builder.labels,
         input_hints=tuple(
@@ -191,6 +214,7 @@ def _program(
     sequence_slot: int | None,
     ordered: bool,
     feeders: frozenset[int],
+    actor: Actor,
 ) -> Program:
     own_calls = tuple(call for call in calls if call.place == place)
     own_edges = tuple(edge for edge in edges if place in (edge.sender, edge.receiver))
@@ -205,7 +229,19 @@ def _program(
         reports=any(call.streams or call.wholes or call.number not in awaited for call in own_calls),
         ordered=ordered,
         feeders=feeders,
+        least_window=0 if ordered else _least_window(own_calls, calls, actor),
+        is_autoscaled=isinstance(actor._options.replicas, Autoscale),
     )
+
+
+def _least_window(own: Sequence[Call], calls: Sequence[Call], actor: Actor) -> int:
+    """Only an actor whose calls wait for each other has a window. The least one keeps every stage busy."""
+    serial = [call for call in own if call.op in (OpKind.DEF, OpKind.BATCH) and not call.is_choice]
+    # Requests that take another branch must not wait behind this one's. An autoscaled branch is meant to catch up.
+    is_branch = any(call.is_choice for call in calls) and any(call.skipped_by for call in serial)
+    if not serial or (is_branch and not isinstance(actor._options.replicas, Autoscale)):
+        return 0
+    return 2 + 2 * len({call.place for call in calls}) + 2 * sum(c.batching.max_size for c in calls if c.batching)
 
 
 def _feeders(calls: Sequence[Call], edges: Sequence[Edge], output: Output) -> frozenset[int]:

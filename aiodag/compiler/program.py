@@ -173,6 +173,9 @@ class Program:
     ordered: bool
     feeders: frozenset[int]
     """The items of these calls become those of the output stream."""
+    least_window: int
+    """A replica is always given this many requests at once. At 0, it is given all that are admitted."""
+    is_autoscaled: bool
 
     @property
     def neighbours(self) -> set[int]:

@@ -34,7 +34,7 @@ def _transport(edge: Edge, source: Call, ends: Mapping[Actor, str]) -> str:
     if len(named) > 1:
         raise GraphError(f"the parts that go from {way} travel together, but their hints say {' and '.join(named)}")
     without_gpu = [name for actor, name in ends.items() if not actor._options.num_gpus]
-    replicated = [name for actor, name in ends.items() if actor._options.replicas > 1]
+    replicated = [name for actor, name in ends.items() if actor._options.has_replicas]
     if not named:
         return "auto" if asked and not without_gpu and not replicated else "shm"
     (transport,) = named

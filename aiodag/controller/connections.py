@@ -12,6 +12,7 @@ from typing import Any
 
 from aiodag.compiler.placement import Gpu
 from aiodag.concurrency import all_or_none
+from aiodag.controller.peers import Peer
 from aiodag.controller.workers import WorkerHandle
 from aiodag.errors import GraphError
 from aiodag.launchers.base import LOOPBACK
@@ -19,7 +20,7 @@ from aiodag.protocol import frames, messages
 from aiodag.transport import handshake
 
 CLIENT_ID = 0
-"""This is the peer id of the client in the process that has opened the graphs. Workers' ids start at 1."""
+"""This is the peer id of the client in the process that has opened the graphs. Other peers' ids start at 1."""
 
 _FIRST_ANSWER_SECONDS = 60.0
 
@@ -27,13 +28,13 @@ _tickets = itertools.count(1)
 
 
 class UnreachableError(GraphError):
-    def __init__(self, one: WorkerHandle, other: WorkerHandle, cause: OSError) -> None:
+    def __init__(self, one: Peer, other: Peer, cause: OSError) -> None:
         super().__init__(f"{other.name} at {other.address} cannot reach {one.name} at {one.address}: {cause}")
         self.workers = (one, other)
 
 
 @contextlib.contextmanager
-def new_ticket(*workers: WorkerHandle) -> Iterator[int]:
+def new_ticket(*workers: Peer) -> Iterator[int]:
     """Whatever these workers hold under the ticket, and have not used, is closed afterwards."""
     ticket = next(_tickets)
     try:
@@ -52,19 +53,19 @@ async def greet(worker: WorkerHandle) -> None:
                 f"{worker.name} at {worker.address} speaks version {version} of aiodag's protocol, and this program "
                 f"version {frames.VERSION}: install the same aiodag on every host"
             )
-        await _connect_to_driver(worker, lambda ticket: messages.AddPeer(ticket, CLIENT_ID), worker.use_for_data)
+        await connect_to_driver(worker, lambda ticket: messages.AddPeer(ticket, CLIENT_ID), worker.use_for_data)
 
 
 async def start_communication(worker: WorkerHandle) -> Gpu | None:
     """Starts the worker's communication thread, unless it runs. Gives the actor's GPU, if it has one."""
     starting = _once(
-        worker, None, lambda: _connect_to_driver(worker, messages.StartCommunication, worker.use_for_orders)
+        worker, None, lambda: connect_to_driver(worker, messages.StartCommunication, worker.use_for_orders)
     )
     return await starting  # type: ignore[no-any-return]
 
 
-async def join(one: WorkerHandle, other: WorkerHandle) -> None:
-    """Gives two workers a link, unless they have one."""
+async def join(one: Peer, other: Peer) -> None:
+    """Gives two peers a link, unless they have one."""
     await _once(one, other, lambda: _join(one, other))
 
 
@@ -73,9 +74,7 @@ async def join_if_apart(worker: WorkerHandle, others: Iterable[WorkerHandle]) ->
     await all_or_none(join(worker, each) for each in others if each.host != worker.host)
 
 
-def _once(
-    worker: WorkerHandle, peer: WorkerHandle | None, start: Callable[[], Coroutine[Any, Any, Any]]
-) -> asyncio.Future[Any]:
+def _once(worker: Peer, peer: Peer | None, start: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
     """The steps run in a task, because several graphs may wait for them. The death of either end ends them."""
     ends = [(worker, peer), *([(peer, worker)] if peer else [])]
 
@@ -91,7 +90,7 @@ def _once(
     return asyncio.shield(worker.connections[peer])
 
 
-async def _join(one: WorkerHandle, other: WorkerHandle) -> None:
+async def _join(one: Peer, other: Peer) -> None:
     with new_ticket(one, other) as ticket:
         try:
             await connect(one, other, ticket)
@@ -102,7 +101,7 @@ async def _join(one: WorkerHandle, other: WorkerHandle) -> None:
             raise UnreachableError(one, other, error) from error
 
 
-async def connect(one: WorkerHandle, other: WorkerHandle, ticket: int) -> None:
+async def connect(one: Peer, other: Peer, ticket: int) -> None:
     """Afterwards each can take its end of a socket with the ticket."""
     if one.control.is_unix and other.control.is_unix:
         for worker, end in zip((one, other), socket.socketpair(), strict=True):
@@ -110,11 +109,12 @@ async def connect(one: WorkerHandle, other: WorkerHandle, ticket: int) -> None:
         return
     # The driver's host may be one that only reaches out.
     listener, connector = (other, one) if one.control.is_unix else (one, other)
-    endpoint = await listener.ask(messages.Listen(ticket, None if one.host == other.host else listener.address))
+    is_near = one.host == other.host and one.host is not None
+    endpoint = await listener.ask(messages.Listen(ticket, None if is_near else listener.address))
     await connector.ask(messages.Connect(ticket), pickle.dumps(endpoint))
 
 
-async def _connect_to_driver(
+async def connect_to_driver(
     worker: WorkerHandle, purpose: Callable[[int], messages.Message], use: Callable[[socket.socket], None]
 ) -> Any:
     with new_ticket(worker) as ticket, contextlib.ExitStack() as on_failure:

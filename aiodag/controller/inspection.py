@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from aiodag.controller.replicas import Directory, Replica
+from aiodag.controller.replica_sets import Directory, ReplicaSet
+from aiodag.controller.replicas import Replica
 from aiodag.controller.workers import WorkerHandle
 from aiodag.errors import InvalidInputError
 from aiodag.observability.prometheus import add_labels
@@ -49,7 +50,8 @@ async def collect_metrics(directory: Directory) -> dict[str, list[Any]]:
         families = await _list_from(worker.call(CollectMetrics()), _METRICS_SECONDS)
         return add_labels(families, {"actor": name, "replica": str(spec.replica)} | rank)
 
-    async def of_actor(name: str, replicas: Sequence[Replica]) -> tuple[str, list[Any]]:
+    async def of_actor(name: str, running: ReplicaSet) -> tuple[str, list[Any]]:
+        replicas = running.replicas
         found = await asyncio.gather(*(of_worker(w, name) for each in replicas if each.leader for w in each.workers))
         return name, [family for families in found for family in families]
 

@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from aiodag.compiler import placement
@@ -41,8 +41,8 @@ _closing: set[asyncio.Task[None]] = set()
 
 
 class ProcessGroups:
-    def __init__(self, deployment: int, epoch: int, plan: GraphPlan, workers: Sequence[WorkerHandle]) -> None:
-        """`workers` is by place. Only an actor without replicas has tensor transports, so one stands for each."""
+    def __init__(self, deployment: int, epoch: int, plan: GraphPlan, workers: Mapping[int, WorkerHandle]) -> None:
+        """`workers` has the one worker of each place that process groups may join."""
         self.epoch = epoch
         self.gpus: dict[int, Gpu] = {}
         self.transports: dict[int, str] = {}

@@ -11,7 +11,8 @@ from aiodag.collectives.coordinator import Arrival, Coordinator, agree, names_of
 from aiodag.compiler.plan import GraphPlan
 from aiodag.compiler.program import Call
 from aiodag.controller.process_groups import ProcessGroups
-from aiodag.controller.replicas import Directory, Replica
+from aiodag.controller.replica_sets import Directory
+from aiodag.controller.replicas import Replica
 from aiodag.controller.workers import WorkerHandle
 from aiodag.errors import CollectiveError
 from aiodag.graph.actors import Origin
@@ -24,7 +25,7 @@ class Rendezvous:
         self._directory = directory
         self._coordinator = coordinator
         self._is_call = is_call
-        self._first_replicas = [directory[actor][1][0] for actor in plan.actors]
+        self._replica_sets = [directory[actor][1] for actor in plan.actors]
 
     def arrive(self, worker: WorkerHandle, who: Replica, arrive: Arrive, groups: ProcessGroups) -> None:
         """Raises CollectiveError if the ranks disagree about their tensors. The request must then be failed."""
@@ -32,7 +33,7 @@ class Rendezvous:
         if isinstance(arrive.where, int):
             call = self._plan.calls[arrive.where - 1]
             scope: Any = (arrive.request, call.collective)
-            party = frozenset(self._first_replicas[place] for place in call.collective_places)
+            party = frozenset(each for at in call.collective_places for each in self._replica_sets[at].everyone)
             if self._has_tensor(arrive):
                 decide = functools.partial(self._agree, call, groups)
         else:
@@ -69,10 +70,16 @@ class Rendezvous:
 
     def _find(self, origin: Origin | None, label: str) -> Replica:
         known = self._directory
-        found = [actor for actor, (name, _) in known.items() if (actor._origin == origin if origin else name == label)]
+        # An actor that an update has kept still goes by the origin of its first declaration in other such actors.
+        found = [
+            actor
+            for actor, (name, running) in known.items()
+            if (origin in (actor._origin, running.actor._origin) if origin else name == label)
+        ]
         if not (found := found or [actor for actor in known if actor._options.name == label]):
             names = ", ".join(name for name, _ in known.values())
             raise CollectiveError(f"a barrier names {label!r}, which is not one of this graph's actors: {names}")
-        if found[0]._options.replicas > 1:
+        running = known[found[0]][1]
+        if running.policy != 1 or len(running.everyone) != 1:
             raise CollectiveError(f"a barrier names {label!r}, which has replicas, so it could mean any of them")
-        return known[found[0]][1][0]
+        return running.everyone[0]

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import enum
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 
 from aiodag.concurrency import all_or_none
 from aiodag.controller import backoff, connections
 from aiodag.controller.workers import Context, State, WorkerHandle
-from aiodag.errors import ActorDiedError, GraphError
-from aiodag.graph.actors import Actor
-from aiodag.launchers.base import GoneForGoodError, Launcher, WorkerSpec
+from aiodag.errors import ActorDiedError
+from aiodag.launchers.base import GoneForGoodError, WorkerSpec
 from aiodag.serialization.failures import summarize
-from aiodag.serialization.picklers import pickle_with_code
 
 logger = logging.getLogger("aiodag")
 
@@ -23,32 +22,40 @@ _LONGEST_PAUSE = 0.5
 """The pause after a death is short, because a request may have caused it, and the others should not pay for that."""
 _STEADY_SECONDS = 10.0
 """A replica that has lived this long is restarted after the shortest pause again."""
+UNHEALTHY_SECONDS = 10.0
+"""A replica that has failed its health check gets this long to finish its requests and sequences."""
 
 
-def specs_for(actor: Actor, name: str, launcher: Launcher) -> list[list[WorkerSpec]]:
-    """Gives them by replica and rank."""
-    options = actor._options
-    try:
-        blueprint = pickle_with_code(actor._blueprint) if launcher.needs_blueprint(actor) else None
-    except Exception as error:
-        what = f"the class or the constructor's arguments of {name}"
-        raise GraphError(f"{what} cannot be pickled: {summarize(error)}") from error
-    replicas = [f"{name}[{index}]" for index in range(options.replicas)] if options.replicas > 1 else [name]
-    return [
-        [
-            WorkerSpec(actor, f"{label} rank {n}" if options.ranks > 1 else label, index, n, blueprint=blueprint)
-            for n in range(options.ranks)
-        ]
-        for index, label in enumerate(replicas)
-    ]
+class Start(enum.Enum):
+    """It says how a replica's first start goes."""
+
+    PREPARED = enum.auto()
+    """The launcher has prepared it together with the rest of its graph. If it fails, it is lost."""
+    ONCE = enum.auto()
+    """It is added to a running actor by a caller, who gets the error if it fails."""
+    PERSISTENT = enum.auto()
+    """Nobody waits for it, so it is tried again as a restart is."""
 
 
 class Replica:
-    """Its reconcile loop goes round STARTING, READY, DRAINING and STOPPED for as long as the replica is wanted."""
+    """Its reconcile loop goes round STARTING, READY, DRAINING and STOPPED for as long as the replica is wanted.
 
-    def __init__(self, specs: list[WorkerSpec], context: Context) -> None:
-        """The launcher must have prepared the specs."""
+    A restart, a change of scale and an update all come down to this loop.
+    """
+
+    def __init__(
+        self,
+        specs: list[WorkerSpec],
+        context: Context,
+        start: Start,
+        on_change: Callable[[Replica], None],
+        vacate: Callable[[WorkerHandle], Awaitable[None]],
+        before_build: Callable[[WorkerHandle], Awaitable[None]] | None,
+    ) -> None:
+        """`on_change` is called when it becomes ready, begins to drain, goes down, begins an outage or is lost."""
         self.name = specs[0].name.removesuffix(" rank 0")
+        self.index = specs[0].replica
+        self.start = start
         self.state = State.STARTING
         self.workers: list[WorkerHandle] = []
         self.pid: int | None = None
@@ -58,22 +65,35 @@ class Replica:
         """If it is lost, or its starts keep failing, this says why nobody should wait for it."""
         self.restarts = 0
         self.start_seconds = 0.0
-        self.watchers: dict[Callable[[Replica], None], None] = {}
-        """They are called, in their order, when it becomes ready, goes down, begins an outage or is lost."""
         self._specs = specs
         self._busy_before = 0.0
         self._context = context
+        self._on_change, self._vacate, self._before_build = on_change, vacate, before_build
         self._start_error: Exception | None = None
         self._changed, self._draining = asyncio.Event(), asyncio.Event()
+        self._vacating: asyncio.Task[None] | None = None
+        """While it drains, this task waits for the clients' requests and sequences to leave."""
+        self._illness: str | None = None
         self._is_wanted = True
+        self._is_prepared = start is Start.PREPARED
         self.life = asyncio.create_task(self._reconcile(), name=f"aiodag actor {self.name}")
         self.life.add_done_callback(lambda _: context.launcher.release(specs))
         self.life.add_done_callback(lambda _: self._lose(f"the actor {self.name} was stopped"))
 
     @property
     def leader(self) -> WorkerHandle | None:
-        """Gives the worker that takes its calls, while it is ready."""
+        """Gives the worker that takes its new requests, while it is ready."""
         return self.workers[0] if self.state is State.READY else None
+
+    @property
+    def worker(self) -> WorkerHandle | None:
+        """Gives that worker also while it finishes its old requests."""
+        return self.workers[0] if self.state is State.READY or self._vacating is not None else None
+
+    @property
+    def is_first_start(self) -> bool:
+        """Says whether it is one of the replicas that its actor began with, and has never been ready."""
+        return self.start is Start.PREPARED and self.pid is None
 
     @property
     def busy_seconds(self) -> float:
@@ -86,14 +106,57 @@ class Replica:
             await self._changed.wait()
 
     def stop(self) -> None:
-        """`life` ends once nothing of it is left."""
+        """`life` ends once nothing of it is left. It does not wait for requests."""
         self._is_wanted = False
-        if self.state is State.READY:
+        if self.worker is not None:
             self._drain()
-        else:
+        elif self.state is not State.DRAINING:
             self.life.cancel()
 
+    def retire(self) -> None:
+        """It gets no new requests, and stops once it has finished its requests and sequences."""
+        if self.worker is None:
+            self.stop()
+            return
+        self._is_wanted = False
+        if self.state is State.READY:
+            self._begin_to_vacate(None)
+
+    def reinstate(self) -> bool:
+        """Undoes `retire`, unless it is too late."""
+        if self._vacating is None or self._illness is not None:
+            return False
+        self._stop_vacating()
+        self.state, self._is_wanted = State.READY, True
+        return True
+
+    def _on_unhealthy(self, cause: str) -> None:
+        if self.worker is not None and self._illness is None:
+            self._illness = f"the actor {self.name} failed its health check with {cause}"
+            logger.warning("%s; it takes no new requests", self._illness)
+            self._stop_vacating()
+            self._begin_to_vacate(UNHEALTHY_SECONDS)
+
+    def _begin_to_vacate(self, timeout: float | None) -> None:
+        async def wait() -> None:
+            try:
+                async with asyncio.timeout(timeout):
+                    await self._vacate(self.workers[0])
+            except TimeoutError:
+                for worker in self.workers:
+                    worker.kill(self._illness or "")
+            self._drain()
+
+        self.state, self._vacating = State.DRAINING, asyncio.create_task(wait(), name=f"aiodag draining {self.name}")
+        self._announce()
+
+    def _stop_vacating(self) -> None:
+        if self._vacating is not None:
+            self._vacating.cancel()
+            self._vacating = None
+
     def _drain(self) -> None:
+        self._stop_vacating()
         self.state = State.DRAINING
         self._draining.set()
 
@@ -111,9 +174,13 @@ class Replica:
                 failed_starts += 1
                 self._on_failed_start(error, failed_starts)
             finally:
-                self.state = State.DRAINING
+                self._drain()
                 await self._stop_workers()
                 self.state = State.STOPPED
+            if self._illness is not None and self._is_wanted and self.loss is None and not self._may_restart():
+                self._give_up(self._illness)
+            self._illness = None
+            self._announce()
             # `asyncio.run` cancels every task as it ends, and `_stop_workers` lets no cancellation through.
             if not self._is_wanted or self.loss is not None or self.life.cancelling():
                 return
@@ -125,11 +192,16 @@ class Replica:
 
     async def _start(self) -> None:
         self._draining.clear()
-        if self.restarts:
-            await self._context.launcher.prepare(self._specs, is_restart=True)
+        if self.restarts or not self._is_prepared:
+            await self._context.launcher.prepare(self._specs, is_restart=self._is_prepared)
+            self._is_prepared = True
         self._busy_before = self.busy_seconds
-        self.workers = workers = [WorkerHandle(spec, self._context, self._on_death) for spec in self._specs]
+        self.workers = workers = [
+            WorkerHandle(spec, self._context, self._on_death, self._on_unhealthy) for spec in self._specs
+        ]
         await all_or_none(map(connections.greet, workers))
+        if self._before_build is not None:
+            await self._before_build(workers[0])
         with contextlib.ExitStack() as tickets:
             setups = await connections.join_ranks(workers, tickets)
             await all_or_none(worker.build(setup) for worker, setup in zip(workers, setups, strict=True))
@@ -140,8 +212,8 @@ class Replica:
         self.pid, self.outage = workers[0].pid, None
 
     def _on_failed_start(self, error: Exception, count: int) -> None:
-        cause = f"the actor {self.name} failed to restart: {summarize(error)}"
-        if not self.restarts:
+        cause = f"the actor {self.name} failed to {'restart' if self.pid else 'start'}: {summarize(error)}"
+        if not self.restarts and self.start is not Start.PERSISTENT:
             self._start_error = error
             self._lose(cause)
         elif isinstance(error, GoneForGoodError) or not self._may_restart():
@@ -157,13 +229,16 @@ class Replica:
         return limit is None or limit < 0 or self.restarts < limit
 
     def _on_death(self, worker: WorkerHandle) -> None:
-        if self.state is not State.READY or self.life.cancelling():
+        if self.worker is None or self.life.cancelling():
             return
         assert worker.death is not None
         self._drain()
         for each in self.workers:
             each.kill(worker.death)
-        if self._may_restart():
+        if not self._is_wanted:
+            logger.warning("%s, while it was being retired", worker.death)
+            self._announce()
+        elif self._may_restart():
             logger.warning("%s; it will be restarted", worker.death)
             self._announce()
         else:
@@ -181,16 +256,13 @@ class Replica:
     def _announce(self) -> None:
         self._changed.set()
         self._changed.clear()
-        for watcher in list(self.watchers):
-            watcher(self)
+        self._on_change(self)
 
     async def _stop_workers(self) -> None:
         for worker in self.workers:
             worker.stop()
-        while lives := [worker.life for worker in self.workers if not worker.life.done()]:
+        while lives := [
+            task for worker in self.workers for task in (worker.life, *worker.dependants) if not task.done()
+        ]:
             with contextlib.suppress(asyncio.CancelledError):  # `stop` has been noted, and they end soon.
                 await asyncio.wait(lives)
-
-
-Directory = Mapping[Actor, tuple[str, Sequence[Replica]]]
-"""A directory gives each actor of a graph or a flow its name there, and its replicas."""

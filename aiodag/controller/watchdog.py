@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ _TICK_SECONDS = 0.2
 _IDLE_TICKS = 2
 """So many probes follow the last sign of work. The second collects the CPU time that the first has had measured."""
 _SILENCE_GRACE_SECONDS = 0.5
+_REFRESH_SECONDS = 0.2
 _STUCK_SECONDS = 10.0
 """A request is logged once it has got no further for this long."""
 _MOST_LOGGED = 5
@@ -35,6 +37,7 @@ _MOST_LOGGED = 5
 @dataclass
 class _Watched:
     worker: WorkerHandle
+    place: int
     name: str
     call_timeout: float | None
     status: Status = field(default_factory=Status)
@@ -64,13 +67,14 @@ class Watchdog:
         """It holds the totals of the workers that have died."""
         self._timer: asyncio.TimerHandle | None = None
         self._ticks_left = self._holds = 0
+        self._is_closed = False
         self._asked: set[int] = set()
         self._known: set[int] = set()
         """These requests were out when the statuses at hand were asked for."""
         self._changed_at: dict[int, tuple[Any, float]] = {}
 
     def add(self, worker: WorkerHandle, place: int, name: str) -> None:
-        self._watched[worker.id] = _Watched(worker, name, self._call_timeouts[place])
+        self._watched[worker.id] = _Watched(worker, place, name, self._call_timeouts[place])
 
     def remove(self, worker: WorkerHandle) -> None:
         if watched := self._watched.pop(worker.id, None):
@@ -84,9 +88,27 @@ class Watchdog:
                 totals.queued[call] = totals.queued.get(call, 0) + count
         return totals
 
+    def present(self) -> Counter[int]:
+        """Gives how many requests each place had in hand at the last probe."""
+        present = Counter[int]()
+        for each in self._watched.values():
+            present[each.place] += each.status.present
+        return present
+
+    @property
+    def is_watching(self) -> bool:
+        return self._timer is not None
+
+    async def refresh(self) -> None:
+        """Reads the workers' totals now, because what they did since the last probe is about to be lost."""
+        replies = {each.worker.call(Probe(self._deployment, self._asked)): each for each in self._watched.values()}
+        for reply in (await asyncio.wait(replies, timeout=_REFRESH_SECONDS))[0] if replies else ():
+            if isinstance(status := reply.result(), Status) and status.calls:
+                replies[reply].status.calls, replies[reply].status.sent_bytes = status.calls, status.sent_bytes
+
     def wake(self) -> None:
         self.is_awake = True
-        if self._timer is None:
+        if self._timer is None and not self._is_closed:
             self._set_timer()
 
     @contextlib.contextmanager
@@ -104,6 +126,7 @@ class Watchdog:
         self._timer = asyncio.get_running_loop().call_later(self._tick_seconds, self._tick, context=Context())
 
     def close(self) -> None:
+        self._is_closed = True
         for watched in list(self._watched.values()):
             self.remove(watched.worker)
         if self._timer is not None:

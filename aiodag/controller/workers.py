@@ -5,32 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import enum
-import itertools
-import pickle
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aiodag.controller.peers import DEATH_SECONDS, Peer
 from aiodag.errors import ActorDiedError
 from aiodag.launchers.base import Launcher, Process, WorkerSpec
 from aiodag.observability import tracing
 from aiodag.protocol import messages
 from aiodag.protocol.messages import Message
-from aiodag.serialization.failures import summarize, unpack_failure
-from aiodag.serialization.values import Packed
-from aiodag.transport.link import Link, OnFrame, unexpected
+from aiodag.serialization.failures import summarize
+from aiodag.transport.link import Link, OnFrame, OnMessage, unexpected
 from aiodag.transport.reactor import Reactor
 from aiodag.transport.tcp import CUT_SECONDS
-
-DEATH_SECONDS = 0.25
-"""Others may notice a death before the controller does. So long is left for the real cause to be reported."""
 
 _ANSWER_SECONDS = 1.0
 """A worker that has not answered Stop by then is inside a `def` that nobody waits for."""
 _EXIT_SECONDS = 30.0
-
-_ids = itertools.count(1)
 
 
 class State(enum.Enum):
@@ -50,38 +43,42 @@ class Context:
     launcher: Launcher
     reactor: Reactor
     on_frame: OnFrame
-    """This is the client's handler for the frames of its requests."""
+    on_message: OnMessage
+    """These two are the client's handlers for what arrives on data links."""
     on_report: Callable[[WorkerHandle, messages.DeploymentReport, bytes], None]
+    on_down: Callable[[Any], None]
+    """It is given each replica that no longer has a process to run calls."""
 
 
-class WorkerHandle:
+class WorkerHandle(Peer):
     """One task owns the process from start to end, so that a loop which shuts down takes the process along."""
 
-    control: Link
     data: Link
     """This is the client's link to the worker's engine."""
     orders: Link
     """This is the link to the worker's communication thread."""
-    host: str | None
-    address: str
 
-    def __init__(self, spec: WorkerSpec, context: Context, on_death: Callable[[WorkerHandle], None]) -> None:
-        self.name = spec.name
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        context: Context,
+        on_death: Callable[[WorkerHandle], None],
+        on_unhealthy: Callable[[str], None],
+    ) -> None:
+        super().__init__(spec.name)
         self.spec = spec
-        self.id = next(_ids)
         self.state = State.STARTING
         self.pid: int | None = None
-        self.death: str | None = None
         self.busy_seconds = 0.0
         self.heartbeats = 0
-        self.connections: dict[WorkerHandle | None, asyncio.Task[Any]] = {}
-        """Each task connects it to a peer or, under None, starts its communication thread."""
+        self.dependants: list[asyncio.Task[None]] = []
+        """These tasks end soon after `life` does."""
         self.aborts: set[asyncio.Task[None]] = set()
         """Each task waits until this worker and its peers have aborted a graph's NCCL groups."""
         self._context = context
         self._on_death = on_death
         self._links: list[Link] = []
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._on_unhealthy = on_unhealthy
         self._launch_error: Exception | None = None
         self._cause: str | None = None
         """It says why it has to end, if that is known before its process has."""
@@ -101,13 +98,15 @@ class WorkerHandle:
             raise self._launch_error
 
     async def build(self, ranks: messages.RankSetup | None) -> None:
-        blueprint = self._context.reactor.packer.pack(self.spec.blueprint)
-        self.pid = await self.ask(messages.Build(self.name, ranks), blueprint)
+        blueprint = self._context.reactor.packer.pack(self.spec.template.pickled)
+        self.pid = await self.ask(
+            messages.Build(self.name, ranks, float(self.spec.actor._options.health_interval)), blueprint
+        )
         if self.state is State.STARTING:
             self.state = State.READY
 
     def use_for_data(self, sock: socket.socket) -> None:
-        self.data = self._adopt(sock, on_frame=self._context.on_frame)
+        self.data = self._adopt(sock, on_frame=self._context.on_frame, on_message=self._context.on_message)
 
     def use_for_orders(self, sock: socket.socket) -> None:
         self.orders = self._adopt(sock)
@@ -119,37 +118,20 @@ class WorkerHandle:
         self._links.append(link := self._context.reactor.connect(sock, self._on_lost, peer=self.id, **handlers))
         return link
 
-    async def ask(self, message: Message, attachment: Packed = b"", link: Link | None = None) -> Any:
-        """Sends a message, and gives its reply or raises the exception that the reply carries."""
-        if isinstance(reply := await self.call(message, attachment, link), Exception):
-            raise reply
-        return reply
-
-    def call(self, message: Message, attachment: Packed = b"", link: Link | None = None) -> asyncio.Future[Any]:
-        """Sends a message now. The future's result is the reply, or an exception, as when the worker dies."""
-        reply = self._context.reactor.loop.create_future()
-        if self.death is not None:
-            reply.set_result(ActorDiedError(self.death))
-            return reply
-        (link or self.control).tell(message, number := next(_ids), attachment)
-        self._calls[number] = reply
-        reply.add_done_callback(lambda _: self._calls.pop(number))
-        return reply
-
     def _on_message(self, link: Link, message: Message, call: int, attachment: bytes) -> None:
         match message:
             case messages.DeploymentReport():
                 self._context.on_report(self, message, attachment)
             case messages.Reply():
-                if (reply := self._calls.get(call)) and not reply.done():
-                    reply.set_result(unpack_failure(attachment) if message.has_failed else pickle.loads(attachment))
+                self._on_reply(message, call, attachment)
             case messages.Heartbeat():
                 self.heartbeats += 1
             case messages.Span():
                 tracing.export(self.name, message)
             case messages.PeerLost():
-                for peer in (each for each in self.connections if each and each.id == message.peer):
-                    self._context.reactor.loop.call_later(DEATH_SECONDS, self.part_from, peer)
+                self._on_peer_lost(message)
+            case messages.Unhealthy():
+                self._on_unhealthy(message.cause)
             case messages.Fatal():
                 self._drain(f"the actor {self.name.rsplit(' rank ', 1)[0]} was stopped: {message.cause}")
             case _:
@@ -168,8 +150,12 @@ class WorkerHandle:
         else:  # Its control link should close next, and may carry a last word before it does.
             self._context.reactor.loop.call_later(DEATH_SECONDS, self.kill_unless_draining, "one of its links closed")
 
-    def part_from(self, peer: WorkerHandle) -> None:
-        """Both live, and cannot reach each other. So one must start again, if possible elsewhere."""
+    def part_from(self, peer: Peer) -> None:
+        """If possible, the one that starts again does so elsewhere."""
+        if not isinstance(peer, WorkerHandle):
+            if not self.is_leaving:
+                peer.part_from(self)
+            return
         # They take turns, because one of them may have nowhere else to go.
         victim, other = sorted((peer, self), key=lambda each: (each.spec.partings, each.control.is_unix))
         if not (victim.is_leaving or other.is_leaving):
@@ -232,14 +218,9 @@ class WorkerHandle:
     def _declare_dead(self, death: str) -> None:
         if self.death is not None:
             return
-        self.death, self.state = death, State.STOPPED
+        self._fail_calls(death)
+        self.state = State.STOPPED
         self._draining.set()
         self._launched.set()
-        for reply in self._calls.values():
-            if not reply.done():
-                reply.set_result(ActorDiedError(death))
-        for peer in filter(None, self.connections):
-            peer.connections.pop(self, None)
-            peer.control.tell(messages.RemovePeer(self.id))
-        self.connections.clear()
+        self._part_from_all()
         self._on_death(self)

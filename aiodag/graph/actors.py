@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,9 +14,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, overload
 
 from aiodag.errors import GraphError
+from aiodag.graph.autoscale import Autoscale
 from aiodag.graph.batching import Batching, batching_of, element_annotation
 from aiodag.graph.functions import Kind, kind_of, resolve_annotation
-from aiodag.graph.nodes import CallNode, bind_call, check_signature, placeholders
+from aiodag.graph.holding import take_out_graphs
+from aiodag.graph.misuse import open_block
+from aiodag.graph.nodes import CallNode, State, bind_call, check_signature, nodes_in, placeholders
 
 Origin = tuple[str, int, int]
 """An origin is the module and the line that declared an actor, and how many actors it had declared by then.
@@ -24,7 +28,6 @@ A process that imports the module again gets the same origin.
 """
 
 _declarations = itertools.count()
-_declarations_at: Counter[tuple[str, int]] = Counter()
 
 
 def check_call_timeout(seconds: Any) -> None:
@@ -38,11 +41,12 @@ class ActorOptions:
     num_cpus: float = 0
     num_gpus: float = 0
     threads: int = 1
-    replicas: int = 1
+    replicas: int | Autoscale = 1
     ranks: int = 1
     max_restarts: int | None = None
     call_timeout: float | None = None
     ray_options: Mapping[str, Any] | None = None
+    health_interval: float = 10
 
     def __post_init__(self) -> None:
         check_call_timeout(self.call_timeout)
@@ -54,13 +58,20 @@ class ActorOptions:
                 raise GraphError(f"{option} must be a number from 0, not {amount!r}")
         if self.num_gpus > 1 and self.num_gpus % 1:
             raise GraphError(f"num_gpus must be a fraction of one GPU or a whole number, not {self.num_gpus}")
-        for option in ("threads", "replicas", "ranks"):
+        if not (type(self.health_interval) in (int, float) and 0 < self.health_interval < math.inf):
+            raise GraphError(f"health_interval must be a number of seconds above 0, not {self.health_interval!r}")
+        for option in ("threads", "ranks", *(() if isinstance(self.replicas, Autoscale) else ("replicas",))):
             if not (type(count := getattr(self, option)) is int and count >= 1):
                 raise GraphError(f"{option} must be a whole number from 1, not {count!r}")
         if not (self.max_restarts is None or (type(self.max_restarts) is int and self.max_restarts >= -1)):
             raise GraphError(
                 f"max_restarts must be a whole number, or None or -1 for no limit; not {self.max_restarts!r}"
             )
+
+    @property
+    def has_replicas(self) -> bool:
+        """Says whether the actor is declared to be anything but one lasting replica."""
+        return self.replicas != 1
 
     def updated(self, changes: Mapping[str, Any]) -> ActorOptions:
         known = [field.name for field in dataclasses.fields(self)]
@@ -77,6 +88,8 @@ class Blueprint:
     cls: type
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    open_graphs: Callable[..., Any] | None = None
+    """If the actor holds graphs, its worker enters what this gives, and gets them by name."""
 
 
 class NoSuchMethodError(GraphError, AttributeError):
@@ -91,7 +104,10 @@ class ActorReference:
     _label: str
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise NoSuchMethodError(f"the actor {self} cannot be called from a method: bind its methods into the graph")
+        raise NoSuchMethodError(
+            f"the actor {self} cannot be called from a method: bind its methods into the graph, "
+            "or pass a graph that calls it to this actor's constructor"
+        )
 
     def __repr__(self) -> str:
         return str(vars(self).get("_label"))
@@ -100,12 +116,17 @@ class ActorReference:
 class Actor:
     """This is a declared actor. Its attributes are its class's methods, so its own are underscored."""
 
-    def __init__(self, blueprint: Blueprint, options: ActorOptions, site: tuple[str, int]) -> None:
+    def __init__(self, blueprint: Blueprint, options: ActorOptions, origin: Origin) -> None:
         self._blueprint = blueprint
         self._options = options
         self._declared = next(_declarations)
-        _declarations_at[site] += 1
-        self._origin: Origin = (*site, _declarations_at[site])
+        self._origin = origin
+
+    def _without_graphs(self) -> tuple[Blueprint, dict[str, Any]]:
+        """Gives its blueprint with a stand-in for each graph that it holds, and those graphs by name."""
+        blueprint = self._blueprint
+        args, kwargs, graphs = take_out_graphs(blueprint.cls, blueprint.args, blueprint.kwargs)
+        return Blueprint(blueprint.cls, args, kwargs), graphs
 
     def __getattr__(self, name: str) -> Method:
         return Method(self, name)
@@ -170,11 +191,20 @@ class ActorClass:
         """Declare an actor with these constructor arguments."""
         name = self._cls.__name__
         check_signature(name, inspect.signature(self._cls.__init__), (None, *args), kwargs)  # type: ignore[misc]
-        for _ in placeholders((args, kwargs)):
-            raise GraphError(f"{name}'s constructor runs before any request, so it cannot take a node")
+        for found in placeholders((args, kwargs)):
+            if isinstance(found, State) or next(nodes_in(found))._block is open_block.get():
+                raise GraphError(
+                    f"{name}'s constructor runs before any request, so it cannot take a node of the graph that is "
+                    "being built. To give it a graph to call, end that graph's `with` block first"
+                )
+        if self._options.ranks > 1 and kind_of(getattr(self._cls, "check_health", len)).is_async:
+            raise GraphError(f"{name} has ranks, which run each call in step, so check_health must be a plain `def`")
         caller = sys._getframe(1)
-        site = (caller.f_globals.get("__name__", ""), caller.f_lineno)
-        return Actor(Blueprint(self._cls, args, kwargs), self._options, site)
+        # The count is kept in the module, so that it starts anew when the module is imported anew.
+        counts = caller.f_globals.setdefault("__aiodag_declarations__", Counter())
+        counts[caller.f_lineno] += 1
+        origin = (caller.f_globals.get("__name__", ""), caller.f_lineno, counts[caller.f_lineno])
+        return Actor(Blueprint(self._cls, args, kwargs), self._options, origin)
 
 
 class _ClassOnly:
@@ -201,7 +231,7 @@ def actor(cls: type | None = None, /, **options: Any) -> Any:
     """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
 
     The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts`,
-    `call_timeout` and `ray_options`. Calling the class still makes an ordinary object.
+    `call_timeout`, `health_interval` and `ray_options`. Calling the class still makes an ordinary object.
     """
     checked = ActorOptions().updated(options)
 

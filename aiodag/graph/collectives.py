@@ -62,7 +62,7 @@ def bind_collective(
                 f"{operation} takes one node for each actor, but entries {actors.index(actor)} and {rank} "
                 f"are both on {actor}"
             )
-        if actor._options.replicas > 1:
+        if actor._options.has_replicas:
             raise GraphError(
                 f"{actor} has replicas, so it cannot take part in {operation}: a process group joins fixed processes. "
                 "Declare one actor for each member, or use ranks="

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -27,6 +29,17 @@ class Flow:
         for parameter in self.signature.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise GraphError(f"the flow {self.name} must name each of its inputs, not take {parameter}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels without its graphs. As a decorator it has taken its function's name, so pickle would miss that."""
+        module = getattr(self.function, "__module__", "__main__")
+        if module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self:
+            return _import_flow, (module, self.name)
+        return Flow, (self.function, dict.fromkeys(self.graphs))
+
+
+def _import_flow(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 @overload

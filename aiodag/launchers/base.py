@@ -6,14 +6,13 @@ import abc
 import asyncio
 import logging
 import socket
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from aiodag.compiler.placement import Tie
 from aiodag.errors import GraphError
-from aiodag.graph.actors import Actor
+from aiodag.graph.actors import Actor, Blueprint
 from aiodag.launchers.environment import Environment
 from aiodag.logs import configured_format, configured_level
 from aiodag.transport.polling import configured_poll_seconds
@@ -24,17 +23,28 @@ Ties = Collection[Tie[Actor]]
 
 
 @dataclass(eq=False)
+class Template:
+    """All the replicas of a running actor start from this, however much later they are added."""
+
+    blueprint: Blueprint
+    environment: Environment = field(repr=False)
+    pickled: bytes | None = field(default=None, repr=False)
+    """The blueprint is pickled before the first start, unless no worker is sent it."""
+
+
+@dataclass(eq=False)
 class WorkerSpec:
     """A spec describes one of an actor's processes, through all its restarts."""
 
     actor: Actor
     name: str
     replica: int
-    rank: int = 0
+    rank: int
+    template: Template
+    may_wait: bool = False
+    """It is added to a running graph, so it waits for a cluster to grow instead of being refused."""
     partings: int = 0
     """It has been restarted this often because it could not reach another worker."""
-    blueprint: bytes | None = field(default=None, repr=False)
-    """The class and the constructor's arguments are pickled before the first start, unless no worker is sent them."""
 
 
 class GoneForGoodError(GraphError):
@@ -42,7 +52,7 @@ class GoneForGoodError(GraphError):
 
 
 def warn_of_ray_options(specs: Sequence[WorkerSpec], launcher: str) -> None:
-    for actor in dict.fromkeys(spec.actor for spec in specs):
+    for actor in dict.fromkeys(spec.actor for spec in specs if not spec.replica):
         if options := actor._options.ray_options:
             message = 'the %s launcher ignores these ray_options of %s: %s. They need launcher="ray"'
             logging.getLogger("aiodag").warning(message, launcher, actor, ", ".join(options))
@@ -86,10 +96,6 @@ class Launcher(abc.ABC):
     def __init__(self) -> None:
         self.poll_seconds = configured_poll_seconds()
         self._log_settings = {"log_format": configured_format(), "log_level": configured_level()}
-        self._environments: weakref.WeakKeyDictionary[WorkerSpec, Environment] = weakref.WeakKeyDictionary()
-
-    async def _read_environment(self, specs: Sequence[WorkerSpec]) -> None:
-        self._environments.update(dict.fromkeys(specs, await asyncio.to_thread(Environment.current)))
 
     def _settings(self, spec: WorkerSpec, has_gpu: bool) -> dict[str, Any]:
         """Gives the keywords of `run_worker`."""

@@ -1,6 +1,7 @@
 """Runs actors in this process. Each has a thread and a loop, so that it behaves as it would elsewhere."""
 
 import copy
+import dataclasses
 import socket
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Blueprint
-from aiodag.launchers.base import Launcher, Process, Ties, WorkerSpec, warn_of_ray_options
+from aiodag.launchers.base import Launcher, Process, Template, Ties, WorkerSpec, warn_of_ray_options
 from aiodag.worker.host.actor_loop import run_actor_loop
 from aiodag.worker.host.worker import Worker
 
@@ -40,9 +41,9 @@ class InlineLauncher(Launcher):
 
     def __init__(self) -> None:
         self.poll_seconds = 0  # Polling would only keep the GIL from the actors.
-        self._originals: weakref.WeakKeyDictionary[WorkerSpec, Blueprint] = weakref.WeakKeyDictionary()
+        self._originals: weakref.WeakKeyDictionary[Template, Blueprint] = weakref.WeakKeyDictionary()
         """Copies of the constructors' arguments, from before their first start."""
-        self._restarted: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
+        self._unstarted: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
 
     async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         """Resources are ignored."""
@@ -52,16 +53,17 @@ class InlineLauncher(Launcher):
                     f"{spec.actor} has ranks, and torch.distributed has one default group per process: "
                     'use launcher="local"'
                 )
-        if is_restart:
-            self._restarted.update(specs)
-        else:
+        if not is_restart:
             warn_of_ray_options(specs, "inline")
-            copies = {actor: _copied(actor._blueprint) for actor in {spec.actor for spec in specs}}
-            self._originals.update({spec: copies[spec.actor] for spec in specs})
+        for spec in specs:
+            if spec.template not in self._originals:
+                self._originals[spec.template] = _copied(spec.template.blueprint)
+                self._unstarted.update(each for each in specs if each.template is spec.template)
 
     async def start(self, spec: WorkerSpec) -> Process:
-        """The first start gets the driver's own objects, so that a test can hand an actor a mock and look at it."""
-        blueprint = _copied(self._originals[spec]) if spec in self._restarted else spec.actor._blueprint
+        """The first replicas get the driver's own objects, so that a test can hand an actor a mock and look at it."""
+        blueprint = spec.template.blueprint if spec in self._unstarted else _copied(self._originals[spec.template])
+        self._unstarted.discard(spec)
         return InlineProcess(spec.actor, spec.name, blueprint)
 
 
@@ -73,4 +75,4 @@ def _copied(blueprint: Blueprint) -> Blueprint:
             return value
 
     kwargs = {name: copy_of(value) for name, value in blueprint.kwargs.items()}
-    return Blueprint(blueprint.cls, tuple(map(copy_of, blueprint.args)), kwargs)
+    return dataclasses.replace(blueprint, args=tuple(map(copy_of, blueprint.args)), kwargs=kwargs)

@@ -139,7 +139,6 @@ class LocalLauncher(Launcher):
         if is_restart:
             return
         warn_of_ray_options(specs, "local")
-        await self._read_environment(specs)
         if wanted := {spec: spec.actor._options.num_gpus for spec in specs if spec.actor._options.num_gpus}:
             visible, order = gpus.visible_gpus()
             taken = dict(_gpus_in_use)
@@ -147,9 +146,7 @@ class LocalLauncher(Launcher):
             given = gpus.share_out(visible, taken, wanted, names, _between_specs(ties, [*taken, *wanted]))
             _gpus_in_use.update(given)
             for spec in specs:  # One that asked for no GPU sees none, or it could take another's memory.
-                environment = self._environments[spec]
-                variables = environment.variables | order | {"CUDA_VISIBLE_DEVICES": ",".join(given.get(spec, ()))}
-                self._environments[spec] = dataclasses.replace(environment, variables=variables)
+                spec.template.environment = _with(spec.template.environment, order | {"CUDA_VISIBLE_DEVICES": ""})
 
     def release(self, specs: Sequence[WorkerSpec]) -> None:
         for spec in specs:
@@ -158,7 +155,14 @@ class LocalLauncher(Launcher):
     async def start(self, spec: WorkerSpec) -> Process:
         if self._fork_server is None or not self._fork_server.is_open:
             self._fork_server = ForkServer()
-        return LocalProcess(self._fork_server, self._environments[spec], self._settings(spec, spec in _gpus_in_use))
+        environment = spec.template.environment
+        if shares := _gpus_in_use.get(spec):
+            environment = _with(environment, {"CUDA_VISIBLE_DEVICES": ",".join(shares)})
+        return LocalProcess(self._fork_server, environment, self._settings(spec, bool(shares)))
+
+
+def _with(environment: Environment, variables: dict[str, str]) -> Environment:
+    return dataclasses.replace(environment, variables=environment.variables | variables)
 
 
 def _between_specs(ties: Ties, specs: Sequence[WorkerSpec]) -> list[Tie[WorkerSpec]]:

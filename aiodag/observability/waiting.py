@@ -19,6 +19,8 @@ class Status(msgspec.Struct):
     busy_seconds: float = 0.0
     is_busy: bool = False
     """It is true if the worker holds a request of the graph, or runs any user code."""
+    present: int = 0
+    """This many of the graph's requests have a call here that runs, or that waits only for the actor."""
     overdue: str | None = None
     """It says which user code has run past its `call_timeout`."""
     blocker: str | None = None

@@ -3,7 +3,7 @@
 import struct
 from typing import Final
 
-VERSION: Final = 3
+VERSION: Final = 4
 """It changes whenever a frame or a message does. A controller refuses a worker that has another."""
 
 HEADER: Final = struct.Struct("<BBIQIQQ")

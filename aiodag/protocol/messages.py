@@ -45,6 +45,7 @@ class Build(Message):
 
     name: str
     ranks: RankSetup | None
+    health_interval: float
 
 
 class Stop(Message):
@@ -85,6 +86,10 @@ class AddPeer(SocketStep):
 
 class StartCommunication(SocketStep):
     """Start the communication thread, which reads its orders from the socket. The reply is the actor's GPU."""
+
+
+class StartClient(SocketStep):
+    """The actor holds graphs. The socket is for their client, and leads to the controller."""
 
 
 class DiscardSocket(SocketStep):
@@ -202,6 +207,12 @@ class Fatal(Message):
     cause: str
 
 
+class Unhealthy(Message):
+    """The actor's `check_health` has raised. The worker goes on with the requests that it has."""
+
+    cause: str
+
+
 class Heartbeat(Message):
     """A long call has ended. Calls that hold the GIL, one after another, can keep a probe from being answered."""
 
@@ -260,7 +271,117 @@ class GroupsBroken(DeploymentReport):
     cause: str
 
 
+# From the controller to a client. One in another process also takes the socket steps, and RemovePeer.
+
+
+class Notice(Message):
+    deployment: int
+
+
+class Membership(Notice):
+    workers: list[list[int]]
+    """These workers take new requests. They are listed by place."""
+    epoch: int | None
+    """It is None while the graph's process groups cannot be used."""
+    deaths: dict[int, str]
+    outage: str | None
+    """If nobody should wait for the graph to be ready, this says why."""
+    asleep: list[int]
+    """These places have been scaled to zero, and a request starts them."""
+
+
+class GroupsAborted(Notice):
+    cause: str
+
+
+class Watch(Notice):
+    """A call of this attempt has come to a rendezvous. Send Forget once the attempt has ended."""
+
+    attempt: int
+
+
+class FailAttempt(Notice):
+    """Its ranks disagree about their tensors."""
+
+    attempt: int
+    cause: str
+
+
+class Vacate(Notice):
+    """The reply says that no request or sequence of the client's is left on this worker."""
+
+    worker: int
+
+
+# From a client in another process to the controller.
+
+
+class Welcome(Message):
+    """The reply is the client's peer id, and the first of its requests' ids."""
+
+
+class Deploy(Message):
+    """Make a deployment of the graph that has this prefix within the offer. The reply is its number."""
+
+    offer: str
+    prefix: str
+
+
+class Forward(Message):
+    """Call this method of the Dag that stands behind the offer, with the attached arguments."""
+
+    offer: str
+    method: str
+
+
+class ClientReport(Message):
+    deployment: int
+
+
+class Open(ClientReport):
+    """The reply says that the deployment takes requests."""
+
+
+class Close(ClientReport):
+    pass
+
+
+class Forget(ClientReport):
+    attempt: int
+
+
+class WakeActors(ClientReport):
+    """A request waits for a place that is asleep."""
+
+
+class Load(ClientReport):
+    """A client sends this five times a second while it has requests."""
+
+    requests: int
+    """This many are running or waiting."""
+    sent_bytes: dict[int, int]
+    held_back: dict[int, tuple[float, int]]
+    slow: list[tuple[int, int | str, float, list[int], bool, int]]
+    """Each is a SlowRequest, with its age in the place of its time."""
+
+
 # On data links, in order with the frames.
+
+
+class Ping(Message):
+    """A client asks how long the worker's queue is. The Pong comes once the calls that are ready now have started."""
+
+    deployment: int
+    latest: int
+    """This is the last attempt that the client has routed through the worker, or 0."""
+
+
+class Pong(Message):
+    deployment: int
+    backlog: int
+    """This many calls waited for the actor. It is 0 if their wait was too short to matter."""
+    has_skipped: bool
+    """It is true if the worker has ever skipped a call of this graph."""
 
 
 class DropStates(Message):

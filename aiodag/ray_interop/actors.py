@@ -46,7 +46,7 @@ class AttachedMethod(Method):
 class AttachedActor(Actor):
     def __init__(self, handle: Any, name: str, gpus: int, methods: dict[str, _Description]) -> None:
         super().__init__(
-            Blueprint(type(name, (), {}), (), {}), ActorOptions(num_gpus=gpus), (handle._actor_id.hex(), 0)
+            Blueprint(type(name, (), {}), (), {}), ActorOptions(num_gpus=gpus), (handle._actor_id.hex(), 0, 1)
         )
         self._handle = handle
         self._methods = methods

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create_tracker_id
 
-from aiodag.serialization import arrays, exceptions, tensors
+from aiodag.serialization import arrays, exceptions, reloading, tensors
 
 _CachedFunction: Any = type(functools.cache(len))
 
@@ -26,6 +26,9 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, BaseException):
             return exceptions.reduce_exception(obj)
         return super().reducer_override(obj)
+
+
+reduce_code = _CodePickler.reducer_override
 
 
 def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
@@ -55,6 +58,8 @@ class ValuePickler(_CodePickler):
             return arrays.reduce_array(obj)
         if not isinstance(obj, type):
             return super().reducer_override(obj)
+        if obj in reloading.superseded:
+            return reloading.find_class, (obj.__module__, obj.__qualname__)
         if obj not in _class_pickles:
             if super().reducer_override(obj) is NotImplemented:
                 return NotImplemented

@@ -11,6 +11,7 @@ from typing import Any, Final, TypeAlias
 from aiodag import native
 from aiodag.serialization import direct, tensors
 from aiodag.serialization.picklers import ValuePickler
+from aiodag.serialization.reloading import load_pinned, pinned_modules
 
 LARGE: Final = 64 * 1024
 """From this many bytes, shared memory is quicker than a socket."""
@@ -18,6 +19,7 @@ LARGE: Final = 64 * 1024
 _SMALL: Final = 4096
 _IS_COMPILED: Final = "aiodag" not in native.uncompiled
 _loads: Final = pickle.loads
+_pinned: Final[Callable[[], object]] = pinned_modules.get
 _modules: Final = sys.modules
 _IMMUTABLE: Final = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 
@@ -55,11 +57,15 @@ class Unmapped:
 def unpack(payload: Payload) -> Any:
     try:
         if isinstance(payload, bytes):
-            return _loads(payload) if payload[0] == direct.PICKLE_BYTE else direct.decode(payload, [])
+            if payload[0] != direct.PICKLE_BYTE:
+                return direct.decode(payload, [])
+            return _loads(payload) if _pinned() is None else load_pinned(payload)
         if Unmapped in map(type, payload):
             raise OSError("its shared memory could not be mapped, because this process has too many open files")
         encoded, buffers = payload[0], payload[1:]
-        return _loads(encoded, buffers=buffers) if encoded[0] == direct.PICKLE_BYTE else direct.decode(encoded, buffers)
+        if encoded[0] != direct.PICKLE_BYTE:
+            return direct.decode(encoded, buffers)
+        return _loads(encoded, buffers=buffers) if _pinned() is None else load_pinned(encoded, buffers)
     except StopIteration as error:  # A loop over a stream's items would take it for their end.
         raise RuntimeError("unpickling it raised StopIteration") from error
 

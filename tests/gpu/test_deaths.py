@@ -55,16 +55,27 @@ def notes_its_operations(journal):
 
 @pytest.mark.parametrize("transport", ["cuda_ipc", "nccl"])
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
-async def test_a_death_in_a_burst_gives_no_wrong_answer_and_leaves_no_memory(transport, victim):
-    actors = {name: on_gpu(name, watch_driver) for name in ("sender", "receiver")}
+async def test_a_death_in_a_burst_gives_no_wrong_answer_and_leaves_no_memory(transport, victim, journal):
+    def set_up():
+        watch_driver()
+        if "killed" in journal.entries:
+            journal.block_until("burst over")
+
+    actors = {name: on_gpu(name, set_up) for name in ("sender", "receiver")}
     (survivor,) = actors.keys() - {victim}
     async with compiled(one_hop(*actors.values(), transport)) as dag:
         pid = pid_of(dag, survivor)
         futures = [dag.execute(number, 1 << 20) for number in range(30)]
         await futures[2]
+        journal.write("killed")
         kill(dag, victim)
+        await until(lambda: not dag.stats().ready)
+        for each in futures:  # Those that have not started would be a burst for the new peer.
+            each.cancel()
+        journal.write("burst over")
         results = await asyncio.gather(*futures, return_exceptions=True)
-        assert all(isinstance(each, aiodag.ActorDiedError) or each == [at, at] for at, each in enumerate(results))
+        lost = aiodag.ActorDiedError | asyncio.CancelledError
+        assert all(isinstance(each, lost) or each == [at, at] for at, each in enumerate(results))
         assert (await dag.execute(5, 1), pid_of(dag, survivor)) == ([5, 5], pid)
 
         async def holds_only_what_the_new_peer_needs():

@@ -1,7 +1,6 @@
 """The choice of nodes, with no cluster."""
 
-from aiodag.controller.replicas import specs_for
-from aiodag.launchers.inline import InlineLauncher
+from aiodag.controller.replica_sets import specs_for
 from aiodag.launchers.ray.placement import Node, choose_nodes, shortage
 from tests.kit import Kit
 
@@ -11,7 +10,8 @@ def demands(*gpus, replicas=1):
     return {
         spec: {"GPU": amount} if amount else {}
         for index, (actor, amount) in enumerate(actors)
-        for (spec,) in specs_for(actor, f"s{index}", InlineLauncher())
+        for replica in range(replicas)
+        for spec in specs_for(actor, f"s{index}", None, replica)
     }
 
 

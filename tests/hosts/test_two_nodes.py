@@ -19,6 +19,7 @@ import aiodag
 from aiodag.launchers.ray import launcher as ray_launcher
 from benchmarks.private_ray import second_node
 from tests.kit import Kit
+from tests.runtime.versions import Holder, Model, one_stage
 from tests.support import idle, until
 
 FAR = {"resources": {"far": 1}}
@@ -215,3 +216,34 @@ async def test_the_users_modules_reach_a_host_that_lacks_them(far, tmp_path, mon
             await dag.execute(0)
     assert "return TWO / value" in str(caught.value.__cause__)
     del sys.modules["shipped"], sys.modules["shipped.stages"]
+
+
+async def test_a_holder_on_another_host_follows_the_scaling_of_what_it_holds(far):
+    model = Model.options(ray_options=NEAR).bind("v1")
+    holder = Holder.options(ray_options=FAR).bind(one_stage(model, "wait"))
+    async with aiodag.compile(one_stage(holder, "once")) as dag:
+        await dag.scale(model, 2)
+        answers = await asyncio.gather(*(dag.execute(numpy.full(100_000, number)) for number in range(8)))
+        assert [value[-1] for value, _, _ in answers] == list(range(8))
+        assert len({who for _, _, who in answers}) == 2
+        await dag.scale(model, 1)
+        assert (await dag.execute(0))[1] == "v1"
+
+
+async def test_a_replica_that_does_not_fit_is_a_demand_that_rays_autoscaler_sees(spread):
+    from ray._raylet import GcsClient
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+    from ray.runtime_context import get_runtime_context
+
+    def is_demanded():
+        requests = get_cluster_resource_state(GcsClient(get_runtime_context().gcs_address)).pending_resource_requests
+        return any("rare" in each.request.resources_bundle for each in requests)
+
+    half = Kit.options(ray_options={"resources": {"rare": 0.5}})
+    async with aiodag.compile(chain(actor := half.bind())) as dag, aiodag.compile(chain(half.bind())) as other:
+        scaling = asyncio.create_task(dag.scale(actor, 2))
+        await until(is_demanded)
+        assert (await dag.execute(1), scaling.done()) == (1, False)
+        await other.close()
+        await scaling
+        assert len(set(await dag.call(actor.pid))) == 2

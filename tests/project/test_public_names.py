@@ -9,7 +9,7 @@ import aiodag_server
 
 ERRORS = "AiodagError ActorDiedError ClosedError CollectiveError GraphError InvalidInputError NodeError OverloadedError"
 WRITING = "actor attach barrier batch collective either flow whole InputNode MultiOutputNode ReduceOp SKIP State"
-RUNNING = "compile plan request_id Dag Plan Stream TorchTensorType"
+RUNNING = "compile plan request_id Autoscale Dag Plan Stream TorchTensorType"
 
 
 def public(thing):
@@ -27,7 +27,7 @@ def test_the_packages_export_exactly_these():
 
 def test_the_classes_offer_exactly_these():
     running = {"execute", "submit", "stream", "sequence", "call", "stats", "record", "close", "is_open", "is_full"}
-    assert public(aiodag.Dag) == running | {"metrics", "on_release"}
+    assert public(aiodag.Dag) == running | {"metrics", "on_release", "scale", "update"}
     assert public(aiodag.Stream) == {"aclose", "read_ready"}
     assert public(aiodag.client.Client) == {"execute", "stream", "close"}
 

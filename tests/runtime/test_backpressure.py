@@ -7,8 +7,8 @@ import numpy
 import pytest
 
 import aiodag
+from aiodag.compiler import planner
 from aiodag.driver.requests import graph_requests
-from aiodag.driver.requests.routing import WINDOW
 from tests.kit import Kit
 from tests.support import until
 
@@ -35,7 +35,8 @@ def maybe_block(_, journal):
         journal.block_until("go")
 
 
-async def test_a_slow_replica_holds_up_only_its_own_requests(compiled, kits, journal):
+async def test_a_slow_replica_holds_up_only_its_own_requests(compiled, kits, journal, monkeypatch):
+    monkeypatch.setattr(planner, "_least_window", lambda *_: 0)  # As for a branch. A window would be full first.
     with aiodag.InputNode() as inp:
         image = kits[0].apply.bind(numpy.zeros, IMAGE_BYTES, "u1")
         graph = Kit.options(replicas=2).bind().apply.bind(maybe_block, image, inp)
@@ -56,14 +57,15 @@ async def test_requests_that_wait_for_a_replica_say_so_and_keep_their_arguments(
     with aiodag.InputNode() as inp:
         graph = Kit.options(replicas=2).bind().block.bind(journal, inp)
     async with compiled(graph) as dag:
-        futures = [dag.execute(0) for _ in range(2 * WINDOW)]
+        window = dag.plan.programs[0].least_window
+        futures = [dag.execute(0) for _ in range(2 * window)]
         last, cancelled = dag.execute(mine := numpy.zeros(100_000)), dag.execute(0)
         mine += 1
         assert [each.waits_for for each in dag.stats().waiting if not each.node] == ["a replica with room"] * 2
         cancelled.cancel()
-        assert (dag.stats().inflight, dag.stats().queued) == (2 * WINDOW + 1, 0)
+        assert (dag.stats().inflight, dag.stats().queued) == (2 * window + 1, 0)
         journal.write("go")
-        assert (await asyncio.gather(*futures), (await last).max()) == ([0] * 2 * WINDOW, 0)
+        assert (await asyncio.gather(*futures), (await last).max()) == ([0] * 2 * window, 0)
 
 
 def many_then_fail():
@@ -90,6 +92,7 @@ async def test_a_request_that_skips_a_busy_stage_does_not_wait_for_its_replicas(
         checked = Kit.bind().apply.bind(lambda is_miss: is_miss or aiodag.SKIP, inp)
         graph = Kit.options(replicas=2).bind().apply.bind(lambda _: time.sleep(0.02), checked)
     async with compiled(graph) as dag:
+        await dag.execute(False)  # This shows the client that some requests skip the stage.
         misses = [dag.execute(True) for _ in range(250)]
         await dag.execute(False)
         assert sum(each.done() for each in misses) < 125

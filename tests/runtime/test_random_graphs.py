@@ -27,6 +27,7 @@ FEATURES = {
     *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a retry"),
     *("a buffer that was handed on", "a buffer with two readers", "a buffer whose sender died"),
     "a new buffer in an argument's slab",
+    *("a change of scale", "an update", "an update without overlap", "a graph inside an actor"),
     *(f"a buffer kept {way}" for way in keeping.WAYS),
 }
 
@@ -99,13 +100,13 @@ async def check_request(dag, specs, outputs, rng, died, held):
     return seen
 
 
-async def check_graph(dag, specs, outputs, rng, deaths):
+async def check_graph(dag, specs, outputs, rng, deaths, changing):
     killers = dict(zip(rng.sample(range(REQUESTS), len(deaths)), deaths, strict=True))
     held = []
     checks = [
         check_request(dag, specs, outputs, random.Random(rng.random()), killers.get(n), held) for n in range(REQUESTS)
     ]
-    seen = set().union(*await asyncio.gather(*checks))
+    seen = set().union(*await asyncio.gather(*checks, changing))
     assert "a lost stream" not in seen or any(each.exists() for each in deaths)
     await idle(dag)
     marks = {id(cargo): index % 128 * 2 for index, cargo in enumerate(held)}  # Parts of one result may share a cargo.
@@ -114,6 +115,46 @@ async def check_graph(dag, specs, outputs, rng, deaths):
         seen.add("a buffer whose sender died")
     seen.add("replicas" if any(REPLICAS[each.actor] > 1 for each in specs) else "no replicas")
     return seen
+
+
+@aiodag.actor
+class Relay:
+    """It passes each request on to the graph that it holds."""
+
+    def __init__(self, graph):
+        self.graph = graph
+
+    async def once(self, x, fate):
+        return await self.graph.execute(x=x, fate=fate)
+
+    async def items(self, x, fate):
+        async for item in self.graph.stream(x=x, fate=fate):
+            yield item
+
+    def check_health(self):
+        assert self.graph.is_open
+
+
+def inside_an_actor(graph):
+    relay = Relay.options(health_interval=0.01).bind(graph)
+    with aiodag.InputNode() as inp:
+        return (relay.items if aiodag.plan(graph).streams else relay.once).bind(inp.x, inp.fate)
+
+
+async def change_meanwhile(dag, rebuild, rng, deaths):
+    """The requests must not notice. The new graph is the same, and has the same actors."""
+    if (draw := rng.random()) < 0.3:
+        try:
+            await dag.update(rebuild(), overlap=draw < 0.2)
+        except aiodag.ActorDiedError:
+            assert any(each.exists() for each in deaths)
+            return set()
+        return {"an update" if draw < 0.2 else "an update without overlap"}
+    if draw < 0.42 and (actor := rng.choice(list(dag.plan.actors)))._options.replicas > 1:
+        await dag.scale(actor, rng.choice([0, 1, 4]))
+        await dag.scale(actor, actor._options.replicas)
+        return {"a change of scale"}
+    return set()
 
 
 @pytest.mark.every_launcher
@@ -137,20 +178,27 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher
             options = draw_options(rng, specs)
             # As many deaths as retries, so that no request can run out of them.
             deaths = [tmp_path / f"death {n} of seed {seed}" for n in range(options["retries"] * can_die)]
+            is_held = seed % 10 == 7 and not deaths
+
+            def rebuild():
+                return (inside_an_actor if is_held else lambda graph: graph)(build(specs, outputs, actors))  # noqa: B023
+
             try:
-                dag = compiled(build(specs, outputs, actors), **options)
+                dag = compiled(rebuild(), **options)
             except aiodag.GraphError as error:
                 assert any(words in str(error) for words in ("would hang", "cannot pair"))
                 continue
             try:
                 async with dag, asyncio.timeout(30):
-                    seen |= await check_graph(dag, specs, outputs, rng, deaths)
+                    changing = change_meanwhile(dag, rebuild, random.Random(-seed), deaths)
+                    seen |= await check_graph(dag, specs, outputs, rng, deaths, changing)
                     if seed % 20 == 19:
                         await until(have_forgotten)
-                    for actor in dag.plan.actors:
+                    for actor in dag.plan.all_actors.keys() & actors:
                         seen = seen.union(*await dag.call(actor.seen))
             except BaseException as error:
                 error.add_note(f"seed {seed}, {options}\n{dag.plan}\n{[each.call for each in specs]}")
                 raise
+            seen |= {"a graph inside an actor"} if is_held else set()
             seen |= {"ordered"} if options["ordered"] else set()
     assert seen >= {"local": FEATURES, "ray": {"a retry"}, "inline": {"ordered"}}[launcher]

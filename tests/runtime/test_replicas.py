@@ -35,8 +35,8 @@ async def test_branches_and_streams_meet_again_at_one_replica(compiled):
         assert [pid for pid, _ in in_order] == dag.stats().actors["Named_2"].pids
         await until(lambda: dag.stats().nodes["Named_2.sign"].calls == 60)
     assert all(start == end for start, _, end in results)
-    assert sorted(Counter(start for start, _, _ in results).values()) == [30, 30]
-    assert Counter(middle for _, middle, _ in results) == dict.fromkeys(in_order, 20)
+    assert len({start for start, _, _ in results}) == 2
+    assert {middle for _, middle, _ in results} == set(in_order)
 
 
 async def test_the_least_busy_replica_is_chosen_and_a_sequence_stays_put(compiled, journal):

@@ -21,7 +21,7 @@ class Counted(RequestState):
 class OneActor:
     def __init__(self, requests):
         self.now, self.worker, ids = 0.0, 1, itertools.count(1)
-        self.table = ClientTable(Router(1, 0, (), {}, None), ids, lambda: self.now, endings=1, retries=5)
+        self.table = ClientTable(Router(1, 0, {}, [0]), ids, lambda: self.now, endings=1, retries=5)
         self.table.on_membership([[1]], 0, {}, None)
         for _ in range(requests):
             (request := Counted()).number = next(ids)

@@ -15,6 +15,8 @@ from tests.support import ROOT
 SCHEDULES = int(os.environ.get("AIODAG_TEST_SCHEDULES", 2500))
 FEATURES = {
     *("a success", "a retry", "a held call", "a full window"),
+    *("a new replica", "a draining replica", "no replica"),
+    *("a moved request", "a moved sequence", "an update undone while requests waited"),
     *("ValueError", "ActorDiedError", "CollectiveError", "ClosedError", "OverloadedError"),
     *(f"a cancellation while {phase}" for phase in ("BLOCKED", "QUEUED", "PENDING", "RUNNING", "LOST", "BROKEN")),
 }
@@ -66,6 +68,24 @@ BUGS = {
         "pass",
         "a request hangs",
     ),
+    "a replica is stopped while it has a sequence's states": (
+        client_table,
+        "return is_pinned or ",
+        "return ",
+        "states are lost|a request hangs",
+    ),
+    "a sequence that has started is moved": (
+        client_table,
+        "(sequence is None or sequence.workers is None)",
+        "True",
+        "two versions|a request hangs|never ends|never came to rest",
+    ),
+    "each version has the whole of max_inflight": (
+        client_table,
+        "not self.shared.take(self, self.waits_since)",
+        "len(self.admitted) >= self._max_inflight",
+        "max_inflight",
+    ),
     "a worker forgets a request before its neighbours have cancelled it": (
         worker_table,
         "for place in (CLIENT, *neighbours) if",
@@ -87,6 +107,7 @@ BUGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulation_finds_a_planted_bug(bug):
     module, right, wrong, symptom = BUGS[bug]

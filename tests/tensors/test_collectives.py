@@ -9,6 +9,8 @@ import torch
 
 import aiodag
 from aiodag import ReduceOp, collective
+from tests.kit import Kit
+from tests.runtime.versions import Holder, one_stage
 from tests.support import idle
 
 REDUCTIONS = {
@@ -254,3 +256,28 @@ async def test_a_tensor_that_cannot_be_captured_fails_its_own_request(team, comp
     async with compiled(graph) as dag:
         freed, huge, good = await asyncio.gather(*map(dag.execute, ["freed", "huge", ""]), return_exceptions=True)
     assert ("has been freed" in str(freed), "allocate memory" in str(huge), good) == (True, True, 1)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+async def test_a_collective_is_updated_under_load_and_keeps_its_unchanged_members(team, compiled, overlap):
+    def build(amount):
+        with aiodag.InputNode() as inp:
+            members = [team[0].add.bind(inp, amount), Kit.options(name=f"adds {amount}").bind().add.bind(inp, amount)]
+            return aiodag.MultiOutputNode(collective.allreduce.bind(members))
+
+    async with compiled(build(1), max_inflight=4) as dag:
+        updating, sums = asyncio.create_task(dag.update(build(10), overlap=overlap)), []
+        while not updating.done() or sums[-1] == [2, 2]:
+            batch = await asyncio.gather(*(dag.execute(torch.zeros(1)) for _ in range(8)))
+            sums += [[int(each) for each in outputs] for outputs in batch]
+        await updating
+    assert sums == sorted(sums) and {tuple(each) for each in sums} == {(2, 2), (20, 20)}
+
+
+async def test_each_replica_of_a_holder_runs_collectives_of_its_own(team, compiled):
+    with aiodag.InputNode() as inp:
+        summed = collective.allreduce.bind([each.add.bind(inp, rank) for rank, each in enumerate(team[:2])])[1]
+    async with compiled(one_stage(holder := Holder.options(replicas=2).bind(summed), "once")) as dag:
+        futures = [dag.execute(torch.full([2], number)) for number in range(40)]
+        await dag.scale(holder, 1)
+        assert [each.tolist() for each in await asyncio.gather(*futures)] == [[2 * n + 1] * 2 for n in range(40)]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import aiodag
 from tests.kit import Kit
+from tests.runtime.versions import traffic
 from tests.support import is_running, until
 
 
@@ -59,6 +60,22 @@ class Ranked:
     def add(self, tensor, totals):
         totals[0].value += int(tensor.sum()) * self.rank
         return self.gathered(totals[0].value)
+
+
+@aiodag.actor(ranks=2, health_interval=0.05)
+class CheckedRanks(Ranked):
+    """Its second rank fails its health check once `folder` has a file that is named for the first one's process."""
+
+    def __init__(self, version, folder):
+        super().__init__()
+        self.version, self.mark = version, folder / str(self.pids()[0])
+
+    def check_health(self):
+        if self.gathered(self.mark.exists())[0] and self.rank:
+            raise OSError("the second rank is sick")
+
+    def versions(self, seen):
+        return [*seen, *self.gathered(self.version)]
 
 
 @pytest.fixture
@@ -155,3 +172,19 @@ async def test_no_survivor_hangs_when_one_of_four_dies_inside_a_collective(compi
         assert all(isinstance(each, aiodag.ActorDiedError) or each == 4 for each in results)
         assert "w2 died" in str(results[-1])
         assert await dag.execute() == 4
+
+
+async def test_ranks_are_scaled_checked_and_updated_under_load(compiled, processes, tmp_path):
+    def build(version):
+        with aiodag.InputNode() as inp:
+            return CheckedRanks.bind(version, tmp_path).versions.bind(inp)
+
+    async with compiled(build("v1"), retries=1) as dag, traffic(dag, callers=2) as answered:
+        await dag.scale("CheckedRanks", 2)
+        sick, sound = dag.stats().actors["CheckedRanks"].pids
+        (tmp_path / str(sick)).touch()
+        await until(lambda: dag.stats().actors["CheckedRanks"].restarts)
+        await dag.scale("CheckedRanks", 1)
+        assert dag.stats().actors["CheckedRanks"].pids == [sound]
+        await dag.update(build("v2"))
+        await until(lambda: "v2" in answered)

@@ -4,37 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import enum
-from collections.abc import Callable, Generator, Iterator
+import functools
+import socket
+from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from time import perf_counter
 from typing import Any, Self
 
-from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
+from aiodag.compiler.plan import Plan
 from aiodag.compiler.planner import make_plan
 from aiodag.concurrency import all_or_none
-from aiodag.controller import inspection
-from aiodag.controller.deployment import Deployment
-from aiodag.controller.pool import Lease
 from aiodag.driver.api.options import Options
 from aiodag.driver.api.sequences import Sequence
-from aiodag.driver.api.stats import Stats, read_stats
 from aiodag.driver.api.streams import Stream
-from aiodag.driver.requests.calls import RemoteCalls
+from aiodag.driver.api.updates import Update
+from aiodag.driver.api.versions import OnSubmit, Version, Versions
+from aiodag.driver.controllers.base import Controller
+from aiodag.driver.controllers.local import LocalController
+from aiodag.driver.controllers.remote import Connection, RemoteController
+from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.client import BaseClient
-from aiodag.driver.requests.flows import FlowClient
-from aiodag.driver.requests.graph_client import GraphClient, on_frame
+from aiodag.driver.requests.held import adopt_into_call
+from aiodag.driver.requests.limits import Others
 from aiodag.driver.requests.phases import RELEASED
 from aiodag.driver.requests.request import Request
 from aiodag.errors import ClosedError, GraphError, OverloadedError
-from aiodag.graph.actors import Method
+from aiodag.graph.actors import Actor, Method
+from aiodag.graph.autoscale import Autoscale, check_count
 from aiodag.ray_interop import dags
 from aiodag.ray_interop.actors import AttachedActor
-
-_CLEAN_UP_SECONDS = 2.0
-"""Cancelled flows may take this long to end before their graphs stop."""
+from aiodag.transport.reactor import Reactor
 
 _closing: set[asyncio.Task[None]] = set()
 """The loop holds its tasks only weakly."""
+before_opening = contextvars.ContextVar[Callable[["Dag"], None] | None]("aiodag_before_opening", default=None)
+"""A server sets it, to learn of the graphs that an app opens."""
 
 
 def plan(graph: Any) -> Plan:
@@ -57,7 +63,7 @@ def compile(
         graph_or_flow, ordered = dags.convert(graph_or_flow), True
     options = Options(launcher, max_inflight, max_queued, retries, ordered, call_timeout)
     planned = make_plan(graph_or_flow, ordered=bool(ordered))
-    if any(isinstance(actor, AttachedActor) for actor in planned.actors):
+    if any(isinstance(actor, AttachedActor) for actor in planned.all_actors):
         if launcher not in ("auto", "ray"):
             raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray" or "auto", not {launcher!r}')
         options = dataclasses.replace(options, launcher="ray")
@@ -76,6 +82,17 @@ class _State(enum.Enum):
 _OPEN = _State.OPEN
 
 
+@dataclasses.dataclass(frozen=True)
+class Borrowed:
+    """A Dag with this starts no actors. It is a graph of a flow's or of an actor's, or is in a front end."""
+
+    controller: Controller
+    prefix: str | None = None
+    """It is set if the controller is that of a flow."""
+    version: int = 1
+    others: Others | None = None
+
+
 class Dag:
     """`aiodag.compile` makes it. While it is open, it belongs to the loop that opened it.
 
@@ -83,19 +100,23 @@ class Dag:
     """
 
     _client: BaseClient
-    _calls: RemoteCalls
+    _versions: Versions
     _stopping: asyncio.Task[None]
 
-    def __init__(self, plan: Plan, options: Options, on_submit: Callable[[Request], None] | None = None) -> None:
+    def __init__(
+        self, plan: Plan, options: Options, on_submit: OnSubmit | None = None, borrowed: Borrowed | None = None
+    ) -> None:
         self.plan = plan
+        """It is that of the version in service."""
         self.options = options
         """They are read when it opens."""
         self._on_submit = on_submit
+        self._borrowed = borrowed
+        self._predecessor: Dag | None = None
+        """When it opens, it keeps the unchanged actors of this one."""
         self._state = _State.CLOSED
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opened = asyncio.Event()
-        self._graphs: dict[str, Dag] = {}
-        """A flow keeps its graphs here."""
         self._is_recording = False
 
     @property
@@ -133,37 +154,33 @@ class Dag:
         if error_type is not None:
             await self._stop(cancel=True)
             return
-        if self.is_open:
-            self._client.cancel_left_streams()
+        for version in self._versions.serving if self.is_open else ():
+            version.client.cancel_left_streams()
         await self.close()
 
     async def _open(self) -> None:
-        options, plan = self.options, self.plan
-        graphs: dict[str, Dag] = {}
-        limits = {"max_inflight": options.max_inflight, "max_queued": options.max_queued}
-        client: BaseClient
-        async with contextlib.AsyncExitStack() as stack:
-            lease = Lease(options.launcher, on_frame)
-            stack.push_async_callback(lease.release)
-            directory = await lease.take(plan)
-            calls = RemoteCalls(lease.pool, directory, options.call_timeout)
-            stack.push_async_callback(calls.close)
-            if isinstance(plan, FlowPlan):
-                client = FlowClient(plan, graphs, self._on_submit, **limits)
-                inner = Options(lease.pool.launcher_name, retries=options.retries, call_timeout=options.call_timeout)
-                graphs |= {name: Dag(each, inner, client.adopt) for name, each in plan.graphs.items()}
-                # It is no method, which would tie this object to itself, and keep it open until the next collection.
-                stack.push_async_callback(lambda: all_or_none(each.close(0) for each in graphs.values()))
-                await all_or_none(each.__aenter__() for each in graphs.values())
-            else:
-                assert isinstance(plan, GraphPlan)
-                deployment = Deployment(plan, lease.pool, directory, options.call_timeout, is_call=False)
-                client = GraphClient(deployment, self._on_submit, retries=options.retries, **limits)
-                stack.push_async_callback(client.close)
-                await deployment.open()
-            self._resources = stack.pop_all()
-        self._client, self._calls, self._graphs = client, calls, graphs
-        self._directory, self._launcher = directory, lease.pool.launcher
+        if self._on_submit is None and (announce := before_opening.get()):
+            announce(self)
+        options = self._options = self.options
+        before, self._predecessor = self._predecessor and self._predecessor._versions.current, None
+        if (borrowed := self._borrowed) is None:
+            kept = before.controller if before and isinstance(before.controller, LocalController) else None
+            version = Version(self.plan, before.number + 1 if before else 1, _own_controller(self.plan, options, kept))
+        else:
+            version = Version(self.plan, borrowed.version, borrowed.controller, borrowed.prefix)
+        try:
+            if borrowed is None and isinstance(version.controller, LocalController):
+                await version.controller.keep()
+            await self._open_version(version)
+        except BaseException:
+            await asyncio.shield(version.close())
+            raise
+        if borrowed is None and isinstance(version.controller, LocalController):
+            version.controller.take_over()
+        self._versions, self._client = Versions(version, options, borrowed.others if borrowed else None), version.client
+
+    async def _open_version(self, version: Version) -> None:
+        await version.open(self._options, self._on_submit, _inner_dag)
 
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._loop:
@@ -175,19 +192,23 @@ class Dag:
         """Copies the arguments, and gives a future of the result. Cancelling the future cancels the request."""
         if asyncio.get_running_loop() is not self._loop:
             self._check_loop()
-        return self._client.submit(self._client.new_request(), self.plan.inputs.match(args, kwargs))
+        return self._client.submit(self._client.new_request(), args, kwargs)
 
     async def submit(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
         """Waits until fewer than `max_inflight` requests run, and then does what `execute` does."""
         self._check_loop()
         self.plan.inputs.match(args, kwargs)
-        await self._client.wait_for_room()
+        client = None
+        while client is not self._client:  # An update may come meanwhile.
+            await (client := self._client).wait_for_room(lambda: client is not self._client)
+        if self._client.table.is_closed:
+            raise ClosedError("the graph is closed")
         return self.execute(*args, **kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """It is like `execute`, but gives an async iterator of the output's items."""
         self._check_loop()
-        return Stream(self._client, self.plan.inputs.match(args, kwargs), None, self)
+        return Stream(self._client, args, kwargs, None, self)
 
     def on_release(self, outcome: asyncio.Future[Any] | Stream, callback: Callable[[], object]) -> None:
         """Calls `callback` once no actor holds the request behind this future or stream, which may be at once.
@@ -197,7 +218,7 @@ class Dag:
         request = outcome._request if isinstance(outcome, Stream) else getattr(outcome, "request", None)
         if not isinstance(request, Request):
             raise TypeError(f"on_release takes a future or a stream of a graph's, not {type(outcome).__name__}")
-        if request.phase is RELEASED:
+        if (request := request.latest()).phase is RELEASED:
             callback()
         else:
             self._check_loop()
@@ -207,45 +228,116 @@ class Dag:
     def sequence(self) -> Sequence:
         """Use it with `async with`. Its requests run one at a time, and share their `aiodag.State` objects."""
         self._check_loop()
-        return Sequence(self.plan.inputs, self._client, self)
+        return Sequence(lambda: self._client, self)
 
     async def call(self, method: Method, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method outside the graph and its limits. Gives a list with one result for each replica."""
         self._check_loop()
-        if not isinstance(method, Method) or method.actor not in self.plan.actors:
+        if not isinstance(method, Method) or (name := self._name_of(method.actor)) is None:
             raise GraphError(f"call() takes a method of one of this graph's actors, not {method!r}")
         method.signature.bind(*args, **kwargs)
         if not self.is_open:
             raise ClosedError("the graph is closed")
-        return await self._calls.call(method, args, kwargs)
+        return await self._versions.current.controller.manage("call", name, method.name, args, kwargs)  # type: ignore[no-any-return]
+
+    def _name_of(self, actor: object) -> str | None:
+        names, controller = self.plan.all_actors, self._versions.current.controller
+        if isinstance(actor, Actor):
+            actor = names.get(actor) or (controller.name_of(actor) if isinstance(controller, LocalController) else None)
+        return actor if isinstance(actor, str) and actor in names.values() else None
+
+    async def scale(self, actor: Any, replicas: int | Autoscale) -> None:
+        """Gives an actor this many replicas, in every open graph that shares it. It is a declared actor, or its name.
+
+        It returns once the new replicas serve, or once the removed ones have finished their requests and sequences
+        and have stopped. If a replica cannot start, it raises the cause, and the count stays as it was.
+        A number ends autoscaling, and an `Autoscale` begins it. At 0, the next request starts one replica.
+        """
+        self._check_loop()
+        if not isinstance(replicas, Autoscale):
+            check_count("replicas", replicas, 0)
+        while True:
+            async with self._versions.changing:  # An update that has begun decides which actors there are.
+                version = self._versions.current
+            if not self.is_open:
+                raise ClosedError("the graph is closed")
+            if (name := self._name_of(actor)) is None:
+                known = ", ".join(self.plan.all_actors.values()) or "none"
+                raise GraphError(f"{actor!r} is not one of this graph's actors. It has these: {known}")
+            try:
+                await version.controller.manage("scale", name, replicas)
+                return
+            except ClosedError:
+                if version is self._versions.current:
+                    raise
+                actor = name  # An update has replaced it meanwhile.
+
+    async def update(self, graph_or_flow: Any, *, overlap: bool = True, timeout: float | None = None) -> None:
+        """Replaces what this Dag runs. No request fails for it, and none sees both versions.
+
+        Unchanged actors are kept, and the others start beside the old ones. Then every request that has not started
+        takes the new version. It returns when the old version has drained and stopped. What is left of that after
+        `timeout` seconds fails with ClosedError. If the new version cannot start, it raises the cause.
+
+        With `overlap=False`, requests queue while the old actors stop and the new ones start.
+        """
+        self._check_loop()
+        if self._borrowed is not None:
+            raise GraphError("this graph belongs to a flow, an actor or `aiodag serve --workers`: update that instead")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise GraphError(f"timeout must be a number of seconds from 0, or None; not {timeout!r}")
+        await self._next_version(graph_or_flow).run(overlap, bool(self._options.ordered), timeout)
+
+    def _next_version(self, graph_or_flow: Any, borrowed: Borrowed | None = None) -> Update:
+        options = self._options
+        if dags.is_ray_graph(graph_or_flow):
+            graph_or_flow, options = dags.convert(graph_or_flow), dataclasses.replace(options, ordered=True)
+        is_compiled = isinstance(graph_or_flow, Dag)
+        planned = graph_or_flow.plan if is_compiled else make_plan(graph_or_flow, ordered=bool(options.ordered))
+
+        def make(old: Version) -> Version:
+            if borrowed is not None:
+                return Version(planned, borrowed.version, borrowed.controller)
+            assert isinstance(old.controller, LocalController)
+            return Version(planned, old.number + 1, _own_controller(planned, options, old.controller))
+
+        return Update(self._versions, make, self._open_version, self._on_switch)
+
+    def _on_switch(self, version: Version) -> None:
+        self.plan, self._client = version.plan, version.client
 
     def stats(self) -> Stats:
         if self._loop is None:
-            return Stats(0, 0, False, {}, {}, [], [])
-        return read_stats(list(self._clients("")), self._calls.clients.values(), self._directory)
-
-    def _clients(self, prefix: str) -> Iterator[tuple[str, BaseClient]]:
-        yield prefix, self._client
-        for name, graph in self._graphs.items():
-            yield from graph._clients(f"{prefix}{name}/")
+            return Stats.empty()
+        version, table, now = self._versions.current, self._client.table, perf_counter()
+        stats, clients = version.controller.actors_stats(version.prefix), [each for _, each in version.clients()]
+        waiting = [*stats.waiting, *(each for client in clients for each in client.waiting(now))]
+        is_ready = all(each.table.is_ready and not (each.table.is_closed or each.table.is_paused) for each in clients)
+        return dataclasses.replace(
+            stats,
+            inflight=len(table.admitted) if table.shared is None else table.shared.admitted,
+            queued=table.queued if table.shared is None else table.shared.queued,
+            ready=is_ready and stats.ready,
+            waiting=sorted(waiting, key=lambda each: -each.seconds),
+            version=version.number,
+        )
 
     async def record(self, seconds: float) -> dict[str, Any]:
         """Records what the actors do in the next seconds. Saved as JSON, the result opens in Perfetto."""
         self._check_loop()
         if self._is_recording:
             raise OverloadedError("this graph is being recorded already")
-        self._is_recording = True
+        self._is_recording, version = True, self._versions.current
         try:
-            replicas = [each for actor in self.plan.stages() for each in self._directory[actor][1]]
-            return await inspection.record(replicas, seconds)
+            return await version.controller.manage("record", version.prefix, seconds)  # type: ignore[no-any-return]
         finally:
             self._is_recording = False
 
     async def metrics(self) -> dict[str, list[Any]]:
         """Gives the metric families in each actor's prometheus-client registry, with `actor` and `replica` labels."""
         self._check_loop()
-        # Inline actors use this process's registry.
-        return {} if self._launcher.shares_memory else await inspection.collect_metrics(self._directory)
+        version = self._versions.current
+        return await version.controller.manage("metrics", version.prefix)  # type: ignore[no-any-return]
 
     async def close(self, timeout: float | None = None) -> None:
         """Lets admitted requests end, and then stops. Those left after `timeout` seconds fail with ClosedError."""
@@ -262,25 +354,20 @@ class Dag:
         if self._state in (_OPEN, _State.DRAINING):
             self._check_loop()
             self._state = _State.DRAINING
-            await self._client.drain(closer)
-            for graph in self._graphs.values():
-                await graph._drain(closer)
-            await self._calls.drain()
+            await self._versions.drain(closer)
 
     async def _stop(self, *, cancel: bool) -> None:
         if self._state in (_OPEN, _State.DRAINING):
             self._check_loop()
             self._state = _State.STOPPING
-            self._client.abort(cancel=cancel)
+            self._versions.abort(cancel=cancel)
             self._stopping = asyncio.create_task(self._release())
         if self._state is _State.STOPPING:
             await asyncio.shield(self._stopping)
 
     async def _release(self) -> None:
         try:
-            async with self._resources:
-                if isinstance(self._client, FlowClient):
-                    await self._client.wait_until_empty(_CLEAN_UP_SECONDS)
+            await self._versions.close()
         finally:
             self._state = _State.CLOSED
 
@@ -289,6 +376,35 @@ class Dag:
             # The collector runs at any moment and on any thread, and the loop may have closed.
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(_close_dropped, self)
+
+
+def _inner_dag(plan: Plan, options: Options, on_submit: OnSubmit, controller: Controller, prefix: str) -> Dag:
+    return Dag(plan, options, on_submit, Borrowed(controller, prefix))
+
+
+def _own_controller(plan: Plan, options: Options, before: LocalController | None = None) -> LocalController:
+    def opener(plans: Mapping[str, Plan]) -> Callable[..., Any]:
+        return functools.partial(_held_graphs, dict(plans), options.retries)
+
+    return LocalController(plan, options.launcher, options.call_timeout, opener, before)
+
+
+@contextlib.asynccontextmanager
+async def _held_graphs(
+    plans: Mapping[str, Plan], retries: int, sock: socket.socket, reactor: Reactor
+) -> AsyncIterator[dict[str, Dag]]:
+    """This runs in an actor that holds graphs, from before its constructor until it has stopped."""
+    connection, graphs = Connection(sock, reactor), {}
+    try:
+        await connection.open()
+        for name, each in plans.items():
+            borrowed = Borrowed(RemoteController(connection, name, has_stats=False))
+            graphs[name] = Dag(each, Options(retries=retries), adopt_into_call, borrowed)
+        await all_or_none(each.__aenter__() for each in graphs.values())
+        yield graphs
+    finally:
+        await asyncio.gather(*(each.close(0) for each in graphs.values()))
+        await connection.close()
 
 
 def _close_dropped(dag: Dag) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
-from aiodag.compiler.inputs import Inputs
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.phases import SequenceState
@@ -18,25 +19,44 @@ _numbers = itertools.count(-1, -1)
 class Sequence:
     """Use it with `async with`. Leaving lets its requests end, unless that is by an exception or out of a stream."""
 
-    def __init__(self, inputs: Inputs, client: BaseClient, dag: object) -> None:
+    def __init__(self, current_client: Callable[[], BaseClient], dag: object) -> None:
         self._dag = dag  # It closes once nothing refers to it.
-        self._inputs = inputs
-        self._client = client
+        self._current_client = current_client
+        self._loop = asyncio.get_running_loop()
         self._state = SequenceState(next(_numbers))
+
+    @property
+    def _client(self) -> BaseClient:
+        """A sequence stays on the version that its first request has started on."""
+        if self._state.workers is None and self._state.current is None:
+            self._state.client = self._current_client()
+        return self._state.client  # type: ignore[no-any-return]
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        current = self._state.current
-        self._client.table.end_sequence(self._state)
+        current, client = self._state.current, self._client
+        client.table.end_sequence(self._state)
         if current is not None and (error_type is not None or current.reader is asyncio.current_task()):
             for request in [*reversed(self._state.backlog), current]:
                 request.cancel()
-        self._client.perform()
+        client.perform()
 
     def execute(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
-        return self._client.submit(self._client.new_request(), self._inputs.match(args, kwargs), self._state)
+        return (client := self._client).submit(client.new_request(), args, kwargs, self._state)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
-        return Stream(self._client, self._inputs.match(args, kwargs), self._state, self._dag)
+        return Stream(self._client, args, kwargs, self._state, self._dag)
+
+    def __del__(self) -> None:
+        """One that is dropped without being left would hold its replicas and its version for ever."""
+        if self._state.client is not None and not self._state.has_ended:
+            # The collector runs at any moment and on any thread, and the loop may have closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(_end, self._state)
+
+
+def _end(state: SequenceState) -> None:
+    state.client.table.end_sequence(state)
+    state.client.perform()

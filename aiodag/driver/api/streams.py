@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.phases import SequenceState
-from aiodag.driver.requests.request import Request
+from aiodag.driver.requests.request import Moved, Request
 from aiodag.errors import ClosedError
 from aiodag.graph.skipping import SKIP
 
@@ -20,19 +20,35 @@ class Stream:
     Closing it, dropping it or cancelling a read cancels the request.
     """
 
-    def __init__(self, client: BaseClient, values: Sequence[Any], sequence: SequenceState | None, dag: object) -> None:
+    _over = True
+
+    def __init__(
+        self,
+        client: BaseClient,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        sequence: SequenceState | None,
+        dag: object,
+    ) -> None:
         self._dag = dag  # It closes once nothing refers to it.
-        self._client = client
         self._loop = client.loop
         self._request = request = client.new_request()
-        self._over = False
         self._interrupted = False
-        request.creator, request.inbox = asyncio.current_task(), request.open_inbox()
-        self._reader = request.inbox.reader()
-        client.submit(request, values, sequence)
+        request.creator = asyncio.current_task()
+        request.open_stream()
+        self._reader = request.items_reader
+        client.submit(request, args, kwargs, sequence)
+        self._over = False
+
+    def _follow(self) -> None:
+        """An update may have moved the request before it started."""
+        self._request = self._request.latest()
+        self._reader = self._request.items_reader
 
     def read_ready(self) -> list[Any]:
         """Gives the items that have arrived, and does not wait. The stream's end or error is left for `anext`."""
+        if self._request.successor is not None:
+            self._follow()
         return [parts[0] for parts in self._reader.take_all() if parts[0] is not SKIP]
 
     def __aiter__(self) -> Self:
@@ -45,9 +61,13 @@ class Stream:
         if (entries := self._reader.entries) and entries[0].item[0] is not SKIP:
             return self._reader.take()[0]
         try:
-            while (item := (await self._reader.read())[0]) is SKIP:
-                pass
-            return item
+            while True:
+                try:
+                    if (item := (await self._reader.read())[0]) is not SKIP:
+                        return item
+                except Moved:
+                    self._follow()
+                    self._request.reader = asyncio.current_task(self._loop)
         except asyncio.CancelledError:
             self._interrupted = True
             self._leave()
@@ -60,21 +80,22 @@ class Stream:
         self._leave()
 
     def _leave(self) -> None:
+        self._follow()
         if not self._over:
             self._over = True
-            _abandon(self._client, self._request)
+            _abandon(self._request)
         self._reader.leave()
 
     def __del__(self) -> None:
         if not self._over:
             # The collector runs at any moment and on any thread, and the loop may have closed.
             with contextlib.suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(_abandon, self._client, self._request)
-                self._loop.call_soon_threadsafe(self._reader.leave)
+                self._loop.call_soon_threadsafe(_abandon, self._request)
 
 
-def _abandon(client: BaseClient, request: Request) -> None:
-    request.cancel()
+def _abandon(request: Request) -> None:
+    (request := request.latest()).cancel()
     # This holds even if the actors had finished, so that a sequence does not depend on who was quicker.
     if request.sequence is not None:
-        client.table.break_sequence(request.sequence)
+        request.sequence.client.table.break_sequence(request.sequence)
+    request.items_reader.leave()

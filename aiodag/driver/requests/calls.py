@@ -10,9 +10,10 @@ from typing import Any
 
 from aiodag.compiler.planner import plan_one_call
 from aiodag.concurrency import all_or_none
-from aiodag.controller.deployment import Deployment
-from aiodag.controller.pool import ActorPool
-from aiodag.controller.replicas import Directory, Replica
+from aiodag.controller.deployment import Deployment, Offer
+from aiodag.controller.replica_sets import ReplicaSet
+from aiodag.controller.replicas import Replica
+from aiodag.driver.requests.endpoint import LOCAL
 from aiodag.driver.requests.graph_client import GraphClient
 from aiodag.driver.requests.phases import SequenceState
 from aiodag.errors import ActorDiedError, ClosedError
@@ -20,26 +21,22 @@ from aiodag.graph.actors import Method
 
 
 class RemoteCalls:
-    def __init__(self, pool: ActorPool, directory: Directory, call_timeout: float | None) -> None:
+    def __init__(self, offer: Offer) -> None:
         self.clients: dict[tuple[Any, ...], GraphClient] = {}
         """There is one for each method and form of arguments that has been used."""
         self._running: set[asyncio.Task[Any]] = set()
-        self._pool = pool
-        self._directory = directory
-        self._call_timeout = call_timeout
+        self._offer = offer
 
     async def call(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        name, replicas = self._directory[method.actor]
+        name, running = self._offer.directory[method.actor]
         if (client := self.clients.get(form := (method.actor, method.name, len(args), *kwargs))) is None:
-            plan = plan_one_call(method, len(args), list(kwargs), name)
-            deployment = Deployment(plan, self._pool, self._directory, self._call_timeout, is_call=True)
-            client = self.clients[form] = GraphClient(deployment)
+            deployment = Deployment(plan_one_call(method, len(args), list(kwargs), name), self._offer, None, None)
+            client = self.clients[form] = GraphClient(deployment, LOCAL)
             deployment.open_later()
-        values = client.deployment.plan.inputs.match(args, kwargs)
-        calls = [asyncio.create_task(_call_replica(client, replica, values)) for replica in replicas]
+        calls = [asyncio.create_task(_call_replica(client, running, each, args, kwargs)) for each in running.replicas]
         self._running.update(calls)
         try:
-            return await all_or_none(calls)
+            return [result for results in await all_or_none(calls) for result in results]
         finally:
             self._running.difference_update(calls)
 
@@ -52,15 +49,20 @@ class RemoteCalls:
         await asyncio.gather(*(client.close() for client in self.clients.values()))
 
 
-async def _call_replica(client: GraphClient, replica: Replica, values: Any) -> Any:
+async def _call_replica(
+    client: GraphClient, running: ReplicaSet, replica: Replica, args: Any, kwargs: Any
+) -> list[Any]:
+    """Gives no result if the replica is removed before it is ready."""
     try:
         worker = await client.deployment.worker_of(replica)
     except ActorDiedError:
         if client.table.is_closed:
             raise ClosedError("the graph is closed") from None
+        if replica not in running.replicas:
+            return []
         raise
     # A sequence keeps its request on one replica, and is never retried.
-    future = client.submit(client.new_request(), values, sequence := SequenceState(0, [worker.id]))
+    future = client.submit(client.new_request(), args, kwargs, sequence := SequenceState(0, [worker.id]))
     client.table.end_sequence(sequence)
     client.perform()
-    return await future
+    return [await future]

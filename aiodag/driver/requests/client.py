@@ -6,14 +6,16 @@ import abc
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
 from typing import Any, Final, cast
 
 from mypy_extensions import mypyc_attr
 
 from aiodag.clock import perf_counter
-from aiodag.controller.connections import CLIENT_ID
+from aiodag.compiler.inputs import Inputs
 from aiodag.driver.requests.futures import ResultFuture
+from aiodag.driver.requests.limits import POLL_SECONDS
 from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, ClientTable
@@ -21,14 +23,12 @@ from aiodag.errors import ClosedError
 from aiodag.logs import request_id
 from aiodag.observability.waiting import Waiting
 
-request_ids: Final = itertools.count(CLIENT_ID << 48 | 1)
-"""An id is the client that made it, and then a count. It says nothing else."""
-
 _given_name: Final[Callable[[], object]] = request_id.get
 """It should give a string, but a user may have set anything, such as a UUID."""
 _RELEASE_SECONDS: Final = 5.0
 """A drain waits this long for calls whose requests have failed or been cancelled."""
 _DRAIN_CHECK_SECONDS: Final = 0.05
+_FINISH_CHECK_SECONDS: Final = 0.005
 _MOST_LISTED: Final = 100
 
 
@@ -36,25 +36,37 @@ _MOST_LISTED: Final = 100
 class BaseClient(abc.ABC):
     new_request: Callable[[], Request]
 
-    def __init__(self, table: ClientTable[Any], on_submit: Callable[[Request], None] | None) -> None:
+    def __init__(self, table: ClientTable[Any], inputs: Inputs, on_submit: Callable[[Request], None] | None) -> None:
         self.table = table
+        self.inputs = inputs
+        self.modules: Any = None
+        """If the user's modules have been imported anew, these are the ones that its version was built from."""
         self.loop = asyncio.get_running_loop()
         self._on_submit = on_submit
         self._is_performing = False
         self._timer: asyncio.TimerHandle | None = None
+        self._poll_timer: asyncio.TimerHandle | None = None
         self._producers = asyncio.Lock()
         self._changes: list[asyncio.Future[None]] = []
         """Each is resolved once the table has changed."""
 
-    def submit(self, request: Request, values: Sequence[Any], sequence: SequenceState | None = None) -> ResultFuture:
-        """Gives the request's future, unless it has an inbox. Whatever goes wrong arrives there, and is not raised."""
-        table = self.table
-        request.number = number = next(request_ids)
+    def index_of(self, key: int | str) -> int:
+        return key if isinstance(key, int) else [each.keyword for each in self.inputs].index(key)
+
+    def submit(
+        self, request: Request, args: Sequence[Any], kwargs: Mapping[str, Any], sequence: SequenceState | None = None
+    ) -> ResultFuture:
+        """Gives the request's future, unless it has an inbox.
+
+        Arguments that do not fit the inputs raise a TypeError. Whatever else goes wrong arrives in the outcome.
+        """
+        table, values = self.table, self.inputs.match(args, kwargs)
+        request.number = number = next(table.ids)
         request.name, request.since = _given_name() or number, perf_counter()
         future: Any = None
         if request.inbox is None:
             future = request.future = ResultFuture(loop=self.loop)
-            future.request = request
+            future.request, future.may_move = request, False
         if self._on_submit is not None:
             self._on_submit(request)
         has_room = table.room > 0 and table.is_ready and not table.is_closed
@@ -72,6 +84,8 @@ class BaseClient(abc.ABC):
             table.submit(request, sequence)
             if request.phase is not RUNNING or request.retries:
                 request.detach()
+                if not request.has_started and request.phase < CANCELLING:
+                    request.keep_arguments(values, len(args), tuple(kwargs))
         self.perform()
         return future  # type: ignore[no-any-return]
 
@@ -105,12 +119,31 @@ class BaseClient(abc.ABC):
                     self._set_timer(detail)
         finally:
             self._is_performing = False
+        table = self.table
+        if table.pending or table.retry_queue.waiting or table.router.windows.is_active:
+            self.attend_to_routing()
+        if table.shared is not None:
+            table.shared.publish()
+            if table.queue:
+                self._poll_for_room()
         while self._changes:
             if not (change := self._changes.pop()).done():
                 change.set_result(None)
 
     def drop_states(self, sequence: SequenceState) -> None:  # noqa: B027
         """Only a graph's sequences have states."""
+
+    def attend_to_routing(self) -> None:  # noqa: B027
+        """Only a graph has windows to measure, and actors to wake."""
+
+    def _poll_for_room(self) -> None:
+        if self._poll_timer is None and self.table.shared is not None and self.table.is_ready:
+            self._poll_timer = self.loop.call_later(POLL_SECONDS, self._on_poll_timer, context=Context())
+
+    def _on_poll_timer(self) -> None:
+        self._poll_timer = None
+        self.table.look_for_room()
+        self.perform()
 
     def _set_timer(self, seconds: float | None) -> None:
         if self._timer is not None:
@@ -128,13 +161,28 @@ class BaseClient(abc.ABC):
                     self._changes.append(change := self.loop.create_future())
                     await change
 
-    async def wait_for_room(self) -> None:
+    async def wait_for_room(self, is_replaced: Callable[[], bool]) -> None:
         """On return there is room for one request, until the next await. Producers get their turns in order."""
         table = self.table
+
+        def may_go_on() -> bool:
+            self._poll_for_room()
+            return table.is_closed or table.has_room or bool(table.outage and not table.is_paused) or is_replaced()
+
         async with self._producers:
-            await self._wait_for(lambda: table.is_closed or table.outage or (table.room > 0 and table.is_ready))
-        if table.is_closed:
-            raise ClosedError("the graph is closed")
+            await self._wait_for(may_go_on)
+
+    async def wait_until_finished(self, with_sequences: bool) -> None:
+        """Waits for the requests, and perhaps the sequences, that have started."""
+        table = self.table
+
+        def is_at_work() -> bool:
+            has_sequences = with_sequences and bool(table.open_sequences)
+            return has_sequences or bool(table.queue) or any(each.phase < CANCELLING for each in table.admitted)
+
+        while is_at_work():
+            await asyncio.sleep(_FINISH_CHECK_SECONDS)
+        await self._wait_for(lambda: not table.admitted or table.is_closed, _RELEASE_SECONDS)
 
     async def wait_until_empty(self, timeout: float) -> None:
         await self._wait_for(lambda: not (self.table.admitted or self.table.queued), timeout)
@@ -144,6 +192,7 @@ class BaseClient(abc.ABC):
         table = self.table
         causes = (
             (table.queue, "room in max_inflight" if table.is_ready else "an actor to restart"),
+            (table.parked, "the next version to start"),
             (table.blocked, "an earlier request of its sequence"),
             (table.pending, "a replica with room" if table.is_ready else "an actor to restart"),
             (table.retry_queue.waiting.values(), "its turn to run again"),
@@ -178,12 +227,14 @@ class BaseClient(abc.ABC):
     def abort(self, *, cancel: bool) -> None:
         """Refuses new requests. The others are cancelled, or else fail with ClosedError."""
         table = self.table
-        table.close()
-        futures = [each.future for each in (*table.admitted, *table.queue, *table.blocked) if cancel and each.future]
-        table.fail_all(lambda: ClosedError("the request was cancelled" if cancel else "the graph was closed"))
+        requests = (*table.admitted, *table.queue, *table.parked, *table.blocked)
+        futures = [each.future for each in requests if cancel and each.future]
+        table.abort(lambda: ClosedError("the request was cancelled" if cancel else "the graph was closed"))
         for future in futures:
             asyncio.Future.cancel(future)
         self._set_timer(None)
+        if self._poll_timer is not None:
+            self._poll_timer.cancel()
         self.perform()
 
 

@@ -7,13 +7,13 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.clock import perf_counter
 from aiodag.compiler.plan import FlowPlan
 from aiodag.controller.connections import CLIENT_ID
-from aiodag.driver.requests.client import BaseClient, request_ids
+from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.phases import CANCELLING, RUNNING
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import Router
@@ -21,6 +21,7 @@ from aiodag.driver.requests.table import ClientTable
 from aiodag.errors import NodeError
 from aiodag.protocol.frames import Route
 from aiodag.serialization.failures import can_be_raised, summarize, unsendable
+from aiodag.serialization.reloading import pinned_modules
 from aiodag.serialization.values import Packer, size_of, unpack
 from aiodag.transport.reactor import TURN_SECONDS
 from aiodag.transport.streams import Inbox, SizedWriter
@@ -30,10 +31,15 @@ _running: contextvars.ContextVar[FlowRequest | None] = contextvars.ContextVar("a
 
 class FlowClient(BaseClient):
     def __init__(
-        self, plan: FlowPlan, graphs: Mapping[str, Any], on_submit: Callable[[Request], None] | None, **limits: Any
+        self,
+        plan: FlowPlan,
+        graphs: Mapping[str, Any],
+        ids: Iterator[int],
+        on_submit: Callable[[Request], None] | None,
+        **limits: Any,
     ) -> None:
-        router = Router(0, CLIENT_ID, (), {}, None)
-        super().__init__(ClientTable(router, request_ids, perf_counter, endings=1, **limits), on_submit)
+        router = Router(0, CLIENT_ID, {}, [0])
+        super().__init__(ClientTable(router, ids, perf_counter, endings=1, **limits), plan.inputs, on_submit)
         self.table.on_membership([[CLIENT_ID]], 0, {}, None)
         self.plan = plan
         self.new_request = functools.partial(FlowRequest, self)
@@ -52,10 +58,14 @@ class FlowClient(BaseClient):
         """Gives the copy, and its size in bytes."""
         if type(value) in (str, bytes):
             return value, len(value)
+        token = pinned_modules.set(self.modules) if self.modules is not None else None
         try:
             return unpack(payload := self._packer.snapshot(value)), size_of(payload)
         except Exception as error:
             raise unsendable(f"{what} of the flow {self.plan.flow.name}", [value], error) from error
+        finally:
+            if token is not None:
+                pinned_modules.reset(token)
 
     def invoke(self, values: Sequence[Any]) -> Any:
         flow = self.plan.flow
@@ -79,6 +89,9 @@ class FlowRequest(Request):
     def fail(self, error: Exception) -> None:
         self.client.fail(self, error)
 
+    def plan(self) -> Any:
+        return self.client.plan
+
     def open_inbox(self) -> Inbox:
         self._writer = SizedWriter()
         return self._writer.inbox
@@ -91,6 +104,9 @@ class FlowRequest(Request):
             value if value is each.default else self.client.copy(value, f"the input {each.name}")[0]
             for each, value in zip(self.client.plan.inputs, values, strict=True)
         ]
+
+    def input_at(self, key: int | str) -> Any:
+        return self._values[self.client.index_of(key)]
 
     def start(self) -> None:
         self._task = asyncio.create_task(self._run(), name=self.client.plan.flow.name, context=self._context)

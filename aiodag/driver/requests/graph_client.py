@@ -1,48 +1,29 @@
-"""A graph's client takes the controller's memberships, and the frames that workers send back."""
+"""A graph's client takes the controller's notices, and tells the controller what it needs to know of the requests."""
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextvars import Context
 from typing import Any, Final
 
 from aiodag.clock import perf_counter
 from aiodag.compiler.plan import GraphPlan
-from aiodag.compiler.program import CLIENT, INPUT, OpKind
-from aiodag.controller.connections import CLIENT_ID
-from aiodag.controller.deployment import Deployment
-from aiodag.controller.workers import WorkerHandle
-from aiodag.driver.requests.client import BaseClient, request_ids
-from aiodag.driver.requests.graph_requests import FRAME_HANDLERS, GraphContext, GraphRequest
-from aiodag.driver.requests.phases import FAILING, LOST, RUNNING, SequenceState
+from aiodag.compiler.program import CLIENT, INPUT
+from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.endpoint import Endpoint, key_of
+from aiodag.driver.requests.graph_requests import GraphContext, GraphRequest
+from aiodag.driver.requests.phases import FAILING, LOST, SequenceState
 from aiodag.driver.requests.request import Request
-from aiodag.driver.requests.routing import WINDOW, Router
+from aiodag.driver.requests.routing import Router
 from aiodag.driver.requests.table import ClientTable
-from aiodag.observability.waiting import SlowRequest, Waiting
-from aiodag.protocol import frames
-from aiodag.protocol.messages import DropStates
-from aiodag.transport.link import Link
+from aiodag.driver.requests.windows import REST_SECONDS
+from aiodag.errors import CollectiveError
+from aiodag.observability.waiting import SlowRequest
+from aiodag.protocol import messages
 
-_clients: Final[dict[bytes, GraphClient]] = {}
-"""The open clients are kept by the first bytes of their routes."""
-_loads: dict[int, int] = {}
-"""It counts how many requests and sequences each replica has, of all graphs."""
-
-
-def on_frame(link: Link, kind: int, route: bytes, attempt: int, edge: int, amount: int, payload: Any) -> None:
-    """Handles a frame from a worker. One about an attempt that has ended is dropped."""
-    if (client := _clients.get(route[:4])) is None:
-        return
-    request: GraphRequest | None = client.table.attempts.get(attempt)
-    if request is not None:
-        if kind == frames.VALUE and request.phase is RUNNING:
-            request.on_value(edge, amount, payload)
-        elif kind == frames.RELEASED:
-            client.table.on_released(request, link.peer)
-        elif request.phase <= FAILING:
-            FRAME_HANDLERS[kind](request, edge, amount, payload)
-        if client.table.actions:
-            client.perform()
+_VACATE_CHECK_SECONDS: Final = 0.01
 
 
 def count_endings(plan: GraphPlan) -> int:
@@ -51,67 +32,104 @@ def count_endings(plan: GraphPlan) -> int:
     return max(results + sum(program.reports for program in plan.programs), 1)
 
 
-def _window(plan: GraphPlan) -> int | None:
-    """A request fills a window from its start to its end, so only a graph of one actor's plain `def`s has one.
-
-    In any other, a full window would hold back calls that could overlap, or requests that skip the slow stage.
-    """
-    is_serial = len(plan.programs) == 1 and all(call.op is OpKind.DEF for call in plan.calls)
-    return WINDOW if is_serial and not plan.programs[0].ordered else None
-
-
 class GraphClient(BaseClient):
     def __init__(
-        self, deployment: Deployment, on_submit: Callable[[Request], None] | None = None, **limits: Any
+        self, deployment: Any, endpoint: Endpoint, on_submit: Callable[[Request], None] | None = None, **limits: Any
     ) -> None:
-        plan = deployment.plan
-        replicated = [place for place, actor in enumerate(plan.actors) if actor._options.replicas > 1]
-        router = Router(deployment.number, CLIENT_ID, replicated, _loads, _window(plan))
-        table = ClientTable[GraphRequest](router, request_ids, perf_counter, endings=count_endings(plan), **limits)
-        super().__init__(table, on_submit)
+        """`deployment` is the controller's, or stands for that if the controller is in another process."""
+        plan: GraphPlan = deployment.plan
+        router = Router(deployment.number, endpoint.id, endpoint.loads, [each.least_window for each in plan.programs])
+        router.autoscaled = [each.place for each in plan.programs if each.is_autoscaled]
+        ids = endpoint.request_ids
+        table = ClientTable[GraphRequest](router, ids, perf_counter, endings=count_endings(plan), **limits)
+        super().__init__(table, plan.inputs, on_submit)
         self.deployment = deployment
+        self._endpoint = endpoint
+        self._is_closed = False
+        self._is_asleep = False
+        """An actor has been scaled to zero, and the controller has not been told of a request yet."""
+        self._rest_timer: asyncio.TimerHandle | None = None
         deployment.attach(self)
-        self.context = GraphContext(self, deployment)
+        self.context = endpoint.graphs[key_of(deployment.number)] = GraphContext(self, deployment)
         self.new_request = functools.partial(GraphRequest, self.context)
-        self._key = frames.route_through(deployment.number, 0, ()).key[:4]
-        _clients[self._key] = self
 
     async def close(self) -> None:
+        self._is_closed = True
         self.abort(cancel=False)
-        del _clients[self._key]
+        del self._endpoint.graphs[key_of(self.deployment.number)]
+        if self._rest_timer is not None:
+            self._rest_timer.cancel()
         await self.deployment.close()
+
+    @property
+    def requests(self) -> int:
+        return len(self.table.admitted) + self.table.queued
+
+    @property
+    def sent_bytes(self) -> Mapping[int, int]:
+        return self.context.sent_bytes
+
+    @property
+    def held_back(self) -> dict[int, tuple[float, int]]:
+        table = self.table
+        seconds, full = {table.router.full_place: 0.0} | table.pending_seconds, table.router.full_place
+        return {place: (each, len(table.pending) if place == full else 0) for place, each in seconds.items()}
 
     def drop_states(self, sequence: SequenceState) -> None:
         for program, worker in zip(self.deployment.plan.programs, sequence.workers or (), strict=True):
             if program.sequence_slot is not None and (link := self.context.links.get(worker)):
-                link.tell(DropStates(self.deployment.number, sequence.number))
+                link.tell(messages.DropStates(self.deployment.number, sequence.number))
                 self.context.watchdog.wake()
 
-    def waiting(self, now: float) -> list[Waiting]:
-        return super().waiting(now) + self.context.watchdog.waiting(now)
+    def attend_to_routing(self) -> None:
+        table, windows = self.table, self.table.router.windows
+        while windows.due:
+            worker = windows.due.pop()
+            self.context.links[worker].tell(messages.Ping(self.deployment.number, table.latest_on(worker)))
+        windows.is_active = False
+        if self._rest_timer is None and windows.needs_timer and not self._is_closed:
+            self._rest_timer = self.loop.call_later(REST_SECONDS, self._end_rest, context=Context())
+        if self._is_asleep and (table.pending or table.retry_queue.waiting):
+            self._is_asleep = False
+            self.context.watchdog.wake()
+            self.deployment.wake_actors()
 
-    def on_membership(
-        self,
-        workers: Sequence[Sequence[WorkerHandle]],
-        epoch: int | None,
-        deaths: Mapping[int, str],
-        outage: str | None,
-    ) -> None:
-        self.context.links |= {worker.id: worker.data for each in workers for worker in each}
-        self.table.on_membership([[worker.id for worker in each] for each in workers], epoch, deaths, outage)
-        self.perform()
-        for worker in deaths:
-            self.context.links.pop(worker, None)
-
-    def on_groups_aborted(self, cause: str) -> None:
-        self.table.fail_broken(cause)
+    def _end_rest(self) -> None:
+        self._rest_timer = None
+        self.table.end_rest()
         self.perform()
 
-    def is_running(self, attempt: int) -> bool:
-        return (request := self.table.attempts.get(attempt)) is not None and request.phase <= FAILING
+    def on_notice(self, notice: messages.Notice) -> None:
+        if isinstance(notice, messages.Membership):
+            self._on_membership(notice)
+        elif isinstance(notice, messages.GroupsAborted):
+            self.table.fail_broken(notice.cause)
+        elif isinstance(notice, messages.FailAttempt) and (request := self.table.attempts.get(notice.attempt)):
+            self.table.fail(request, CollectiveError(notice.cause))
+        self.perform()
 
-    def fail_attempt(self, attempt: int, error: Exception) -> None:
-        self.fail(self.table.attempts[attempt], error)
+    def _on_membership(self, membership: messages.Membership) -> None:
+        links = self.context.links
+        for worker in [worker for each in membership.workers for worker in each if worker not in links]:
+            links[worker] = self.deployment.link_to(worker)
+        self._is_asleep = bool(membership.asleep)
+        self.table.on_membership(
+            membership.workers, membership.epoch, membership.deaths, membership.outage, membership.asleep
+        )
+        self.perform()
+        for worker in membership.deaths:
+            links.pop(worker, None)
+
+    def watch(self, attempt: int) -> bool:
+        if (request := self.table.attempts.get(attempt)) is None or request.phase > FAILING:
+            return False
+        request.is_watched = True
+        return True
+
+    async def vacate(self, worker: int) -> None:
+        # It polls, because a look at every request after each event would slow all of them.
+        while worker in self.context.links and self.table.uses(worker):
+            await asyncio.sleep(_VACATE_CHECK_SECONDS)
 
     def requests_before(self, time: float) -> list[SlowRequest]:
         return [

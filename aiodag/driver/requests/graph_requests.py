@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
+from aiodag.compiler.plan import GraphPlan
 from aiodag.compiler.program import CLIENT, INPUT, Edge, fill
-from aiodag.controller.deployment import Deployment
 from aiodag.driver.requests.client import BaseClient
 from aiodag.driver.requests.phases import FAILING, SequenceState
 from aiodag.driver.requests.request import Request
@@ -20,6 +20,7 @@ from aiodag.protocol.frames import Route
 from aiodag.serialization.failures import summarize, unpack_failure, unreadable, unsendable
 from aiodag.serialization.values import Packed, Payload, detach, unpack
 from aiodag.transport.link import Link
+from aiodag.transport.reactor import Reactor
 from aiodag.transport.streams import BROKEN_OFF, Inbox, LinkInbox, LocalWriter
 
 _LATE_ITEM_SECONDS: Final = 1.0
@@ -37,16 +38,24 @@ class _Input:
 class GraphContext:
     """All the requests to one graph share this. It copies what each reads of the plan, which is not compiled."""
 
-    def __init__(self, client: BaseClient, deployment: Deployment) -> None:
-        plan = self.plan = deployment.plan
+    def __init__(self, client: BaseClient, deployment: Any) -> None:
+        plan: GraphPlan = deployment.plan
+        self.plan = plan
         self.client = client
         self.table = client.table
-        self.reactor = deployment.pool.reactor
-        self.coordinator = deployment.pool.coordinator
+        self.deployment = deployment
+        self.reactor: Reactor = deployment.reactor
         self.watchdog = deployment.watchdog
         self.links: dict[int, Link] = {}
         """These links lead to the workers that requests may be out on. They are kept by the workers' ids."""
         self.inputs = [_Input(edge) for edge in plan.edges if edge.source == INPUT]
+        self.carriers = {
+            path[0]: (index, part)
+            for index, each in enumerate([each for each in self.inputs if each.receiver != CLIENT])
+            for part, path in enumerate(each.edge.paths)
+            if len(path) == 1
+        }
+        """Each input that a worker is sent whole has its place among a request's packed values here."""
         self.slots = [edge.slots for edge in plan.edges]
         output = plan.output
         is_one_value = output.stream is None and not (output.wholes or output.constants)
@@ -62,20 +71,28 @@ class GraphContext:
 class GraphRequest(Request):
     _inboxes: dict[int, LinkInbox]
     _collected: dict[int, list[Any]]
+    _spares: dict[int, Any]
+    """While it waits, these are copies of the arguments that no worker is sent whole, or why one cannot be copied."""
 
     def __init__(self, graph: GraphContext) -> None:
         super().__init__()
         self.items = 0
         """This many items have come back."""
+        self.is_watched = False
+        """The controller must be told when the attempt ends, because it has been at a rendezvous."""
         self._context_frame: bytes | None = None
         self._late_timer: asyncio.TimerHandle | None = None
         self._output_inbox: LinkInbox | None = None
+        self._has_waited = False
         self._graph = graph
         self._values: dict[int, Any] = {}
         self._inputs: list[tuple[_Input, Packed]] = []
 
     def fail(self, error: Exception) -> None:
         self._graph.client.fail(self, error)
+
+    def plan(self) -> Any:
+        return self._graph.plan
 
     def open_inbox(self) -> Inbox:
         if self._graph.plan.output.stream is None:
@@ -124,12 +141,35 @@ class GraphRequest(Request):
     def detach(self) -> None:
         self._inputs = [(each, detach(packed)) for each, packed in self._inputs]
 
+    def keep_arguments(self, values: Sequence[Any], positions: int, keywords: tuple[str, ...]) -> None:
+        super().keep_arguments(values, positions, keywords)
+        graph = self._graph
+        self._spares, self._has_waited = {}, True
+        if len(graph.carriers) - graph.has_states < len(values):
+            for index in [*range(positions), *[graph.client.index_of(each) for each in keywords]]:
+                if index not in graph.carriers:
+                    try:
+                        self._spares[index] = graph.reactor.packer.snapshot(values[index])
+                    except Exception as error:  # It matters only if there is an update.
+                        self._spares[index] = error.with_traceback(None)
+
+    def input_at(self, key: int | str) -> Any:
+        if (index := self._graph.client.index_of(key)) in self._spares:
+            if isinstance(spare := self._spares[index], Exception):
+                raise spare
+            return unpack(spare)
+        at, part = self._graph.carriers[index]
+        packed = self._inputs[at][1]
+        return unpack(packed if isinstance(packed, bytes) else [b"".join(packed.chunks), *packed.buffers])[part]
+
     def start(self) -> None:
         graph, route, inputs = self._graph, self.route, self._inputs
         if graph.stream_edges:
             self._open_streams()
         if not self.retries:
             self._inputs = []
+        if self._has_waited:
+            self._spares = {}
         for each, packed in inputs:
             link = graph.links[route.peers[each.receiver]]
             if self._context_frame is not None:
@@ -206,12 +246,13 @@ class GraphRequest(Request):
         for worker in workers:
             self._graph.links[worker].send(frames.CANCEL, route.key, attempt)
         self._graph.reactor.flush()
-        self._graph.coordinator.forget(attempt)
+        if self.is_watched:
+            self._graph.deployment.forget(attempt)
 
     def result(self) -> Any:
         graph, values = self._graph, self._values
-        if graph.coordinator.by_request:
-            graph.coordinator.forget(self.attempt)
+        if self.is_watched:
+            graph.deployment.forget(self.attempt)
         self._inputs, self._values = [], {}
         if graph.output_slot is not None:
             result = values[graph.output_slot]
@@ -237,7 +278,7 @@ class GraphRequest(Request):
         self._collected = {}
 
     def discard(self) -> None:
-        self._values, self._collected, self._inputs = {}, {}, []
+        self._values, self._collected, self._inputs, self._spares = {}, {}, [], {}
         if self._late_timer is not None:
             self._late_timer.cancel()
 

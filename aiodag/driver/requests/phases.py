@@ -19,7 +19,7 @@ class Phase(enum.IntEnum):
     BLOCKED = enum.auto()
     """It waits for an earlier request of its sequence."""
     QUEUED = enum.auto()
-    """It waits for room in `max_inflight`, or for an actor to come back."""
+    """It waits for room in `max_inflight`, for an actor to come back, or for the next version."""
     PENDING = enum.auto()
     """It has been admitted, and waits for a replica with room, or in the retry queue."""
     RUNNING = enum.auto()
@@ -59,6 +59,8 @@ class SequenceState:
         self.loss: str | None = None
         """This death took the sequence's states."""
         self.has_ended = False
+        self.client: Any = None
+        """This is the client of the version that it runs on. It is None until its first request."""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -68,6 +70,8 @@ class RequestState:
     def __init__(self) -> None:
         self.number = 0
         """It is unique once the request is submitted, and is also the id of the first attempt."""
+        self.since = 0.0
+        """The request was made at this time."""
         self.attempt = 0
         """Workers know the request by this id.
 

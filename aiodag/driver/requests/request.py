@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,19 +14,27 @@ from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.phases import RequestState, SequenceState
 from aiodag.errors import ClosedError
 from aiodag.protocol.frames import Route
-from aiodag.transport.streams import Inbox
+from aiodag.transport.streams import Inbox, Reader
+
+
+class Moved(Exception):
+    """It ends the stream of a request that has a successor."""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Request(RequestState, abc.ABC):
     """Its client calls the abstract methods when the table lists the actions that they stand for."""
 
+    items_reader: Reader
+    user_context: contextvars.Context
+    """A request that waits keeps this, because whatever starts it runs in another."""
+    _form: tuple[int, tuple[str, ...]]
+    """A request that waits was given this many positional arguments, and these keywords."""
+
     def __init__(self) -> None:
         super().__init__()
         self.name: Any = None
         """It is the request's number, unless the user has named it."""
-        self.since = 0.0
-        """The request was made at this time, by `perf_counter`."""
         self.future: ResultFuture | None = None
         self.inbox: Inbox | None = None
         """A request that is streamed has this instead of a future. Each entry is a sequence of one item."""
@@ -33,9 +42,41 @@ class Request(RequestState, abc.ABC):
         self.reader: asyncio.Task[Any] | None = None
         """These are the tasks that made its stream, and that last read it."""
         self.on_release: tuple[Callable[[Any], object], ...] = ()
+        self.successor: Request | None = None
+        """An update has moved it, before it started, to this request of the new version."""
+
+    def latest(self) -> Request:
+        request = self
+        while request.successor is not None:
+            request = request.successor
+        return request
+
+    def open_stream(self) -> None:
+        self.inbox = self.open_inbox()
+        self.items_reader = self.inbox.reader()
+
+    def keep_arguments(self, values: Sequence[Any], positions: int, keywords: tuple[str, ...]) -> None:
+        """The request has to wait, so an update may come first. Call it after `detach`."""
+        self.user_context, self._form = contextvars.copy_context(), (positions, keywords)
+        if self.future is not None:
+            self.future.may_move = True
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """Gives the arguments as the user gave them, without the defaults of this version."""
+        positions, keywords = self._form
+        return [self.input_at(index) for index in range(positions)], {each: self.input_at(each) for each in keywords}
+
+    @abc.abstractmethod
+    def plan(self) -> Any: ...
+
+    @abc.abstractmethod
+    def input_at(self, key: int | str) -> Any:
+        """Gives a copy of the argument at this position or keyword, while the request has not started."""
 
     def cancel(self) -> None:
-        if self.future is not None and not self.future.done():
+        if self.successor is not None:
+            self.successor.cancel()
+        elif self.future is not None and not self.future.done():
             self.future.cancel()
         else:
             self.fail(ClosedError("the request was cancelled"))

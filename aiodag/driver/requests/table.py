@@ -9,6 +9,7 @@ Invariants:
   released until each of them has answered RELEASED, or has died. So no call of a request ever runs twice at once.
 - A request is never retried once it has delivered an item, or if it belongs to a sequence.
 - A sequence runs one request at a time. After one has failed or been cancelled, no later one starts.
+- A request that has started, and every request of a sequence that has started, stays in this table.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Final, Generic, TypeVar
 
+from aiodag.driver.requests.limits import SharedLimits
 from aiodag.driver.requests.phases import (
     BLOCKED,
     BROKEN,
@@ -86,32 +88,56 @@ class ClientTable(Generic[Request]):
         self.actions: deque[tuple[Action, Any, Any]] = deque()
         self.blocked: dict[Request, None] = {}
         self.queue: OrderedDict[Request, None] = OrderedDict()
+        self.parked: dict[Request, None] = {}
+        """While the table is paused, these wait for the next version."""
         self.admitted: dict[Request, bool] = {}
-        self.pending: OrderedDict[Request, None] = OrderedDict()
-        """These wait for room in a window. The other pending requests are in the retry queue."""
+        self.pending: OrderedDict[Request, float] = OrderedDict()
+        """These have waited for room in a window since then. The other pending requests are in the retry queue."""
+        self.pending_seconds: dict[int, float] = {}
+        """Requests have waited this long in all for room at each place."""
         self.retry_queue: RetryQueue[Request] = RetryQueue()
         self.attempts: dict[int, Request] = {}
         self.room = max_inflight or sys.maxsize
+        """It is 0 while the limits are shared, because then only they know of room."""
+        self.shared: SharedLimits | None = None
+        self.is_paused = False
         self.is_ready = False
         self.is_closed = False
         self.outage: str | None = None
         """If requests fail at once, instead of waiting for the graph to be ready, this says why."""
-        self._router = router
-        self._ids = ids
+        self.router = router
+        self.ids = ids
         self._clock = clock
         self._endings = endings
         self._max_inflight = max_inflight
         self._max_queued = math.inf if max_queued is None else max_queued
         self._retries = retries
-        self._pinned: dict[SequenceState, None] = {}
+        self.pinned: dict[SequenceState, None] = {}
+        """These sequences have started, and have not ended."""
 
     @property
     def queued(self) -> int:
-        return len(self.queue) + len(self.blocked)
+        return len(self.queue) + len(self.blocked) + len(self.parked)
+
+    @property
+    def waits_since(self) -> float:
+        """Gives when the first request that waits only for room was made."""
+        return next(iter(self.queue)).since if self.queue and self.is_ready else math.inf
+
+    @property
+    def has_room(self) -> bool:
+        """Says whether a new request would be admitted at once."""
+        if self.shared is None:
+            return self.room > 0 and self.is_ready
+        return self.is_ready and not (self.is_paused or self.queue) and self.shared.has_room(self, math.inf)
+
+    @property
+    def _is_queue_full(self) -> bool:
+        return (self.queued if self.shared is None else self.shared.queued) >= self._max_queued
 
     @property
     def is_full(self) -> bool:
-        return (self.room <= 0 or not (self.is_ready or self.outage)) and self.queued >= self._max_queued
+        return self._is_queue_full and not (self.has_room or (self.outage and not self.is_paused))
 
     def refusal(self, sequence: SequenceState | None) -> Exception | None:
         """Gives the error for a request that must not be submitted now. It leaves the sequence as it was."""
@@ -119,9 +145,9 @@ class ClientTable(Generic[Request]):
             return ClosedError(sequence.refusal)
         if self.is_closed:
             return ClosedError("the graph is closed")
-        if self.outage is not None:
+        if self.outage is not None and not self._must_park(sequence):
             return ActorDiedError(self.outage)
-        if self.is_full or (sequence is not None and sequence.current and self.queued >= self._max_queued):
+        if self.is_full or (sequence is not None and sequence.current and self._is_queue_full):
             limits = f"max_inflight={self._max_inflight}, max_queued={self._max_queued}"
             return OverloadedError(f"the queue is full ({limits})")
         return None
@@ -138,11 +164,18 @@ class ClientTable(Generic[Request]):
             request.retries = self._retries
         if self.room > 0 and self.is_ready:
             self._start(request)
+        elif self._must_park(sequence):
+            request.phase, self.parked[request] = QUEUED, None
         else:
             request.phase, self.queue[request] = QUEUED, None
+            if self.shared is not None:
+                self._fill()
+
+    def _must_park(self, sequence: SequenceState | None) -> bool:
+        return self.is_paused and (sequence is None or sequence.workers is None)
 
     def _start(self, request: Request, route: Route | None = None) -> None:
-        router = self._router
+        router = self.router
         if request.phase is not PENDING:
             request.phase, self.admitted[request] = PENDING, True
             self.room -= 1
@@ -150,11 +183,15 @@ class ClientTable(Generic[Request]):
             if sequence.loss is not None:
                 self._fail(request, ActorDiedError(f"the sequence's states are lost, because {sequence.loss}"))
                 return
-            route = self._pin(sequence)
-        if (route := route or router.only_route or router.choose(within_window=not request.has_started)) is None:
-            self.pending[request] = None
+            route = self._pin(sequence, route)
+        elif route is None:
+            running = len(self.attempts)
+            route = router.only_route if running < router.only_window else None
+            route = route or router.choose(running, not request.has_started)
+        if route is None:
+            self.pending[request] = self._clock()
             return
-        request.attempt = next(self._ids) if request.has_started else request.number
+        request.attempt = next(self.ids) if request.has_started else request.number
         request.phase, request.has_started = RUNNING, True
         request.route, request.unfinished = route, self._endings
         self.attempts[request.attempt] = request
@@ -162,15 +199,15 @@ class ClientTable(Generic[Request]):
             router.add_load(route.peers, 1)
         self.actions.append((START, request, None))
 
-    def _pin(self, sequence: SequenceState) -> Route:
+    def _pin(self, sequence: SequenceState, route: Route | None) -> Route | None:
         if sequence.workers is None:
-            route = self._router.choose(within_window=False)
-            assert route is not None
+            if (route := route or self.router.choose(len(self.attempts), False)) is None:
+                return None
             sequence.workers = route.peers[:-1]
-        if sequence not in self._pinned:
-            self._pinned[sequence] = None
-            self._router.add_load(sequence.workers, 1, is_request=False)
-        return self._router.through(sequence.workers)
+        if sequence not in self.pinned:
+            self.pinned[sequence] = None
+            self.router.add_load(sequence.workers, 1, is_request=False)
+        return self.router.through(sequence.workers)
 
     def _fill(self) -> None:
         """Starts whatever can start. Every event that frees something ends with it."""
@@ -180,10 +217,31 @@ class ClientTable(Generic[Request]):
             self._start(request)
         if seconds := self.retry_queue.begin_turn():
             self.actions.append((SET_TIMER, None, seconds))
-        while self.pending and (route := self._router.choose(within_window=True)):
-            self._start(self.pending.popitem(last=False)[0], route)
-        while self.queue and self.room > 0:
+        while self.pending and (route := self.router.choose(len(self.attempts), True)):
+            request, since = self.pending.popitem(last=False)
+            place = self.router.full_place
+            self.pending_seconds[place] = self.pending_seconds.get(place, 0.0) + self._clock() - since
+            self._start(request, route)
+        while self.queue and (self.room > 0 or self._take_shared_room()):
             self._start(self.queue.popitem(last=False)[0])
+
+    def _take_shared_room(self) -> bool:
+        if self.shared is None or not self.shared.take(self, self.waits_since):
+            return False
+        self.room += 1
+        return True
+
+    def on_pong(self, worker: int, backlog: int) -> None:
+        self.router.on_pong(worker, backlog, len(self.attempts))
+        self._fill()
+
+    def end_rest(self) -> None:
+        self.router.end_rest(len(self.attempts))
+        self._fill()
+
+    def look_for_room(self) -> None:
+        """Another table that shares the limits may have freed some."""
+        self._fill()
 
     def on_timer(self) -> None:
         self.retry_queue.end_turn()
@@ -193,6 +251,8 @@ class ClientTable(Generic[Request]):
         """A result, the end of a stream or a DONE has come for the request's attempt."""
         request.unfinished -= 1
         if not request.unfinished and request.phase is RUNNING:
+            if self.router.outliers.records:
+                self.router.on_success(request.route.peers)
             self._release(request, SUCCEED)
             if self.queue or self.pending or self.retry_queue.waiting:
                 self._fill()
@@ -235,6 +295,7 @@ class ClientTable(Generic[Request]):
         elif phase is not LOST:
             self.blocked.pop(request, None)
             self.queue.pop(request, None)
+            self.parked.pop(request, None)
             self.pending.pop(request, None)
             self._release(request, has_attempt=False)
 
@@ -258,7 +319,7 @@ class ClientTable(Generic[Request]):
         else:
             # This is the only way into the retry queue, and by now no live worker holds the lost attempt.
             del self.attempts[request.attempt]
-            self._router.add_load(request.route.peers, -1)
+            self.router.add_load(request.route.peers, -1)
             request.phase, request.is_broken_off = PENDING, False
             self.retry_queue.add(request.number, request)
 
@@ -267,9 +328,9 @@ class ClientTable(Generic[Request]):
         self.actions.append((action, request, None))
         if has_attempt:
             del self.attempts[request.attempt]
-            if self._router.replicated:
-                self._router.add_load(request.route.peers, -1)
-        if self.admitted.pop(request, False):
+            if self.router.replicated:
+                self.router.add_load(request.route.peers, -1)
+        if self.admitted.pop(request, False) and self.shared is None:
             self.room += 1
         if self._retries:
             self.retry_queue.discard(request.number)
@@ -281,10 +342,10 @@ class ClientTable(Generic[Request]):
         if following is not None:
             del self.blocked[following]
             following.phase, self.queue[following] = QUEUED, None
-        elif sequence.has_ended and sequence in self._pinned:
+        elif sequence.has_ended and sequence in self.pinned:
             assert sequence.workers is not None
-            del self._pinned[sequence]
-            self._router.add_load(sequence.workers, -1, is_request=False)
+            del self.pinned[sequence]
+            self.router.add_load(sequence.workers, -1, is_request=False)
             self.actions.append((DROP_STATES, sequence, None))
 
     def break_sequence(self, sequence: SequenceState) -> None:
@@ -297,12 +358,22 @@ class ClientTable(Generic[Request]):
             self._continue_sequence(sequence)
 
     def on_membership(
-        self, workers: Sequence[Sequence[int]], epoch: int | None, deaths: Mapping[int, str], outage: str | None
+        self,
+        workers: Sequence[Sequence[int]],
+        epoch: int | None,
+        deaths: Mapping[int, str],
+        outage: str | None,
+        asleep: Collection[int] = (),
     ) -> None:
-        """`workers` take new requests, by place. `epoch` is None while the graph's process groups cannot be used."""
-        self.is_ready = all(workers) and epoch is not None
+        """The arguments are those of a Membership. A request for a place that is asleep is admitted, and is pending."""
+        self.is_ready = epoch is not None and all(each or place in asleep for place, each in enumerate(workers))
         self.outage = None if self.is_ready else outage
-        self._router.set_workers(workers, epoch or 0)
+        replicated = {*self.router.replicated, *(place for place, each in enumerate(workers) if len(each) > 1)}
+        if len(replicated) > len(self.router.replicated):
+            self._count_loads(-1)
+            self.router.replicated = sorted(replicated)
+            self._count_loads(1)
+        self.router.set_workers(workers, epoch or 0)
         if deaths:
             self._on_deaths(deaths)
         if epoch is None:
@@ -316,8 +387,31 @@ class ClientTable(Generic[Request]):
             self.fail_all(lambda: ActorDiedError(cause))
         self._fill()
 
+    def _count_loads(self, change: int) -> None:
+        for request in self.attempts.values():
+            self.router.add_load(request.route.peers, change)
+        for sequence in self.pinned:
+            self.router.add_load(sequence.workers or (), change, is_request=False)
+
+    @property
+    def open_sequences(self) -> list[SequenceState]:
+        """Gives those that have started, and that may still run a request."""
+        return [each for each in self.pinned if each.current or not (each.refusal or each.loss or self.is_closed)]
+
+    def latest_on(self, worker: int) -> int:
+        """Gives the last attempt that is out on this worker, or 0."""
+        for attempt in reversed(self.attempts.keys()):
+            if worker in self.attempts[attempt].route.peers[:-1]:
+                return attempt
+        return 0
+
+    def uses(self, worker: int) -> bool:
+        """Says whether an attempt is out on this worker, or a sequence has its states there."""
+        is_pinned = any(worker in (each.workers or ()) for each in self.open_sequences)
+        return is_pinned or self.latest_on(worker) > 0
+
     def _on_deaths(self, deaths: Mapping[int, str]) -> None:
-        for sequence in self._pinned:
+        for sequence in self.pinned:
             sequence.loss = sequence.loss or next(filter(None, map(deaths.get, sequence.workers or ())), None)
         lost = [each for each in self.attempts.values() if not deaths.keys().isdisjoint(each.route.peers[:-1])]
         for request in lost:
@@ -339,20 +433,80 @@ class ClientTable(Generic[Request]):
             self.fail(request, CollectiveError(cause))
 
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
+        """It spares the requests that wait for the next version."""
         # The latest go first, so that each gets this error, and not that of a sequence which an earlier one broke.
         for request in reversed([*self.admitted, *self.queue, *self.blocked]):
-            self._fail(request, make_error())
+            if request.sequence is None or request.sequence.current not in self.parked:
+                self._fail(request, make_error())
+
+    def share_limits(self, shared: SharedLimits | None) -> None:
+        if self.shared is not None:
+            self.shared.tables.remove(self)
+        self.shared = shared
+        if shared is not None:
+            shared.tables.append(self)
+        self.room = 0 if shared is not None else (self._max_inflight or sys.maxsize) - len(self.admitted)
+        self._fill()
+
+    def pause(self) -> None:
+        """From now on only what has started goes on. The limits must be shared."""
+        self.is_paused = True
+        for request in [each for each in (*self.pending, *self.queue) if self._must_park(each.sequence)]:
+            if not request.has_started:
+                self.pending.pop(request, None)
+                self.queue.pop(request, None)
+                self.admitted.pop(request, False)
+                request.phase, self.parked[request] = QUEUED, None
+        self._fill()
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self.queue = OrderedDict.fromkeys(sorted([*self.parked, *self.queue], key=lambda each: each.number))
+        self.parked.clear()
+        if (cause := self.outage) is not None:
+            self.fail_all(lambda: ActorDiedError(cause))
+        self._fill()
+
+    def withdraw_unstarted(self) -> list[Request]:
+        """Pauses the table, and gives up the requests that another version can take, oldest first."""
+        self.pause()
+        withdrawn = list(self.parked)
+        for sequence in [each.sequence for each in self.parked if each.sequence is not None]:
+            for request in sequence.backlog:
+                del self.blocked[request]
+                withdrawn.append(request)
+            sequence.current = None
+            sequence.backlog.clear()
+        self.parked.clear()
+        for request in withdrawn:
+            request.phase = RELEASED
+        return sorted(withdrawn, key=lambda each: each.number)
+
+    def end_sequences(self, refusal: str) -> None:
+        for sequence in list(self.pinned):
+            sequence.refusal = refusal
+            self.end_sequence(sequence)
 
     def close(self) -> None:
         self.is_closed = True
 
+    def abort(self, make_error: Callable[[], Exception]) -> None:
+        """Closes the table, and fails all that is in it."""
+        self.is_closed, self.is_ready = True, False  # Nothing must start on the way.
+        self.resume()
+        self.fail_all(make_error)
+
     def check_invariants(self) -> None:
         retrying, out = set(self.retry_queue.waiting.values()), set(self.attempts.values())
-        assert self.room >= 0 and self.room + len(self.admitted) == (self._max_inflight or sys.maxsize)
+        limit = self._max_inflight or sys.maxsize
+        assert 0 <= self.room == (limit - len(self.admitted) if self.shared is None else 0)
+        assert self.shared is None or self.shared.admitted <= limit
+        assert not self.parked or self.is_paused
         assert not (self.is_ready and self.queue and self.room > 0), "nothing is queued while there is room"
         assert self.admitted.keys() == self.pending.keys() | retrying | out, "an admitted request is in one place"
         assert len(self.admitted) == len(self.pending) + len(retrying) + len(self.attempts), "and has one attempt"
-        for phase, requests in ((BLOCKED, self.blocked), (QUEUED, self.queue), (PENDING, [*self.pending, *retrying])):
+        waiting = {BLOCKED: [*self.blocked], QUEUED: [*self.queue, *self.parked], PENDING: [*self.pending, *retrying]}
+        for phase, requests in waiting.items():
             assert all(each.phase is phase and not each.holders for each in requests)
         for request in out:
             assert RUNNING <= request.phase < RELEASED

@@ -16,7 +16,7 @@ from typing import Any
 
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor
-from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Ties, WorkerSpec
+from aiodag.launchers.base import GoneForGoodError, Launcher, Process, Template, Ties, WorkerSpec
 from aiodag.launchers.ray import attached, cluster, placement
 from aiodag.launchers.ray.host import HANDSHAKE_SECONDS, Location, RayHost
 from aiodag.launchers.ray.placement import Node, Resources
@@ -60,6 +60,8 @@ class RayLauncher(Launcher):
         """It says where each spec is to run, runs or last ran."""
         self._holding: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
         """These hold their resources or are about to, which Ray's counts show only later."""
+        self._known: weakref.WeakSet[Template] = weakref.WeakSet()
+        """Replicas have been placed from these before."""
         self._shunned_until: dict[str, float] = {}
 
     def needs_blueprint(self, actor: Actor) -> bool:
@@ -87,20 +89,24 @@ class RayLauncher(Launcher):
 
     async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:
         self._here = await cluster.connect()
-        if not is_restart:
-            await self._read_environment(specs)
         at_best, now = await self._read_nodes()
         demands = {spec: _demand(spec.actor) for spec in specs if not _places_itself(spec.actor)}
         chosen = placement.choose_nodes(demands, now, dict(self._nodes))
         if len(chosen) < len(demands) or is_restart:  # Ray still counts what a dead process held.
             chosen = placement.choose_nodes(demands, at_best, dict(self._nodes))
         # After a death it waits instead, because a lost node may be replaced.
-        if len(chosen) < len(demands) and not is_restart:
+        if not (is_restart or all(self._may_wait(spec, at_best) for spec in demands.keys() - chosen.keys())):
             raise GraphError(placement.shortage(demands, at_best))
+        self._known.update(spec.template for spec in specs)
         for spec in specs:
             self._nodes.pop(spec, None)
         self._nodes.update(chosen)
         self._holding.update(chosen)
+
+    def _may_wait(self, spec: WorkerSpec, nodes: Sequence[Node]) -> bool:
+        """Ray's autoscaler sees an actor that waits. One that no node was ever large enough for is likely a mistake."""
+        is_possible = spec.template in self._known or any(placement.fits(_demand(spec.actor), n.total) for n in nodes)
+        return spec.may_wait and is_possible
 
     async def start(self, spec: WorkerSpec) -> Process:
         drivers_node = None if self._forces_tcp else self._here
@@ -120,7 +126,7 @@ class RayLauncher(Launcher):
         return process
 
     def _serve(self, host: Any, spec: WorkerSpec) -> Any:
-        environment = self._environments[spec]
+        environment = spec.template.environment
         return host.serve.remote(
             environment.import_path,
             environment.folder,
@@ -151,7 +157,7 @@ class RayLauncher(Launcher):
         try:
             while not (await asyncio.wait([placing], timeout=_PLACEMENT_NOTICE_SECONDS))[0]:
                 obstacle, may_be_starting = await self._obstacle(spec)
-                if time.monotonic() - started > _PLACEMENT_SECONDS * (10 if may_be_starting else 1):
+                if time.monotonic() - started > _PLACEMENT_SECONDS * (10 if may_be_starting or spec.may_wait else 1):
                     raise GraphError(f"Ray did not start {spec.name} in time: {obstacle}")
                 if said != (said := obstacle):
                     logger.warning("%s waits for Ray: %s", spec.name, obstacle)

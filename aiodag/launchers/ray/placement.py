@@ -24,7 +24,7 @@ class Node:
     is_shunned: bool = False
 
 
-def _fits(demand: Resources, room: Resources) -> bool:
+def fits(demand: Resources, room: Resources) -> bool:
     return all(amount <= room.get(name, 0) + _SLACK for name, amount in demand.items())
 
 
@@ -50,7 +50,7 @@ def _search(
     specs: Sequence[WorkerSpec], demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]
 ) -> dict[WorkerSpec, str] | None:
     """Searches depth first for any way to fit them. Those with the fewest choices are placed first."""
-    specs = sorted(specs, key=lambda spec: sum(_fits(demands[spec], node.free) for node in nodes))
+    specs = sorted(specs, key=lambda spec: sum(fits(demands[spec], node.free) for node in nodes))
     ways: list[tuple[list[str], dict[str, Resources]]] = [([], {node.id: node.free for node in nodes})]
     worst_first = sorted(nodes, key=lambda node: not node.is_shunned)
     for _ in range(_MOST_TRIES):
@@ -60,7 +60,7 @@ def _search(
         if len(picks) == len(specs):
             return dict(zip(specs, picks, strict=True))
         demand = demands[specs[len(picks)]]
-        able = [node.id for node in worst_first if _fits(demand, free[node.id])]
+        able = [node.id for node in worst_first if fits(demand, free[node.id])]
         ways += [([*picks, each], free | {each: less(free[each], demand)}) for each in able]
     return None
 
@@ -78,7 +78,7 @@ def _in_turn(
         everyone = {**placed, **chosen}
         siblings = sum(o.actor is spec.actor and o.replica != spec.replica for o in everyone if everyone[o] == node.id)
         room, stages = free[node.id], 0
-        while stages < len(chain) and _fits(demands[chain[stages]], room):
+        while stages < len(chain) and fits(demands[chain[stages]], room):
             room, stages = less(room, demands[chain[stages]]), stages + 1
         # One that restarts goes back to where it was.
         neighbours = [each for other, each in chosen.items() if other.replica == spec.replica] or [placed.get(spec, "")]
@@ -88,7 +88,7 @@ def _in_turn(
 
     for index, spec in enumerate(specs):
         chain = [each for each in specs[index:] if each.replica == spec.replica]
-        if able := [node for node in nodes if _fits(demands[spec], free[node.id])]:
+        if able := [node for node in nodes if fits(demands[spec], free[node.id])]:
             best = chosen[spec] = min((drawbacks(node, spec, chain), node.id) for node in able)[1]
             free[best] = less(free[best], demands[spec])
     return chosen
@@ -103,7 +103,7 @@ def shortage(demands: Mapping[WorkerSpec, Resources], nodes: Sequence[Node]) -> 
     wanted: Counter[str] = Counter()
     for spec, demand in demands.items():
         wanted.update(demand)
-        if not any(_fits(demand, node.free) for node in nodes):
+        if not any(fits(demand, node.free) for node in nodes):
             lacks_gpus = "GPU" in demand and not any(node.total.get("GPU") for node in nodes)
             advice = NO_GPU_ADVICE if lacks_gpus else ""
             return f"{spec.name} asks for {describe(demand)}, but {_offers(nodes, demand)}{advice}"

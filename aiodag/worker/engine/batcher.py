@@ -39,14 +39,14 @@ from aiodag.worker.engine.table import ACTIVE
 class BatchOp(Op):
     def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any], batcher: Batcher) -> None:
         super().__init__(call, graph, method)
-        self._batcher = batcher
+        self.batcher = batcher
         self.is_quick = True  # Running it only joins the calls that wait.
 
     def run(self, run: Run) -> None:
         if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run):
             self.skip(run)
         else:
-            self._batcher.add(Entry(self, run))
+            self.batcher.add(Entry(self, run))
 
 
 class Entry:
@@ -141,6 +141,11 @@ class Batcher:
         """Their batch has raised, so they are tried one by one."""
         self._is_due = False
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def surplus(self) -> int:
+        """Gives how many calls wait beyond those that fill the next batch."""
+        return max(len(self._waiting) - self._options.max_size, 0)
 
     def add(self, entry: Entry) -> None:
         self._waiting.append(entry)

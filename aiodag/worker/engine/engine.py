@@ -20,6 +20,7 @@ from aiodag.worker.engine.batcher import Batcher, BatchOp
 from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.invoker import Invoker
+from aiodag.worker.engine.markers import QueueMarker
 from aiodag.worker.engine.ops import DefOp, Op
 from aiodag.worker.engine.runs import LinkedRoute, Run
 from aiodag.worker.engine.scheduler import Scheduler
@@ -160,6 +161,10 @@ class Engine:
         match message:
             case messages.Verdict():
                 barriers.on_verdict(message)
+            case messages.Ping():
+                self._apply_changes()
+                if graph := self.graphs.get(message.deployment):
+                    QueueMarker(graph, link, message)
             case messages.DropStates():
                 if graph := self.graphs.get(message.deployment):
                     graph.states.drop(message.sequence)

@@ -46,6 +46,8 @@ class LoadedGraph:
             frames.CREDIT: self._on_credit,
             frames.CLOSE: self._on_close,
         }
+        self.has_skipped = False
+        """It is true once any call has been skipped here."""
         self._is_closed = False
 
     def on_value(self, run: Run, link: Link, number: int, _: int, payload: Any) -> None:

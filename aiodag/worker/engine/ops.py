@@ -206,6 +206,7 @@ class Op(Step):
 
     def skip(self, run: Run) -> None:
         if activity := self.begin(run):
+            self.graph.has_skipped = True
             activity.started = 0.0  # It gets no span.
             for reader in self.graph.streams_of(run).readers[self.call.number] if self.call.wholes else ():
                 reader.leave()

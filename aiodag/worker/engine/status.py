@@ -39,6 +39,7 @@ def _add_graph(status: Status, graph: LoadedGraph, asked: set[int]) -> None:
             status.started[run.id] = cursor
         if run.phase is not ACTIVE:
             continue
+        status.present += bool(run.running or run.turn is not WAITING)
         if run.turn is not WAITING and cursor < len(ops):
             queued[ops[cursor].call.number] += 1
         if run.turn is HELD:

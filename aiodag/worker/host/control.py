@@ -63,6 +63,8 @@ class ControlThread:
         """This is the communication thread. Its module loads torch, so it is imported only when it is needed."""
         self.device: int | None = None
         """The actor's constructor chose this GPU. A new thread would start on device 0."""
+        self.client_socket: socket.socket | None = None
+        """It is for the client of the graphs that the actor holds."""
         self._reactor = Reactor(self.loop)
         self.link = self._reactor.connect(sock, self._on_lost, on_message=self._on_message)
         self._on_lifecycle = on_lifecycle
@@ -76,11 +78,8 @@ class ControlThread:
         self._collecting = threading.Lock()
         self._handlers: dict[type[Message], Callable[[Any, Payload], Any]] = {
             messages.Hello: lambda *_: frames.VERSION,
-            messages.TakeSocket: lambda message, _: self.sockets.put(message.ticket, self.link.take_descriptor()),
-            messages.Listen: lambda message, _: self.sockets.listen(message.ticket, message.host),
-            messages.Connect: lambda message, endpoint: self.sockets.connect(message.ticket, unpack(endpoint)),
-            messages.ListenForStore: lambda message, _: self.sockets.listen_for_store(message.ticket, message.host),
-            messages.DiscardSocket: lambda message, _: self.sockets.discard(message.ticket),
+            **self.sockets.handlers(self.link),
+            messages.StartClient: self._keep_client_socket,
             messages.AddPeer: self._add_peer,
             messages.RemovePeer: lambda message, _: self._engine.change(self._engine.remove_peer, message.peer),
             messages.Install: self._install,
@@ -103,6 +102,8 @@ class ControlThread:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self._stopping.wait())
             self.sockets.close()
+            if self.client_socket is not None:
+                self.client_socket.close()
             self._reactor.close()
 
     def stop(self) -> None:
@@ -149,6 +150,9 @@ class ControlThread:
 
         context = self._scheduler.context.copy()
         return await asyncio.wrap_future(start_abandonable(functools.partial(context.run, run), "aiodag-helper"))
+
+    async def _keep_client_socket(self, message: messages.StartClient, _: Payload) -> None:
+        self.client_socket = await self.sockets.take(message.ticket)
 
     async def _add_peer(self, message: messages.AddPeer, _: Payload) -> None:
         sock = await self.sockets.take(message.ticket)

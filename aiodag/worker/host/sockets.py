@@ -1,4 +1,4 @@
-"""Keeps a worker's sockets, each under a ticket, from when the controller has them made until they are used.
+"""Keeps a worker's or a client's sockets, each under a ticket, from when they are made until they are used.
 
 If both ends are on the driver's host, the controller hands each a descriptor. Otherwise one listens and one connects.
 """
@@ -8,8 +8,12 @@ from __future__ import annotations
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from typing import Any
 
+from aiodag.protocol import messages
+from aiodag.serialization.values import Payload, unpack
 from aiodag.transport import handshake
+from aiodag.transport.link import Link
 from aiodag.transport.tcp import family_of
 
 
@@ -17,6 +21,16 @@ class Sockets:
     def __init__(self) -> None:
         self._sockets: dict[int, socket.socket] = {}
         self._on_their_way: dict[int, asyncio.Task[None]] = {}
+
+    def handlers(self, link: Link) -> dict[type[messages.Message], Callable[[Any, Payload], Any]]:
+        """Each takes a step that the controller asks for on this link."""
+        return {
+            messages.TakeSocket: lambda message, _: self.put(message.ticket, link.take_descriptor()),
+            messages.Listen: lambda message, _: self.listen(message.ticket, message.host),
+            messages.Connect: lambda message, endpoint: self.connect(message.ticket, unpack(endpoint)),
+            messages.ListenForStore: lambda message, _: self.listen_for_store(message.ticket, message.host),
+            messages.DiscardSocket: lambda message, _: self.discard(message.ticket),
+        }
 
     def put(self, ticket: int, descriptor: int) -> None:
         self._sockets[ticket] = socket.socket(fileno=descriptor)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from aiodag.concurrency import run_on
 from aiodag.graph.actors import Blueprint
+from aiodag.graph.holding import put_in_graphs
 from aiodag.protocol.messages import Build, Message, RankSetup
 from aiodag.serialization import tensors
 from aiodag.serialization.values import Payload, unpack
@@ -22,6 +23,7 @@ from aiodag.worker.engine.invoker import Invoker
 from aiodag.worker.engine.scheduler import Scheduler
 from aiodag.worker.host.control import ControlThread
 from aiodag.worker.host.gpu_health import current_device, exit_if_context_is_dead
+from aiodag.worker.host.health import checking
 from aiodag.worker.host.ranks import Follower, Leader
 
 _CLEAN_UP_SECONDS = 2.0
@@ -110,6 +112,9 @@ class Worker:
             del self._build
             if self._engine.invoker.instance is None:
                 self._engine.invoker = await self._construct(build.ranks, blueprint, stack)
+            self._scheduler.adopt_context()
+            if not (build.ranks and build.ranks.rank):  # Rank 0 makes each call on all ranks.
+                await stack.enter_async_context(checking(self._scheduler, self._engine.invoker, build.health_interval))
         except BaseException as error:
             self._control.link.refuse(call, error, f"the start of {name}")
             self._check_gpu()
@@ -117,7 +122,6 @@ class Worker:
         finally:
             self._entering = None
         self._control.device = current_device()
-        self._scheduler.adopt_context()
         self._scheduler.tracker.add_untimed(0)
         self._control.link.reply(call, os.getpid())
         return True
@@ -127,7 +131,12 @@ class Worker:
         sockets = [await run_on(self._control.loop, take) for take in takes]
         with _default_group(ranks, sockets):
             blueprint = self._blueprint or pickle.loads(unpack(pickled))
-            instance = blueprint.cls(*blueprint.args, **blueprint.kwargs)
+            args, kwargs = blueprint.args, blueprint.kwargs
+            if blueprint.open_graphs is not None:
+                sock, self._control.client_socket = self._control.client_socket, None
+                graphs = await stack.enter_async_context(blueprint.open_graphs(sock, self._reactor))
+                args, kwargs = put_in_graphs((args, kwargs), graphs)
+            instance = blueprint.cls(*args, **kwargs)
         if isinstance(instance, contextlib.AbstractAsyncContextManager):
             await stack.enter_async_context(instance)
         if ranks is None:

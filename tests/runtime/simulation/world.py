@@ -1,7 +1,7 @@
 """Joins a client's table and several workers' by links in memory, and makes one random move after another.
 
 Each link keeps its order, and nothing else does. A move may deliver a frame, run a step of a call, submit or cancel a
-request, kill or restart a worker, or break the process groups.
+request, kill or restart a worker, break the process groups, or take a step of a change of scale, an update or a close.
 """
 
 import itertools
@@ -11,14 +11,13 @@ from collections import defaultdict, deque
 import aiodag
 from aiodag.compiler.program import CLIENT, INPUT, fill
 from aiodag.driver.requests import phases
-from aiodag.driver.requests.graph_client import count_endings
-from aiodag.driver.requests.routing import Router
+from aiodag.driver.requests.limits import SharedLimits
 from aiodag.protocol import frames
 from aiodag.transport.streams import BROKEN_OFF
 from tests.runtime.simulation.graphs import draw_plan, evaluate, input_parts
-from tests.runtime.simulation.worker import DROP_STATES, LINK_CLOSED, Worker
+from tests.runtime.simulation.versions import CLIENT_ID, Version
+from tests.runtime.simulation.worker import DROP_STATES, LINK_CLOSED
 
-CLIENT_ID = 0
 PLANS = 250
 MOST_MOVES = 20_000
 
@@ -26,7 +25,8 @@ MOST_MOVES = 20_000
 class Request(phases.RequestState):
     def __init__(self, number, is_streamed, failing_call):
         super().__init__()
-        self.number, self.is_streamed, self.failing_call = number, is_streamed, failing_call
+        self.number = self.argument = number
+        self.is_streamed, self.failing_call = is_streamed, failing_call
         self.outcomes, self.delivered, self.attempts = [], [], []
         self.was_cancelled = self.is_released = False
 
@@ -37,30 +37,35 @@ class World:
         self.client_module, self.worker_module = client_module, worker_module
         self.plan = plan = draw_plan(seed % PLANS)
         self.is_ordered = plan.programs[0].ordered
-        self.now, self.timer, self.epoch, self.epochs = 0.0, None, 1, itertools.count(2)
+        self.now, self.epoch, self.epochs = 0.0, 1, itertools.count(2)
         self.ids, self.worker_ids, self.loads = itertools.count(1), itertools.count(1), {}
         self.retries = 0 if self.is_ordered else rng.choice([0, 1, 2])
         self.max_inflight = rng.choice([1, 3, 100, 100])
-        replicas = [actor._options.replicas for actor in plan.actors]
-        window = None if self.is_ordered else rng.choice([None, 1, 2])
-        router = Router(1, CLIENT_ID, [at for at, count in enumerate(replicas) if count > 1], self.loads, window)
-        limits = {"max_inflight": self.max_inflight, "max_queued": rng.choice([None, None, 2]), "retries": self.retries}
-        self.table = client_module.ClientTable(
-            router, self.ids, lambda: self.now, endings=count_endings(plan), **limits
-        )
-        self.links, self.workers, self.members = defaultdict(deque), {}, [[] for _ in replicas]
-        self.unreported, self.restarting, self.seen = [], [], set()
+        self.limits = {
+            "max_inflight": self.max_inflight,
+            "max_queued": rng.choice([None, None, 2]),
+            "retries": self.retries,
+        }
+        self.links, self.workers, self.seen = defaultdict(deque), {}, set()
         self.requests, self.by_attempt, self.started_calls, self.sequences = [], {}, defaultdict(list), []
         self.to_submit = rng.randint(1, 8)
-        self.faults = [
-            rng.choice([self.cancel, self.cancel, self.kill, self.kill, self.break_groups]) for _ in range(3)
+        faults = [self.cancel, self.cancel, self.kill, self.kill, self.break_groups]
+        changes = [
+            lambda: self.current.scale_up(),
+            lambda: self.current.scale_down(),
+            self.stage,
+            self.stage,
+            self.close,
         ]
-        del self.faults[rng.randint(0, 3) :]
+        self.faults = [rng.choice(faults + changes * (seed % 2)) for _ in range(rng.randint(0, 3 + 2 * (seed % 2)))]
+        if seed % 8 == 1:  # No kill explains the loss of a long sequence's states here.
+            self.faults = [changes[1], rng.choice(changes)]
         self.sizes = rng.choice([[0], [0, 20 << 20], [20 << 20]])
-        self.had_death = self.had_breakage = False
-        for place, count in enumerate(replicas):
-            for _ in range(count):
-                self.join(place)
+        self.had_death = self.had_breakage = self.is_closed = self.is_staged = False
+        self.ran_on, self.has_long_sequences = {}, seed % 4 == 1
+        self.shared = SharedLimits(self.max_inflight)
+        self.versions = {1: Version(self, 1)}
+        self.current = self.versions[1]
 
     def run(self):
         """Gives the features that this schedule has exercised."""
@@ -88,10 +93,18 @@ class World:
     def moves(self):
         moves = [(link[1], self.deliver, link) for link, frames_on_it in self.links.items() if frames_on_it]
         moves += [(identity, *move) for identity, worker in self.workers.items() for move in worker.moves()]
-        moves += [(None, self.report_death, each) for each in self.unreported]
-        moves += [(None, self.restart, each) for each in self.restarting]
-        moves += [(None, self.submit)] * bool(self.to_submit) + [(None, self.on_timer)] * (self.timer is not None)
-        moves += [(None, self.table.end_sequence, each) for each in self.sequences if not each.has_ended]
+        moves += [(None, *move) for version in self.versions.values() for move in version.moves()]
+        moves += [
+            (None, self.retire, each)
+            for each in self.versions.values()
+            if each is not self.current and each.has_finished
+        ]
+        if self.is_staged:
+            may_switch = self.current.has_finished or not self.current.table.is_paused
+            moves += [(None, self.switch)] * may_switch + [(None, self.discard)]
+        moves += [(None, self.submit)] * bool(self.to_submit)
+        if not (self.has_long_sequences and self.to_submit):
+            moves += [(None, self.end_sequence, each) for each in self.sequences if not each.has_ended]
         return moves + [(None, self.form_groups)] * (self.epoch is None)
 
     def send(self, sender, receiver, frame):
@@ -107,22 +120,13 @@ class World:
 
     # The controller.
 
-    def join(self, place):
-        identity, program = next(self.worker_ids), self.plan.programs[place]
-        neighbours = [each for each in self.workers.values() if each.program.place in program.neighbours]
-        self.workers[identity] = Worker(self, identity, program, {CLIENT_ID, *(each.id for each in neighbours)})
-        for each in neighbours:
-            each.live.add(identity)
-        self.members[place].append(identity)
-        self.publish({})
-
-    def publish(self, deaths):
-        self.table.on_membership([list(each) for each in self.members], self.epoch, deaths, None)
-
     def kill(self):
-        if not self.workers:
-            return
-        self.had_death, dead = True, self.workers.pop(self.rng.choice(list(self.workers)))
+        if self.workers:
+            self.had_death = True
+            self.end_process(self.rng.choice(list(self.workers.values())))
+
+    def end_process(self, dead):
+        del self.workers[dead.id]
         for peer in (CLIENT_ID, *dead.live):
             self.links.pop((peer, dead.id), None)
             link = self.links[dead.id, peer]
@@ -130,48 +134,97 @@ class World:
                 link.pop()
         for peer in dead.live - {CLIENT_ID}:
             self.send(dead.id, peer, (LINK_CLOSED,))
-        self.unreported.append(dead)
-
-    def report_death(self, dead):
-        self.unreported.remove(dead)
-        self.members[dead.program.place].remove(dead.id)
-        self.publish({dead.id: "it was killed"})
-        self.restarting.append(dead.program.place)
-
-    def restart(self, place):
-        self.restarting.remove(place)
-        self.join(place)
+        dead.version.unreported.append(dead)
 
     def break_groups(self):
         self.had_breakage, self.epoch = True, None
-        self.publish({})
+        for version in self.versions.values():
+            version.publish({})
 
     def form_groups(self):
-        self.table.fail_broken("a transfer failed")
+        for version in self.versions.values():
+            version.table.fail_broken("a transfer failed")
         self.epoch = next(self.epochs)
-        self.publish({})
+        for version in self.versions.values():
+            version.publish({})
+
+    def stage(self):
+        """Begins an update. Without overlap, the version in service is paused meanwhile."""
+        if not (self.is_staged or self.is_closed):
+            self.is_staged = True
+            if self.rng.random() < 0.5:
+                self.current.table.share_limits(self.shared)
+                self.current.table.pause()
+
+    def discard(self):
+        """The update has failed, or has been cancelled."""
+        self.seen.update(["an update undone while requests waited"] if self.current.table.parked else [])
+        self.is_staged = False
+        self.current.table.resume()
+        self.tidy()
+
+    def switch(self):
+        old, number = self.current, self.current.number + 1
+        self.is_staged, self.versions[number] = False, Version(self, number)
+        old.table.share_limits(self.shared)
+        self.perform()
+        self.current = self.versions[number]
+        self.current.table.share_limits(self.shared)
+        for request in old.table.withdraw_unstarted():
+            assert not request.attempts, "a request that had started was moved"
+            self.seen.add("a moved sequence" if request.sequence else "a moved request")
+            request.phase, request.version, request.number = phases.NEW, self.current, next(self.ids)
+            if request.sequence:
+                request.sequence.client = self.current
+            self.current.table.submit(request, request.sequence)
+
+    def retire(self, version):
+        assert not any(each.running for each in version.workers), "a version was stopped while one of its calls ran"
+        version.table.end_sequences("the sequence's version was replaced")
+        for worker in version.workers:
+            self.end_process(worker)
+        version.table.share_limits(None)
+        del self.versions[version.number]
+        self.tidy()
+
+    def tidy(self):
+        is_shared = len(self.versions) > 1 or self.current.table.is_paused
+        self.current.table.share_limits(self.shared if is_shared else None)
+
+    def close(self):
+        self.is_closed, self.is_staged = True, False
+        for table in [each.table for each in self.versions.values()]:
+            table.abort(lambda: aiodag.ClosedError("the graph was closed"))
 
     # The user.
 
     def submit(self):
         rng, self.to_submit = self.rng, self.to_submit - 1
-        if rng.random() < 0.15:
+        if rng.random() < 0.15 or (self.has_long_sequences and not self.sequences):
             self.sequences.append(phases.SequenceState(-1 - len(self.sequences)))
         sequence = rng.choice(self.sequences) if self.sequences and rng.random() < 0.6 else None
         failing_call = rng.randint(1, len(self.plan.calls)) if rng.random() < 0.15 else None
         self.requests.append(request := Request(next(self.ids), self.plan.streams and rng.random() < 0.7, failing_call))
-        request.joined = None
-        if error := self.table.refusal(sequence):
-            self.table.fail(request, error)
+        request.joined, request.since, request.version = None, self.now, self.version_of(sequence)
+        if error := (table := request.version.table).refusal(sequence):
+            table.fail(request, error)
         else:
             request.joined = sequence
-            self.table.submit(request, sequence)
+            table.submit(request, sequence)
+
+    def version_of(self, sequence):
+        if sequence and sequence.workers is None and sequence.current is None:
+            sequence.client = self.current
+        return sequence.client if sequence else self.current
+
+    def end_sequence(self, sequence):
+        self.version_of(sequence).table.end_sequence(sequence)
 
     def cancel(self):
         if unfinished := [each for each in self.requests if not each.outcomes]:
             (request := self.rng.choice(unfinished)).was_cancelled = True
             self.seen.add(f"a cancellation while {request.phase.name}")
-            self.table.fail(request, aiodag.ClosedError("the request was cancelled"))
+            request.version.table.fail(request, aiodag.ClosedError("the request was cancelled"))
 
     def should_raise(self, state, call):
         return self.by_attempt[state.id].failing_call == call.number and (not call.streams or self.rng.random() < 0.5)
@@ -181,12 +234,10 @@ class World:
 
     # The client.
 
-    def on_timer(self):
-        self.now, self.timer = max(self.now, self.timer), None
-        self.table.on_timer()
-
     def on_frame(self, worker, kind, route, attempt, edge, amount, payload):
-        table = self.table
+        if route.deployment not in self.versions:
+            return
+        table = self.versions[route.deployment].table
         if (request := table.attempts.get(attempt)) is None:
             return
         if kind == frames.RELEASED:
@@ -198,6 +249,7 @@ class World:
             if request.is_streamed:
                 table.on_delivery(request)
         elif kind == frames.FAILED:
+            table.router.on_failure(worker)
             table.on_failed(request, payload, amount and request.is_streamed)
         elif kind == frames.END and amount == BROKEN_OFF:
             table.on_broken_off(request)
@@ -207,9 +259,16 @@ class World:
             table.on_ending(request)
 
     def perform(self):
-        action_of = self.client_module.Action
-        while self.table.actions:
-            action, subject, detail = self.table.actions.popleft()
+        # A sequence that has ended may still be refused by a version that has stopped.
+        for version in dict.fromkeys([*self.versions.values(), *(each.version for each in self.requests[-1:])]):
+            self.perform_for(version)
+        out = sum(bool(each.attempts) and not each.is_released for each in self.requests)
+        assert out <= self.max_inflight, "more than max_inflight run"
+
+    def perform_for(self, version):
+        action_of, table = self.client_module.Action, version.table
+        while table.actions:
+            action, subject, detail = table.actions.popleft()
             if action is action_of.START:
                 self.start(subject)
             elif action is action_of.CANCEL:
@@ -219,26 +278,32 @@ class World:
                 for worker in subject.workers:
                     self.send(CLIENT_ID, worker, (DROP_STATES, None, subject.number))
             elif action is action_of.SET_TIMER:
-                self.timer = self.now + detail
+                version.timer = self.now + detail
             if action in (action_of.SUCCEED, action_of.FAIL):
                 self.check_outcome(subject, detail)
             if action in (action_of.SUCCEED, action_of.RELEASE):
                 assert subject.outcomes and not subject.is_released
                 subject.is_released = True
                 assert not self.running_calls(subject), "it was released while one of its calls ran"
-        self.table.check_invariants()
-        assert sum(bool(each.attempts) and not each.is_released for each in self.requests) <= self.max_inflight
-        self.seen.update(["a full window"] if self.table.pending else [])
+        table.check_invariants()
+        version.pinged += table.router.windows.due
+        table.router.windows.due.clear()
+        self.seen.update(["a full window"] if table.pending else [])
 
     def start(self, request):
         assert not request.outcomes and not request.delivered, "it ran again after the user had seen something"
         assert len(request.attempts) <= (0 if request.joined else self.retries)
         for earlier in (each for each in self.requests if request.joined and each.joined is request.joined):
-            assert earlier.number >= request.number or earlier.outcomes == [None], "a sequence went on out of turn"
+            assert earlier.argument >= request.argument or earlier.outcomes == [None], "a sequence went on out of turn"
+        owner = request.joined.number if request.joined else request.argument
+        if (first := self.ran_on.get(owner)) is None:
+            assert request.version is self.current, "a request started on a version that had been replaced"
+        assert first in (None, request.route.deployment), "a request or a sequence saw two versions"
+        self.ran_on[owner] = request.route.deployment
         request.attempts.append(request.attempt)
         request.values, request.collected, self.by_attempt[request.attempt] = {}, [], request
         for edge in (each for each in self.plan.edges if each.source == INPUT):
-            parts = input_parts(edge, request.number, request.joined and request.joined.number)
+            parts = input_parts(edge, request.argument, request.joined and request.joined.number)
             frame = (frames.VALUE, request.route, request.attempt, edge.number, 0, parts)
             assert edge.receiver != CLIENT
             self.send(CLIENT_ID, request.route.peers[edge.receiver], frame)
@@ -265,7 +330,7 @@ class World:
     def check_outcome(self, request, error):
         request.outcomes.append(error)
         assert len(request.outcomes) == 1
-        expected = evaluate(self.plan, request.number)
+        expected = evaluate(self.plan, request.argument)
         assert not request.is_streamed or request.delivered == expected[: len(request.delivered)]
         self.seen.add(type(error).__name__ if error else "a retry" if request.attempts[1:] else "a success")
         if error is None:
@@ -278,14 +343,15 @@ class World:
             aiodag.ActorDiedError: self.had_death
             and (request.joined or request.delivered or len(request.attempts) > self.retries),
             aiodag.CollectiveError: self.had_breakage,
-            aiodag.ClosedError: request.was_cancelled or "sequence" in str(error),
+            aiodag.ClosedError: request.was_cancelled or self.is_closed or "sequence" in str(error),
             aiodag.OverloadedError: not request.attempts,
         }
         assert is_explained[type(error)], error
 
     def check_nothing_is_left(self):
-        table = self.table
+        table = self.current.table
         assert all(each.is_released for each in self.requests), "a request hangs"
+        assert list(self.versions.values()) == [self.current] and not self.current.draining, "a drain never ends"
         assert not (table.admitted or table.queued or table.attempts or table.retry_queue.running or self.loads)
         for worker in self.workers.values():
             assert worker.table.is_empty and not (worker.running or worker.states), "a worker still holds something"

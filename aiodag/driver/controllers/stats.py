@@ -1,0 +1,167 @@
+"""`dag.stats()` returns these. The workers' metrics are read five times a second while a graph is in use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from aiodag.compiler.plan import GraphPlan, Plan
+from aiodag.controller.counters import Counters
+from aiodag.controller.deployment import Deployment
+from aiodag.controller.replica_sets import Directory, ReplicaSet
+from aiodag.observability.waiting import Waiting
+
+_NONE = (0, 0, 0.0, 0.0, 0, 0)
+
+
+@dataclass(frozen=True)
+class NodeStats:
+    actor: str
+    calls: int
+    errors: int
+    seconds: float
+    wait_seconds: float
+    """Calls have waited this long in all, from when they had their arguments until they started."""
+    batches: int
+    queued: int
+    """This many calls have their arguments, and now wait for their actor.
+
+    Both figures include the requests that the caller holds back because this actor has no room for them.
+    """
+
+
+@dataclass(frozen=True)
+class EdgeStats:
+    source: str
+    receiver: str
+    transport: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ActorStats:
+    pid: int | None
+    """This is the process id of its first replica, or of that replica's rank 0."""
+    alive: bool
+    """It is true while any replica is up."""
+    calls: int
+    seconds: float
+    pids: list[int | None]
+    """Each replica has its process id here, or None while it is down. Those that are being removed are left out."""
+    restarts: int
+    start_seconds: float
+    """Its latest start took this long on the slowest replica."""
+    busy_seconds: float
+    """It has computed for this long, for any graph, averaged over the replicas.
+
+    The rate of growth is its busy share.
+    """
+    lost: bool = False
+    """It is true once every replica is down for good, as opposed to restarting."""
+    wanted_replicas: int = 1
+    ready_replicas: int = 0
+    """This many take requests. Those that are starting or draining do not count."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    inflight: int
+    queued: int
+    ready: bool
+    nodes: Mapping[str, NodeStats]
+    actors: Mapping[str, ActorStats]
+    waiting: Sequence[Waiting]
+    """It says where each slow request is, oldest first. One may wait at several nodes."""
+    edges: Sequence[EdgeStats]
+    lost: str | None = None
+    """It says why the graph will never run a request again. It is None while the graph serves or may recover."""
+    version: int = 1
+    """It is 1 when the graph opens, and grows by one with each update."""
+
+    @staticmethod
+    def empty() -> Stats:
+        return Stats(0, 0, False, {}, {}, [], [])
+
+
+def read_stats(plan: Plan, prefix: str, directory: Directory, counters: Counters, waiting: Sequence[Waiting]) -> Stats:
+    """Gives the controller's part, which leaves out the clients' queues. `plan` has this prefix within the counters."""
+    totals, deployments = counters.totals(), _deployments(counters, "")
+    for name, running in directory.values():
+        totals.add(running.counters.totals(), f"{name}/")
+        deployments += _deployments(running.counters, f"{name}/")
+    graphs = [(at, at, part) for at, part in plan.parts(prefix)]
+    for holder, held in {a: h for _, part in plan.all_parts() for a, h in part.held.items()}.items():
+        for name, inner in held.items():
+            graphs += [(at, prefix + at, part) for at, part in inner.parts(f"{directory[holder][0]}/{name}/")]
+    nodes: dict[str, NodeStats] = {}
+    edges: dict[tuple[str, str], EdgeStats] = {}
+    transports = {
+        (at, each.plan.edge_name(each.plan.edges[n])): way
+        for at, each in deployments
+        for n, way in each.transports.items()
+    }
+    for counted_as, at, graph in graphs:
+        if not isinstance(graph, GraphPlan):
+            continue
+        shown, names = at.removeprefix(prefix), list(graph.actors.values())
+        for call in graph.calls:
+            nodes[shown + call.name] = NodeStats(names[call.place], *totals.nodes.get(counted_as + call.name, _NONE))
+        # A source may reach one actor by two edges, as a stream and with its end. They count as one.
+        for source, receiver in map(graph.edge_name, graph.edges):
+            way, size = (
+                transports.get((counted_as, (source, receiver)), "shm"),
+                totals.edges[counted_as + source, receiver],
+            )
+            edges[shown + source, receiver] = EdgeStats(shown + source, receiver, way, size)
+    own, now = {counted_as: at.removeprefix(prefix) for counted_as, at, _ in graphs}, perf_counter()
+    waiting = [
+        *waiting,
+        *(
+            dataclasses.replace(each, node=each.node and own.get(at, at) + each.node)
+            for at, deployment in deployments
+            if at in own or not prefix
+            for each in deployment.watchdog.waiting(now)
+        ),
+    ]
+    running_sets = [running for _, running in directory.values()]
+    is_ready = all(
+        not each.replicas or any(r.leader or not r.pid for r in each.replicas if not r.outage) for each in running_sets
+    )
+    return Stats(
+        inflight=0,
+        queued=0,
+        ready=is_ready,
+        nodes=nodes,
+        actors={name: _actor_stats(name, running, nodes) for name, running in directory.values()},
+        waiting=waiting,
+        edges=list(edges.values()),
+        lost=next(((each.replicas or each.stopped)[0].loss for each in running_sets if _is_lost(each)), None),
+    )
+
+
+def _deployments(counters: Counters, prefix: str) -> list[tuple[str, Deployment]]:
+    return [(prefix + at, deployment) for deployment, at in counters.deployments.items()]
+
+
+def _is_lost(running: ReplicaSet) -> bool:
+    replicas = running.replicas or running.stopped
+    return bool(replicas) and all(replica.loss for replica in replicas)
+
+
+def _actor_stats(name: str, running: ReplicaSet, nodes: Mapping[str, NodeStats]) -> ActorStats:
+    own, replicas = [node for node in nodes.values() if node.actor == name], running.replicas or running.stopped
+    return ActorStats(
+        pid=replicas[0].pid if replicas else None,
+        alive=any(replica.leader for replica in replicas),
+        calls=sum(node.calls for node in own),
+        seconds=sum(node.seconds for node in own),
+        pids=[replica.leader.pid if replica.leader else None for replica in replicas],
+        restarts=running.restarts,
+        start_seconds=max((replica.start_seconds for replica in replicas), default=0.0),
+        busy_seconds=running.busy_seconds(),
+        lost=bool(replicas) and all(replica.loss for replica in replicas),
+        wanted_replicas=len(running.replicas),
+        ready_replicas=sum(replica.leader is not None for replica in replicas),
+    )
