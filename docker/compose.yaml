@@ -23,6 +23,8 @@ services:
       AIODAG_DRAIN_TIMEOUT: ${AIODAG_DRAIN_TIMEOUT:-30}
       # These stay unset unless you set them. An empty key would be an error.
       AIODAG_API_KEY:
+      AIODAG_ADMIN_KEY:
+      AIODAG_WORKERS:
       AIODAG_MODEL:
       AIODAG_STAGES:
       HF_TOKEN:

@@ -125,6 +125,10 @@ spec:
             - name: AIODAG_API_KEY
               valueFrom:
                 secretKeyRef: {name: aiodag-keys, key: api-key}
+            - name: AIODAG_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: aiodag-keys, key: admin-key, optional: true}
+            - {name: AIODAG_WORKERS, value: "2"}
             - {name: RAY_ADDRESS, value: "aiodag-head-svc:6379"}
             - {name: WAIT_FOR_WORKERS, value: "2"}
             - {name: RAY_AUTH_MODE, value: token}
@@ -134,7 +138,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: "1", memory: 3Gi}
+            requests: {cpu: "2", memory: 3Gi}
             limits: {memory: 3Gi}
           securityContext:
             allowPrivilegeEscalation: false

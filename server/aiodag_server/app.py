@@ -54,6 +54,7 @@ class App(FastAPI):
         self.router.redirect_slashes = False
         docs.add_routes(self)
         self._service = service
+        self._described: list[Any] = []
         self._restricts_access = service.settings.api_key is not None or bool(service.settings.cors_origins)
         self.include_router(make_router(service))
         self.add_exception_handler(HTTPException, self._http_problem)
@@ -97,6 +98,12 @@ class App(FastAPI):
                 stack, origins, allow_methods=("GET", "POST"), allow_headers=("*",), expose_headers=_EXPOSED_HEADERS
             )
         return stack
+
+    def openapi(self) -> dict[str, Any]:
+        """An update may have changed the graphs' inputs since the last time."""
+        if self._described != (described := [each.interface for each in self._service.graphs.values()]):
+            self._described, self.openapi_schema = described, None
+        return super().openapi()
 
     @functools.cached_property
     def _direct_routes(self) -> dict[str, ServedGraph]:
@@ -148,7 +155,7 @@ def router(graphs: Any, **settings: Any) -> APIRouter:
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
     """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
     if (app := request.scope.get("app", respond)) not in _tracker_of:
-        _tracker_of[app] = InflightTracker(Settings())
+        _tracker_of[app] = InflightTracker(getattr(getattr(app, "state", None), "aiodag_settings", Settings()))
     context = RequestContext(request.scope, request.receive, _tracker_of[app])
     reply = await answer(context, lambda _: _reply_with(context, outcome), problem_reply)
     if reply.status_code != 200:

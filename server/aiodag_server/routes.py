@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server.http import problems, prometheus
+from aiodag_server.http import admin, problems, prometheus
 from aiodag_server.http.arguments import json_or_text
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
@@ -34,19 +34,19 @@ def make_router(service: Service) -> APIRouter:
             name=name,
             summary=f"Run {name}",
             response_class=Response,
-            openapi_extra=_operation(served),
+            openapi_extra=_Operation(served),
         )
 
     @router.get("/graphs", summary="List the graphs")
     async def list_graphs() -> Response:
-        return json_reply({"graphs": [served.describe() for served in service.graphs.values()]})
+        return json_reply({"graphs": await service.describe(list(service.graphs.values()))})
 
     @router.post("/graphs/{name}", include_in_schema=False)
     @router.get("/graphs/{name}", summary="One graph's schemas, plan and live metrics", responses={"default": _PROBLEM})
     async def describe_graph(name: str) -> Response:
         """A POST gets here only with a name that is not served."""
         try:
-            return json_reply(service.find(name).describe())
+            return json_reply((await service.describe([service.find(name)]))[0])
         except Problem as problem:
             return problem_reply(problem)
 
@@ -70,6 +70,7 @@ def make_router(service: Service) -> APIRouter:
     ):
         add_probe(path, probe, name=path[1:], summary=summary, responses={"default": _PROBLEM})
     add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
+    admin.add_route(router, service)
     prometheus.add_route(router, service)
     OpenAI(service).add_routes(router)
     Inference(service).add_routes(router)
@@ -80,15 +81,26 @@ def make_router(service: Service) -> APIRouter:
     return router
 
 
-def _probe(check: Callable[[], None]) -> Callable[[], Awaitable[Response]]:
+def _probe(check: Callable[[], Awaitable[None]]) -> Callable[[], Awaitable[Response]]:
     async def probe() -> Response:
         try:
-            check()
+            await check()
         except Problem as problem:
             return problem_reply(problem)
         return json_reply({"status": "ok"})
 
     return probe
+
+
+class _Operation(dict[str, Any]):
+    """FastAPI reads it when it writes the OpenAPI document. It then describes the version in service."""
+
+    def __init__(self, served: ServedGraph) -> None:
+        super().__init__(served.derive(_operation))
+        self._served = served
+
+    def items(self) -> Any:
+        return self._served.derive(_operation).items()
 
 
 def _operation(served: ServedGraph) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Settings:
     cors_origins: Sequence[str] = ()
     metrics: bool = True
     max_containers: int = 1 << 21
+    admin_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("timeout", "call_timeout", "body_timeout", "stall_timeout"):
@@ -40,8 +41,11 @@ class Settings:
             object.__setattr__(self, name, int(min(getattr(self, name), sys.maxsize)))
         for name in ("timeout", "body_timeout", "stall_timeout"):
             object.__setattr__(self, name, getattr(self, name) and float(getattr(self, name)))
-        if self.api_key is not None and not re.fullmatch(r"[ -~]+", self.api_key.strip()):
-            raise ValueError("the API key must be one line of printable ASCII, and not empty")
+        for name, key in (("API", self.api_key), ("admin", self.admin_key)):
+            if key is not None and not re.fullmatch(r"[ -~]+", key.strip()):
+                raise ValueError(f"the {name} key must be one line of printable ASCII, and not empty")
+        if self.admin_key and self.admin_key.strip() == (self.api_key or "").strip():
+            raise ValueError("the admin key must differ from the API key, or every client could scale the service")
         if isinstance(self.cors_origins, str):
             raise ValueError(f"cors_origins is a list, such as [{self.cors_origins!r}]")
         for origin in self.cors_origins:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 
@@ -13,8 +14,8 @@ import torch
 
 import aiodag
 from aiodag.client import Client
-from tests.service.serving import serve_command
-from tests.support import ROOT
+from tests.service.serving import run_command, serve_command
+from tests.support import ROOT, until
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHARED_IMPORTS = {
@@ -70,6 +71,20 @@ async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_
                 await client.execute("model", x=[1.0])
             result = await client.execute("model", x=x.tolist())
     torch.testing.assert_close(result, runpy.run_path(str(example))["in_one_process"](x))
+
+
+async def test_the_operating_example_is_scaled_and_gets_new_weights(tmp_path):
+    (weights := tmp_path / "current").write_text("v1\n")
+    arguments = [f"{ROOT}/examples/operating.py:build", "--set", f"weights={weights}", "--admin-key=secret"]
+    with serve_command(*arguments, log=(log := tmp_path / "log")) as (server, url):
+        scaled = run_command("scale", "predict", "model", "2", "--admin-key=secret", "--url", url)
+        assert scaled.stdout == "predict: model has 2 of 2 replicas ready\n"
+        async with Client(url) as client:
+            for text, said in [("v2\n", "Updated after"), ("\n", "no weights are loaded")]:
+                weights.write_text(text)
+                server.send_signal(signal.SIGHUP)
+                await until(lambda: said in log.read_text())  # noqa: B023
+                assert (await client.execute("predict", text="hello"))["weights"] == "v2"
 
 
 def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):

@@ -15,8 +15,10 @@ import pytest
 from fastapi import APIRouter, FastAPI
 from playwright.async_api import async_playwright, expect
 
+import aiodag
 import aiodag_server
 from tests.loadtest.known import Command
+from tests.runtime.versions import Holder, one_stage
 from tests.service.console_graphs import MARKUP, Stage, chain, typed, words
 from tests.service.graphs import shout
 from tests.service.serving import serve_command, serving, session_with, stats, status
@@ -558,6 +560,27 @@ async def test_an_actor_that_restarts_is_told_from_one_that_is_lost(page, journa
             os.kill(pid, signal.SIGKILL)
         await expect(badge).to_have_text("lost")
         await expect(verdict).to_contain_text(re.compile("Lost.*pair"))
+
+
+async def test_it_shows_the_version_and_the_wanted_and_ready_replicas(page, journal):
+    def holding(name):
+        return one_stage(Holder.bind(chain(Stage.options(name=name).bind(str(journal.path)).light)), "once")
+
+    actors = page.locator("#actors")
+    async with aiodag.compile(holding("old")) as dag, serving(aiodag_server.create_app(dag)) as (_, url):
+        await page.goto(url)
+        await expect(actors).to_contain_text("version 1")
+        journal.write("hold starts")
+        scaling = asyncio.create_task(dag.scale("old", 3))
+        await expect(actors).to_contain_text("1 of 3")
+        journal.write("start")
+        await scaling
+        await dag.update(holding("new"))
+        await expect(actors).to_contain_text("version 2")
+        await expect(page.locator(".inner .node")).to_contain_text("new.light")
+        await dag.scale("new", 0)
+        await expect(actors).to_contain_text("none until a request comes")
+        assert await send(page, input="7") == "7"
 
 
 async def test_it_works_without_metrics_and_says_when_the_server_stops(page, journal, tmp_path):

@@ -14,13 +14,12 @@ import typer
 
 import aiodag
 from aiodag import native
-from aiodag_server.cli.output import say
-from aiodag_server.cli.targets import load_target
 from aiodag_server.errors import UsageError
+from aiodag_server.running.targets import Target
 from aiodag_server.settings import Settings
 
 app = typer.Typer(
-    help="Serve, draw and call graphs of actors.",
+    help="Serve, draw, call and scale graphs of actors.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -48,9 +47,15 @@ def _flag(name: str, description: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=description, **more)
 
 
-Target = Annotated[
+TargetName = Annotated[
     str | None,
-    typer.Argument(envvar="AIODAG_TARGET", help="module:name or file.py:name: a graph, a flow, or a dict of them."),
+    typer.Argument(
+        envvar="AIODAG_TARGET",
+        help="module:name or file.py:name: a graph, a flow, a dict of them, an app, or a function that gives one.",
+    ),
+]
+Keywords = Annotated[
+    list[str] | None, _flag("set", "A keyword for a TARGET that is a function, as key=value. May be repeated.")
 ]
 Model = Annotated[
     list[str] | None,
@@ -73,34 +78,9 @@ def _errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _graphs(
-    target: str | None,
-    models: list[str] | None,
-    stages: int,
-    dtype: str,
-    kv_cache_tokens: int | None = None,
-    launcher: str = "auto",
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the graphs by name, and the graph that each model's name stands for."""
-    if target is None and not models:
-        raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
-    graphs = {} if target is None else load_target(target)
-    if not models:
-        return graphs, {}
-    try:
-        from aiodag_server.models.catalog import load_models
-    except ModuleNotFoundError as error:
-        raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
-    say(f"Fetching {', '.join(models)}")
-    flows, aliases = load_models(models, stages, dtype, kv_cache_tokens, launcher)
-    for name in flows.keys() & graphs.keys():
-        raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
-    return graphs | flows, aliases
-
-
 @app.command()
 def serve(
-    target: Target = None,
+    target: TargetName = None,
     model: Model = None,
     stages: Stages = 1,
     dtype: Dtype = "auto",
@@ -163,11 +143,19 @@ def serve(
         Literal["debug", "info", "warning", "error"],
         _flag("log-level", "In the server and the actors.", case_sensitive=False),
     ] = "warning",
+    keywords: Keywords = None,
+    workers: Annotated[
+        int, _flag("workers", "Front-end processes, which share the port and one set of actors.", min=1, max=256)
+    ] = 1,
+    reload: Annotated[
+        bool, _flag("reload", "Update the graphs when a file of the TARGET changes, as SIGHUP does.")
+    ] = False,
+    admin_key: Annotated[str | None, _flag("admin-key", "The key for `aiodag scale`. Without it, nobody can.")] = None,
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
-    from aiodag_server.cli.serving import run_service
     from aiodag_server.http.server import listening
-    from aiodag_server.http.service import Service
+    from aiodag_server.running.command import run_command
+    from aiodag_server.running.listeners import Serving
 
     os.environ.update(AIODAG_LOG_FORMAT=log_format, AIODAG_LOG_LEVEL=log_level)  # Launchers read them there.
     with _errors_as_messages(ValueError):
@@ -190,24 +178,30 @@ def serve(
             api_key=os.environ.get("AIODAG_API_KEY") if api_key is None else api_key,
             cors_origins=cors_origin or (),
             metrics=metrics,
+            admin_key=admin_key or None,
         )
-        tls = listening.tls_context(tls_cert, tls_key)
+        listening.tls_context(tls_cert, tls_key)  # So that a wrong file is reported before anything slow.
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
-        graphs, aliases = _graphs(target, model, stages, dtype, kv_cache_tokens, launcher)
-        run_service(Service(graphs, settings, aliases), listener, tls, keep_alive_timeout)
+        if reload and target is None:
+            raise UsageError("--reload needs a TARGET, whose files it watches")
+        wanted = Target(target, keywords or (), model or (), stages, dtype, kv_cache_tokens, launcher, workers > 1)
+        run_command(wanted, Serving(settings, keep_alive_timeout, tls_cert, tls_key), listener, workers, reload)
 
 
 @app.command()
 def plan(
-    target: Target = None,
+    target: TargetName = None,
     model: Model = None,
     stages: Stages = 1,
     dtype: Dtype = "auto",
     mermaid: Annotated[bool, _flag("mermaid", "Draw a Mermaid flowchart.")] = False,
+    keywords: Keywords = None,
 ) -> None:
     """Show what would run, without starting it."""
     with _errors_as_messages():
-        plans = {name: aiodag.plan(each) for name, each in _graphs(target, model, stages, dtype)[0].items()}
+        if (loaded := Target(target, keywords or (), model or (), stages, dtype).load()).app is not None:
+            raise UsageError(f"{target} is an app, which has no plan: name one of its graphs")
+        plans = {name: aiodag.plan(each) for name, each in loaded.graphs.items()}
     drawings = [each.mermaid() if mermaid else f"{name}: {each}" for name, each in plans.items()]
     typer.echo("\n\n".join(drawings))
 
@@ -224,3 +218,19 @@ def call(
 
     with _errors_as_messages(ConnectionError, PermissionError, TimeoutError):
         run_call(url, name, inputs or [], api_key)
+
+
+# A negative count must reach the check that names it, and not be taken for an option.
+@app.command(context_settings={"ignore_unknown_options": True})
+def scale(
+    name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
+    actor: Annotated[str, typer.Argument(help="The actor's name, as the console shows it.")],
+    replicas: Annotated[int, typer.Argument(help="How many replicas it is to have.", min=0)],
+    url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
+    admin_key: Annotated[str | None, _flag("admin-key", "The server's admin key.")] = None,
+) -> None:
+    """Set the replicas of a served graph's actor, and wait until they serve or have stopped."""
+    from aiodag_server.cli.scaling import run_scale
+
+    with _errors_as_messages():
+        typer.echo(run_scale(url, name, actor, replicas, admin_key))

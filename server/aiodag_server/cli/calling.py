@@ -15,9 +15,13 @@ from aiodag_server.http.payloads.formats import encode_json
 
 
 def run_call(url: str, name: str, words: list[str], api_key: str | None) -> None:
+    asyncio.run(_call(*server_and_graph(url, name), words, api_key))
+
+
+def server_and_graph(url: str, name: str) -> tuple[str, str]:
     if "/graphs/" in name:
         url, _, name = name.rpartition("/graphs/")
-    asyncio.run(_call(url.rstrip("/") if "://" in url else f"http://{url}", name, words, api_key))
+    return url.rstrip("/") if "://" in url else f"http://{url}", name
 
 
 async def _call(url: str, name: str, words: list[str], api_key: str | None) -> None:

@@ -6,6 +6,7 @@ import base64
 import binascii
 import hashlib
 import hmac
+import re
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -20,6 +21,7 @@ ErrorReply = Callable[[Problem], Response]
 
 PROBES = frozenset(("/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready"))
 
+_ADMIN_PATH = re.compile(r"/graphs/[^/]+/actors/.+")
 _SCHEME = Depends(HTTPBearer(scheme_name="apiKey", description="The server's API key", auto_error=False))
 """This dependency checks nothing. It only shows the key in OpenAPI."""
 
@@ -27,25 +29,25 @@ _SCHEME = Depends(HTTPBearer(scheme_name="apiKey", description="The server's API
 class Guard:
     """A guard checks requests for the API key. If it has no key, it admits everyone."""
 
-    def __init__(self, key: str | None) -> None:
-        # Digests are compared, so that the time taken does not even tell the key's length.
-        self._digest = None if key is None else hashlib.sha256(key.strip().encode()).digest()
+    def __init__(self, key: str | None, admin_key: str | None = None) -> None:
+        # Digests are compared, so that the time taken does not even tell a key's length.
+        self._digest, self._admin_digest = (
+            None if each is None else hashlib.sha256(each.strip().encode()).digest() for each in (key, admin_key)
+        )
 
     def admits(self, scope: Scope) -> bool:
-        if self._digest is None:
-            return True
-        for name, value in scope["headers"]:
-            if name == b"authorization":
-                value = _credentials(value, scope)
-            elif name != b"x-api-key":
-                continue
-            if hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest):
-                return True
-        return False
+        return not self._digest or _carries(scope, self._digest)
+
+    def admits_admin(self, scope: Scope) -> bool:
+        return bool(self._admin_digest and _carries(scope, self._admin_digest))
+
+    def _is_for_admin(self, scope: Scope) -> bool:
+        """The admin's route checks its own key."""
+        return bool(self._admin_digest and scope.get("method") == "PUT" and _ADMIN_PATH.fullmatch(route_path(scope)))
 
     def route_class(self, error_reply: ErrorReply) -> type[APIRoute]:
         """Return a class of routes that check the key themselves, so that they are safe in any app."""
-        if self._digest is None:
+        if not self._digest:
             return APIRoute
         admits = self.admits
 
@@ -67,7 +69,8 @@ class Guard:
         """Guard a whole app except its probes. That covers the docs, routes that are added later, and unknown paths."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            if scope["type"] == "lifespan" or route_path(scope) in PROBES or self.admits(scope):
+            is_open = scope["type"] == "lifespan" or route_path(scope) in PROBES or self._is_for_admin(scope)
+            if is_open or self.admits(scope):
                 await app(scope, receive, send)
             elif scope["type"] == "websocket":
                 await send({"type": "websocket.close", "code": 1008})
@@ -82,6 +85,17 @@ def route_path(scope: Scope) -> str:
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path[len(root) :] if path.startswith(f"{root}/") else path
+
+
+def _carries(scope: Scope, digest: bytes) -> bool:
+    for name, value in scope["headers"]:
+        if name == b"authorization":
+            value = _credentials(value, scope)
+        elif name != b"x-api-key":
+            continue
+        if hmac.compare_digest(hashlib.sha256(value.strip()).digest(), digest):
+            return True
+    return False
 
 
 def _credentials(header: bytes, scope: Scope) -> bytes:

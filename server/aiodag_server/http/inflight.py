@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from aiodag_server.http import front_ends
 from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.problems import Problem
 from aiodag_server.settings import Settings
@@ -45,15 +46,20 @@ class InflightTracker:
         self.draining = False
         self.loop: asyncio.AbstractEventLoop | None = None
         """It is set during the app's lifespan. Asking asyncio for it costs a system call before Python 3.12."""
-        self.reply_bytes = 0
-        """Clients have yet to take this many bytes. Replies have a budget of their own, as large as the bodies'."""
         self.recent: dict[TrackedRequest, bool] = {}
         """These requests are too young to be watched. The value says whether the timer has seen one before."""
         self._requests: set[TrackedRequest] = set()
-        self._body_bytes = 0
+        self._body_bytes = self._reply_bytes = 0
+        self._shared: Any = front_ends.others.counts if front_ends.others else None
+        """With several front ends, the bytes of all are counted here."""
         self._sweep_seconds = min(1.0, settings.body_timeout / 4, settings.stall_timeout / 4)
         self._sweeping_loop: asyncio.AbstractEventLoop | None = None
         self._watching_loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def reply_bytes(self) -> int:
+        """Clients have yet to take this many bytes. Replies have a budget of their own, as large as the bodies'."""
+        return self._reply_bytes if self._shared is None else int(self._shared.all_bytes()[1])
 
     def __contains__(self, request: TrackedRequest) -> bool:
         return request in self._requests
@@ -99,14 +105,19 @@ class InflightTracker:
 
     def check_room(self, size: int) -> None:
         """Raise a Problem if `size` more bytes of bodies would not fit their budget."""
-        if self._body_bytes + size > (budget := self.settings.max_queued_bytes):
+        held = self._body_bytes if self._shared is None else self._shared.all_bytes()[0]
+        if held + size > (budget := self.settings.max_queued_bytes):
             raise Problem(429, f"the bodies that wait for an answer have reached the limit of {budget} bytes")
 
     def add_body_bytes(self, change: int) -> None:
         self._body_bytes += change
+        if self._shared is not None:
+            self._shared.add_bytes(change, 0)
 
     def add_reply_bytes(self, change: int) -> None:
-        self.reply_bytes += change
+        self._reply_bytes += change
+        if self._shared is not None:
+            self._shared.add_bytes(0, change)
 
     def check_open(self) -> None:
         if self.draining:

@@ -3,6 +3,8 @@
 The counts are plain numbers, because a Prometheus metric would take a lock for each request.
 """
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Callable
 from time import perf_counter
@@ -36,6 +38,10 @@ class LatencyHistogram:
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.seconds += seconds
 
+    def add(self, other: LatencyHistogram) -> None:
+        self.counts = [own + more for own, more in zip(self.counts, other.counts, strict=True)]
+        self.seconds += other.seconds
+
     def describe(self) -> dict[str, Any]:
         return {"bounds": BOUNDS, "counts": self.counts, "seconds": self.seconds}
 
@@ -66,6 +72,12 @@ class RequestMetrics:
     def add_failure(self, problem: Problem) -> None:
         outcome = "disconnected" if isinstance(problem, Disconnected) else _OUTCOMES.get(problem.status, "invalid")
         self._failures[outcome] += 1
+
+    def add(self, other: RequestMetrics) -> None:
+        self.latency.add(other.latency)
+        self.first_item.add(other.first_item)
+        for outcome, count in other._failures.items():
+            self._failures[outcome] += count
 
     def outcomes(self) -> dict[str, int]:
         return {"ok": sum(self.latency.counts), **self._failures}

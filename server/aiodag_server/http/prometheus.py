@@ -11,10 +11,12 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.exposition import choose_encoder
-from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from aiodag_server.http.metrics import BOUNDS, LatencyHistogram
+from aiodag import hosting
+from aiodag_server.http import front_ends
+from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.metrics import BOUNDS, LatencyHistogram, RequestMetrics
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.service import Service
 
@@ -26,6 +28,8 @@ _FAMILIES: dict[str, tuple[Any, list[str], str]] = {
     "requests_queued": (Gauge, _GRAPH, "Requests that wait to start"),
     "requests_inflight": (Gauge, _GRAPH, "Requests that run"),
     "graph_ready": (Gauge, _GRAPH, "Whether requests can start"),
+    "graph_version": (Gauge, _GRAPH, "The version in service. It begins at 1, and grows with each update"),
+    "front_ends": (Gauge, [], "Front-end processes that serve"),
     "node_calls": (Counter, _NODE, "Calls of the node's method, counting each entry of a batch"),
     "node_errors": (Counter, _NODE, "Calls that raised"),
     "node_run_seconds": (Counter, _NODE, "Time inside the method"),
@@ -35,6 +39,7 @@ _FAMILIES: dict[str, tuple[Any, list[str], str]] = {
     "actor_busy_seconds": (Counter, _ACTOR, "Time spent computing, averaged over replicas. Its rate is the busy share"),
     "actor_restarts": (Counter, _ACTOR, "Restarts of all replicas"),
     "actor_replicas_up": (Gauge, _ACTOR, "Replicas that take calls"),
+    "actor_replicas_wanted": (Gauge, _ACTOR, "Replicas that it should have, by its declaration or by scaling"),
     "edge_bytes": (Counter, ["graph", "source", "receiver", "transport"], "Bytes of the values sent along an edge"),
 }
 
@@ -42,14 +47,25 @@ _FAMILIES: dict[str, tuple[Any, list[str], str]] = {
 def add_route(router: APIRouter, service: Service) -> None:
     if not service.settings.metrics:
         return
-    graphs = _Graphs(service.graphs)
 
     @router.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        figures = await service.figures(with_families=True)
         # The default registry has the process's own metrics, and any that flows keep.
-        others = _merged(REGISTRY.collect(), await _actors_families(service.graphs))
-        return Response(encode(_Collected([*graphs.collect(), *others])), headers={"content-type": media_type})
+        own = REGISTRY.collect() if front_ends.others is None else _by_front_end(figures.families)
+        others = _merged(own, await _actors_families(service.graphs))
+        families = [*_graphs_families(await service.stats(), figures), *others]
+        return Response(encode(_Collected(families)), headers={"content-type": media_type})
+
+
+def _by_front_end(families: list[tuple[int, Metric]]) -> Iterable[Metric]:
+    joined: dict[str, Metric] = {}
+    for index, family in families:
+        samples = [each._replace(labels={"front_end": str(index)} | each.labels) for each in family.samples]
+        first = joined.setdefault(family.name, family)
+        first.samples = samples if first is family else first.samples + samples
+    return joined.values()
 
 
 class _Collected(CollectorRegistry):
@@ -66,7 +82,7 @@ async def _actors_families(graphs: Mapping[str, ServedGraph]) -> list[Metric]:
     running = [served for served in graphs.values() if served.dag.is_open]
     found, seen = [], set()
     for served, by_name in zip(running, await asyncio.gather(*(each.dag.metrics() for each in running)), strict=True):
-        for actor, name in served.dag.plan.actors.items():
+        for actor, name in served.dag.plan.all_actors.items():
             for family in by_name.get(name, ()) if actor not in seen else ():
                 family.samples = [each._replace(labels={"graph": served.name} | each.labels) for each in family.samples]
                 found.append(family)
@@ -86,24 +102,17 @@ def _merged(own: Iterable[Metric], actors: list[Metric]) -> list[Metric]:
     return list(families.values())
 
 
-class _Graphs(Collector):
-    def __init__(self, graphs: Mapping[str, ServedGraph]) -> None:
-        self._graphs = graphs
-
-    def collect(self) -> Iterator[Metric]:
-        families = {
-            name: kind(f"aiodag_{name}", text, labels=labels) for name, (kind, labels, text) in _FAMILIES.items()
-        }
-        for graph, served in self._graphs.items():
-            for name, labels, *value in _samples(served):
-                families[name].add_metric([graph, *labels], *value)
-        yield from families.values()
+def _graphs_families(stats: Mapping[str, hosting.Stats], figures: Figures) -> list[Metric]:
+    families = {name: kind(f"aiodag_{name}", text, labels=labels) for name, (kind, labels, text) in _FAMILIES.items()}
+    for graph in [name for name in stats if name in figures.requests]:
+        for name, labels, *value in _samples(stats[graph], figures.requests[graph]):
+            families[name].add_metric([graph, *labels], *value)
+    families["front_ends"].add_metric([], figures.front_ends)
+    return list(families.values())
 
 
-def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
+def _samples(stats: hosting.Stats, metrics: RequestMetrics) -> Iterator[tuple[Any, ...]]:
     """Yield each sample as its family's name, the labels that follow the graph's, and its value."""
-    stats, metrics = served.dag.stats(), served.metrics
-    assert metrics is not None
     for outcome, count in metrics.outcomes().items():
         yield "requests", [outcome], count
     yield "request_duration_seconds", [], _buckets(metrics.latency), metrics.latency.seconds
@@ -111,6 +120,7 @@ def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
     yield "requests_queued", [], stats.queued
     yield "requests_inflight", [], stats.inflight
     yield "graph_ready", [], stats.ready
+    yield "graph_version", [], stats.version
     for name, node in stats.nodes.items():
         yield "node_calls", [name], node.calls
         yield "node_errors", [name], node.errors
@@ -121,7 +131,8 @@ def _samples(served: ServedGraph) -> Iterator[tuple[Any, ...]]:
     for name, actor in stats.actors.items():
         yield "actor_busy_seconds", [name], actor.busy_seconds
         yield "actor_restarts", [name], actor.restarts
-        yield "actor_replicas_up", [name], sum(pid is not None for pid in actor.pids)
+        yield "actor_replicas_up", [name], actor.ready_replicas
+        yield "actor_replicas_wanted", [name], actor.wanted_replicas
     for edge in stats.edges:
         yield "edge_bytes", [edge.source, edge.receiver, edge.transport], edge.bytes
 

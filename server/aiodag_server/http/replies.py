@@ -17,6 +17,7 @@ from aiodag_server.http.inflight import SMALL_BODY_BYTES, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics, is_usage
 from aiodag_server.http.offloading import offload
 from aiodag_server.http.payloads import encoding, formats, weights
+from aiodag_server.http.payloads.results import ModelledStream
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.streaming import LargeReply, StreamReply, close_stream, framed
 
@@ -107,6 +108,8 @@ async def stream_reply(context: RequestContext, items: AsyncIterator[Any], frami
     """Wait for the first item, so that a failure before it is raised here and can still set the status."""
     try:
         first = await context.wait(anext(items, _NO_ITEM))
+        if isinstance(items, ModelledStream):
+            items = items.after_first_item()
         if context.metrics is not None and is_usage(first):
             framing = dataclasses.replace(framing, item=context.metrics.timing_first_item(framing.item, context.since))
         elif context.metrics is not None and first is not _NO_ITEM:

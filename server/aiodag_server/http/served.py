@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
-from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 
 import aiodag
+from aiodag import hosting
 from aiodag_server.http.arguments import Arguments
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.http.offloading import STOP_ITERATION
 from aiodag_server.http.payloads import examples, schemas
+from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.payloads.formats import FRAMINGS
-from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel
+from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel, modelled_result
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import result_reply, stream_reply
+
+Derived = TypeVar("Derived")
+
+
+def _no_longer_fits(error: TypeError) -> Problem:
+    return Problem(422, f"the graph was updated while the request was read, and it no longer fits: {error}")
+
+
+class Interface:
+    """It says how one version of a graph takes its inputs and gives its results."""
+
+    def __init__(self, plan: aiodag.Plan, decoder: Decoder) -> None:
+        self.plan = plan
+        self.arguments = Arguments(plan, decoder)
+        self.result_model = ResultModel.of(plan.result_annotation)
+        self.streams: bool = plan.streams
+        self.derived: dict[Any, Any] = {}
+        """The protocols keep here what they have worked out from it."""
 
 
 class ServedGraph:
@@ -27,10 +48,34 @@ class ServedGraph:
         self.name = name
         self.dag = dag
         self.tracker = tracker
-        self.arguments = Arguments(dag.plan, tracker.decoder)
         self.metrics = RequestMetrics() if tracker.settings.metrics else None
-        self.result_model = ResultModel.of(dag.plan.result_annotation)
-        self._streams: bool = dag.plan.streams
+        self.successor: ServedGraph | None = None
+        """A reload has replaced the Dag. This takes the requests whose bodies were still arriving."""
+        self._interface = Interface(dag.plan, tracker.decoder)
+
+    def interface_of(self, plan: aiodag.Plan) -> Interface:
+        return self._interface if plan is self._interface.plan else Interface(plan, self.tracker.decoder)
+
+    @property
+    def interface(self) -> Interface:
+        """Gives that of the version in service."""
+        if self.successor is not None:
+            self.dag = self.successor.dag
+            self.successor = self.successor.successor
+            return self.interface
+        self._interface = self.interface_of(self.dag.plan)
+        return self._interface
+
+    @property
+    def arguments(self) -> Arguments:
+        return self.interface.arguments
+
+    def derive(self, make: Callable[[ServedGraph], Derived]) -> Derived:
+        """Gives what `make` gives for this graph. It is called once for each version."""
+        if make not in (derived := self.interface.derived):
+            derived[make] = make(self)
+        found: Derived = derived[make]
+        return found
 
     async def handle(self, context: RequestContext) -> Response:
         """Serve one `POST /graphs/{name}`."""
@@ -39,35 +84,62 @@ class ServedGraph:
         body = context.plain_body or await context.read_body()
         if context.held_bytes:
             self._check_queue()  # It may have filled while a large body arrived.
+        interface = self._interface
+        if interface.plan is not self.dag.plan or self.successor is not None:
+            interface = self.interface
         try:
-            if context.is_large and self.arguments.is_slow_to_parse(context, body):
-                args, kwargs = await context.compute(self.arguments.parse, context, body)
+            if context.is_large and interface.arguments.is_slow_to_parse(context, body):
+                args, kwargs = await context.compute(interface.arguments.parse, context, body)
+                while interface is not self.interface:  # An update has come meanwhile.
+                    interface = self.interface
+                    args, kwargs = await context.compute(interface.arguments.parse, context, body)
             else:
-                args, kwargs = self.arguments.parse(context, body)
-            outcome: Any = self.stream(context, args, kwargs) if self._streams else self.execute(context, args, kwargs)
+                args, kwargs = interface.arguments.parse(context, body)
+            streams = interface.streams
+            outcome: Any = self.stream(context, args, kwargs) if streams else self.execute(context, args, kwargs)
         except StopIteration as error:
             raise RuntimeError(STOP_ITERATION) from error
         del body, args, kwargs  # The graph has its own copy, and a request that waits should be in memory once.
-        if self._streams:
+        if streams:
             return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
         return await result_reply(context, await context.wait(outcome), context.reply_format)
 
     def execute(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         """Every protocol starts its requests here or in `stream`."""
+        interface = self._interface
+        if interface.plan is not self.dag.plan or self.successor is not None:
+            interface = self.interface
         if not self.dag.is_open:
             raise self.not_running()
-        future = self.dag.execute(*args, **kwargs)
+        try:
+            future: Any = self.dag.execute(*args, **kwargs)
+        except TypeError as error:
+            raise _no_longer_fits(error) from None
         if context.held_bytes:
             context.hold_while_running(self.dag, future)
-        return future if self.result_model is None else self.result_model.apply_to(future, self._streams)
+        if interface.result_model is None and not future.may_move:
+            return future  # type: ignore[no-any-return]
+        return modelled_result(future, functools.partial(self._model_of, interface))
 
     def stream(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Items:
+        interface = self.interface
         if not self.dag.is_open:
             raise self.not_running()
-        stream = self.dag.stream(*args, **kwargs)
+        try:
+            stream = self.dag.stream(*args, **kwargs)
+        except TypeError as error:
+            raise _no_longer_fits(error) from None
         if context.held_bytes:
             context.hold_while_running(self.dag, stream)
-        return stream if self.result_model is None else ModelledStream(stream, self.result_model)
+        if interface.result_model is None and not hosting.may_move(stream):
+            return stream
+        return ModelledStream(stream, functools.partial(self._model_of, interface))
+
+    def _model_of(self, submitted_to: Interface, plan: aiodag.Plan) -> ResultModel | None:
+        """A request that waited may have run on a later version."""
+        if plan is submitted_to.plan:
+            return submitted_to.result_model
+        return (self.interface if plan is self.dag.plan else self.interface_of(plan)).result_model
 
     def admit(self, context: RequestContext) -> None:
         """A protocol calls this when it has found a request's graph. From then on the request is in its metrics."""
@@ -97,7 +169,8 @@ class ServedGraph:
     def result_schema(self) -> dict[str, Any]:
         return schemas.json_schema(self.dag.plan.result_annotation, "serialization")
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, stats: Any, metrics: RequestMetrics | None) -> dict[str, Any]:
+        """The figures are given, because they are those of the whole service."""
         plan = self.dag.plan
         body, query = self.arguments.body_schema(), self.arguments.query_schemas()
         return {
@@ -114,6 +187,6 @@ class ServedGraph:
             "diagram": plan.diagram(),
             "clock": time.monotonic(),
             "stopping": self.tracker.draining,
-            "requests": self.metrics and self.metrics.describe(),
-            "stats": dataclasses.asdict(self.dag.stats()),
+            "requests": metrics and metrics.describe(),
+            "stats": dataclasses.asdict(stats),
         }

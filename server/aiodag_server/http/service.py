@@ -10,7 +10,10 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import aiodag
+from aiodag import hosting
+from aiodag_server.http import front_ends
 from aiodag_server.http.access import Guard
+from aiodag_server.http.front_ends import Figures
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.served import ServedGraph
@@ -21,28 +24,50 @@ class Service:
     def __init__(self, graphs: Any, settings: Settings, aliases: Mapping[str, str] | None = None) -> None:
         """`aliases` gives graphs further names, as OpenAI models."""
         self.aliases = aliases or {}
+        self.settings = settings
+        self.guard = Guard(settings.api_key, settings.admin_key)
+        self.tracker = InflightTracker(settings)
+        self.graphs = {name: self.make_served(name, each) for name, each in self.checked(graphs).items()}
+
+    @staticmethod
+    def checked(graphs: Any) -> Mapping[str, Any]:
         if not isinstance(graphs, Mapping):
             graphs = {aiodag.plan(graphs).name: graphs}
         if not graphs:
             raise aiodag.GraphError("there is nothing to serve: the dict of graphs is empty")
-        self.settings = settings
-        self.guard = Guard(settings.api_key)
-        self.tracker = InflightTracker(settings)
-        self.graphs = {name: _served(name, each, self.tracker) for name, each in graphs.items()}
+        return graphs  # type: ignore[no-any-return]
+
+    def make_served(self, name: Any, thing: Any) -> ServedGraph:
+        return _served(name, thing, self.tracker)
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
             raise Problem(404, f"there is no graph named {name!r}; these are served: {', '.join(self.graphs)}")
         return self.graphs[name]
 
-    def check_alive(self) -> None:
+    async def stats(self) -> dict[str, hosting.Stats]:
+        return {name: await hosting.current_stats(each.dag) for name, each in self.graphs.items()}
+
+    async def figures(self, with_families: bool = False) -> Figures:
+        """Give the requests' metrics of the whole service. Only other processes' Prometheus families are listed."""
+        own = {name: each.metrics for name, each in self.graphs.items() if each.metrics is not None}
+        if front_ends.others is None or not own:
+            return Figures(own, [])
+        whole = await front_ends.others.gather(with_families)
+        return whole._replace(requests={name: whole.requests.get(name, each) for name, each in own.items()})
+
+    async def describe(self, graphs: list[ServedGraph]) -> list[dict[str, Any]]:
+        requests = (await self.figures()).requests
+        return [each.describe(await hosting.current_stats(each.dag), requests.get(each.name)) for each in graphs]
+
+    async def check_alive(self) -> None:
         """Only a restart of the server brings back a graph that is lost, so that is what this asks for."""
         if not self.tracker.draining:
-            self._fail_for("lost for good", [name for name, each in self.graphs.items() if each.dag.stats().lost])
+            self._fail_for("lost for good", [name for name, each in (await self.stats()).items() if each.lost])
 
-    def check_ready(self) -> None:
+    async def check_ready(self) -> None:
         self.tracker.check_open()
-        self._fail_for("not ready", [name for name, each in self.graphs.items() if not each.dag.stats().ready])
+        self._fail_for("not ready", [name for name, each in (await self.stats()).items() if not each.ready])
 
     def _fail_for(self, state: str, names: list[str]) -> None:
         if names:
@@ -55,11 +80,14 @@ class Service:
         # In their order, on which it depends which GPUs their actors get.
         own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
+        borrowed = {served.dag for served in self.graphs.values()} - own.keys()
         grace = 0.0
         self.tracker.accept_requests()
+        front_ends.services.add(self)
         self.tracker.loop = asyncio.get_running_loop()
         try:
             await asyncio.gather(*opening)
+            own, opening = {}, []
             yield
             # The graphs stay open meanwhile, for a body that is still arriving and for a request of several runs.
             with contextlib.suppress(TimeoutError):
@@ -71,7 +99,8 @@ class Service:
             for task in opening:
                 task.cancel()
             await asyncio.gather(*opening, return_exceptions=True)
-            await asyncio.gather(*(dag.close(grace) for dag in own), return_exceptions=True)
+            closing = {served.dag for served in self.graphs.values()} - borrowed  # A reload may have replaced some.
+            await asyncio.gather(*(dag.close(grace) for dag in closing), return_exceptions=True)
 
 
 def _served(name: Any, thing: Any, tracker: InflightTracker) -> ServedGraph:

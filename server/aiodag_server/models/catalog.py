@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aiodag_server.errors import UsageError
 from aiodag_server.models.checkpoints import Kind, fetch, kind_of, weight_files
 from aiodag_server.models.encoding import embedding_flow, reranking_flow
 from aiodag_server.models.generation import LanguageModel
@@ -11,10 +12,18 @@ from aiodag_server.models.spreading import Demand, Share, shares_in_any_order, s
 
 
 def load_models(
-    models: Sequence[str], stages: int, dtype: str, kv_cache_tokens: int | None, launcher: str = "auto"
+    models: Sequence[str],
+    stages: int,
+    dtype: str,
+    kv_cache_tokens: int | None,
+    launcher: str = "auto",
+    *,
+    is_shared: bool = False,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the flows by name, and the flow that each model's name stands for. Repeats of a kind are numbered."""
     kinds = {model: kind_of(model) for model in models}
+    for model in [model for model, kind in kinds.items() if is_shared and kind == "language"]:
+        raise UsageError(f"--workers does not combine with the language model {model}, whose KV cache has one owner")
     actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
     allocations = _allocate(kinds, actors, find_resources(launcher))
     graphs: dict[str, Any] = {}

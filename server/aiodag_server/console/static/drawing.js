@@ -35,11 +35,15 @@ export class Drawing {
 
   #diagram(diagram) {
     const [first] = diagram.nodes;
-    if (first.kind !== "flow") return this.#graph(diagram);
     const graphs = Object.entries(diagram.graphs).map(([name, inner]) =>
       element("section", { class: "inner" }, element("h3", {}, name), this.#diagram(inner)),
     );
-    const heading = element("div", { class: "terminal", title: first.label }, `flow ${first.label}`);
+    if (first.kind !== "flow" && graphs.length === 0) return this.#graph(diagram);
+    // The graphs that a graph's actors hold are drawn below it, as those of a flow are.
+    const heading =
+      first.kind === "flow"
+        ? element("div", { class: "terminal", title: first.label }, `flow ${first.label}`)
+        : this.#graph(diagram);
     return element("div", { class: "flow" }, heading, element("div", { class: "inners" }, ...graphs));
   }
 

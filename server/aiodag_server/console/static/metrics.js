@@ -59,7 +59,7 @@ export class History {
 
 function metricsBetween(before, now) {
   const seconds = now.clock - before.clock;
-  const { inflight, queued, ready, lost, waiting } = now.stats;
+  const { inflight, queued, ready, lost, waiting, version } = now.stats;
   const once = calledOnce(now.diagram);
   return {
     seconds,
@@ -68,6 +68,7 @@ function metricsBetween(before, now) {
     ready,
     lost,
     waiting,
+    version,
     stopping: now.stopping,
     ended: ended(now) - ended(before),
     requests: before.requests && now.requests && requestMetrics(before.requests, now.requests, seconds),
@@ -90,7 +91,7 @@ function metricsBetween(before, now) {
       // The server's average includes the replicas that are down.
       const busy = ratio(grown.busy_seconds * actor.pids.length, seconds * replicasUp);
       return {
-        state: actor.alive ? "up" : actor.lost ? "lost" : actor.pid === null ? "starting" : "restarting",
+        state: stateOf(actor),
         pids: actor.pids,
         replicasUp,
         restarts: actor.restarts,
@@ -100,6 +101,12 @@ function metricsBetween(before, now) {
     }),
     edges: edgeMetrics(edgesByEnds(before), edgesByEnds(now), seconds),
   };
+}
+
+function stateOf({ alive, lost, pid, pids }) {
+  if (alive) return "up";
+  if (pids.length === 0) return "asleep";
+  return lost ? "lost" : pid === null ? "starting" : "restarting";
 }
 
 function requestMetrics(before, now, seconds) {

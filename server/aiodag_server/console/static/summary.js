@@ -25,6 +25,7 @@ export function showSummary(metrics, verdict, streams) {
   byId("locate").hidden = !verdict.node;
 
   showTable("waiting", waitingRows(metrics.waiting));
+  setText(byId("version"), `version ${metrics.version}`);
   showTable("actors", [...metrics.actors.values()].map(actorRow));
 }
 
@@ -74,6 +75,6 @@ function actorRow({ name, busy, state, replicasUp, pids, restarts }) {
     percent(busy),
     `${replicasUp} of ${pids.length}`,
     `${restarts}`,
-    pids.map((pid) => pid ?? (state === "up" ? "down" : state)).join(", "),
+    pids.map((pid) => pid ?? (state === "up" ? "down" : state)).join(", ") || "none until a request comes",
   ];
 }

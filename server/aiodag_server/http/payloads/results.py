@@ -6,14 +6,16 @@ reply then holds those fields and no others, under their serialization aliases.
 
 from __future__ import annotations
 
+import functools
 import typing
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeAlias
 
 import pydantic
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 import aiodag
+from aiodag import hosting
 from aiodag_server.http.offloading import offload, slices
 from aiodag_server.http.payloads import encoding, schemas
 
@@ -40,10 +42,6 @@ class ResultModel:
     async def apply(self, result: Any) -> Any:
         return await offload(self._apply_in_steps, result) if encoding.is_heavy(result, 0) else self._apply(result)
 
-    async def apply_to(self, future: Awaitable[Any], is_list_of_items: bool) -> Any:
-        result = await future
-        return [await self.apply(each) for each in result] if is_list_of_items else await self.apply(result)
-
     def _apply_in_steps(self, result: Any) -> Any:
         if not (self._is_list and type(result) is list):
             return self._apply(result)
@@ -56,22 +54,41 @@ class ResultModel:
         return self._serialize(checked, by_alias=True, warnings=False)[0]
 
 
+ModelOf = Callable[[aiodag.Plan], ResultModel | None]
+
+
+async def modelled_result(future: Any, model_of: ModelOf) -> Any:
+    result = await future
+    if (model := model_of(plan := hosting.plan_of(future))) is None:
+        return result
+    return [await model.apply(each) for each in result] if plan.streams else await model.apply(result)
+
+
 class ModelledStream:
-    """This applies a model to each item of a stream.
+    """This applies a model to each item of a stream. Which model that is, if any, is known once an item has come.
 
     It is not a generator, because a generator's `aclose` would not reach the stream before the first read.
     """
 
-    def __init__(self, items: aiodag.Stream, model: ResultModel) -> None:
+    def __init__(self, items: aiodag.Stream, model_of: ModelOf) -> None:
         self._items = items
-        self._model = model
+        self._model_of = model_of
         self.aclose = items.aclose
+
+    @functools.cached_property
+    def _model(self) -> ResultModel | None:
+        return self._model_of(hosting.plan_of(self._items))
+
+    def after_first_item(self) -> AsyncIterator[Any]:
+        """Give the stream itself if there is no model, because that can be read many items at a time."""
+        return self._items if self._model is None else self
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self
 
     async def __anext__(self) -> Any:
-        return await self._model.apply(await anext(self._items))
+        item = await anext(self._items)
+        return item if self._model is None else await self._model.apply(item)
 
 
 Items: TypeAlias = aiodag.Stream | ModelledStream

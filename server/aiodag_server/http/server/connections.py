@@ -167,15 +167,23 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         config.load()
+        config.app = ""  # Only `loaded_app` is used from now on, and a reload must be able to free it.
         super().__init__(config)
         self._header_timeout = header_timeout
         self._keep_alive = keep_alive
 
-    async def serve_on(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def set_app(self, app: ASGIApp) -> None:
+        """The next request of every connection goes to this app."""
+        self.config.loaded_app = app
+        for connection in self._connections():
+            connection.app = app
+
+    async def serve_on(self, listener: socket.socket, tls: ssl.SSLContext | None, counts: Any = None) -> None:
+        """`counts` are those that the front ends share, if there are several."""
         new_connection = functools.partial(
             _Connection, config=self.config, server_state=self.server_state, app_state={}
         )
-        self._acceptor = Acceptor(listener, new_connection, tls)
+        self._acceptor = Acceptor(listener, new_connection, tls, counts, self.server_state.connections)
         await self.serve([])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -187,6 +195,7 @@ class Server(uvicorn.Server):
         yield
 
     async def on_tick(self, counter: int) -> bool:
+        self._acceptor.publish()
         if counter % _TICKS_PER_SWEEP == 0:
             now = asyncio.get_running_loop().time()
             keep_alive = self._keep_alive

@@ -75,7 +75,6 @@ _EVENTS = formats.data_events(end=b"", error=error_body)
 class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._outputs = {name: _declared_outputs(served) for name, served in service.graphs.items()}
 
     def add_routes(self, router: APIRouter) -> None:
         routes: list[tuple[str, str, Handler]] = [("GET", "/v2", self._server), ("GET", "/v2/health/live", self._live)]
@@ -102,11 +101,11 @@ class Inference:
         return json_reply({"name": "aiodag", "version": version("aiodag-serve"), "extensions": extensions})
 
     async def _live(self, context: RequestContext) -> Response:
-        self._service.check_alive()
+        await self._service.check_alive()
         return json_reply({"live": True})
 
     async def _ready(self, context: RequestContext) -> Response:
-        self._service.check_ready()
+        await self._service.check_ready()
         return json_reply({"ready": True})
 
     async def _model_ready(self, context: RequestContext) -> Response:
@@ -118,7 +117,7 @@ class Inference:
     async def _metadata(self, context: RequestContext) -> Response:
         served = self._find(context)
         inputs = [tensors.describe(name, served.arguments.schemas[each.name]) for name, each in _inputs(served).items()]
-        outputs = list(self._outputs[served.name].values())
+        outputs = list(served.derive(_declared_outputs).values())
         return json_reply(
             {"name": served.name, "versions": [_VERSION], "platform": "aiodag", "inputs": inputs, "outputs": outputs}
         )
@@ -128,7 +127,7 @@ class Inference:
         served.admit(context)
         request, outcome = await _start_inference(served, context, *await _split(context, await context.read_body()))
         result = await context.wait(outcome)
-        declared = self._outputs[served.name]
+        declared = served.derive(_declared_outputs)
         if served.dag.plan.streams:
             result = {name: [] for name in declared} if declared and not result else await _stacked(result)
         return await _reply(context, _head(served, request.id), request, _named(result), declared)

@@ -43,14 +43,21 @@ def error_reply(problem: Problem) -> Response:
 _CHUNKS = formats.data_events(end=b"data: [DONE]\n\n", error=error_body)
 
 
+def _is_model(served: ServedGraph) -> bool:
+    return bool(served.keywords & _MAIN_INPUTS)
+
+
 class OpenAI:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._created = int(time.time())
-        graphs = {name: served for name, served in service.graphs.items() if served.keywords & _MAIN_INPUTS}
-        self._models = {alias: graphs[name] for alias, name in service.aliases.items() if name in graphs}
-        self._models |= {name: served for name, served in graphs.items() if name not in self._models}
-        self._fields = {name: Fields(served) for name, served in graphs.items()}
+
+    @property
+    def _models(self) -> dict[str, ServedGraph]:
+        """An update may change which graphs have the inputs of a model."""
+        graphs = {name: served for name, served in self._service.graphs.items() if served.derive(_is_model)}
+        aliased = {alias: graphs[name] for alias, name in self._service.aliases.items() if name in graphs}
+        return aliased | {name: served for name, served in graphs.items() if name not in aliased}
 
     def add_routes(self, router: APIRouter) -> None:
         guarded = self._service.guard.route_class(error_reply)
@@ -115,7 +122,7 @@ class OpenAI:
         body = await json_object(context, await context.read_body())
         model, served = self._find(body.get("model"), needed)
         context.count_in(served.metrics)
-        return model, self._fields[served.name], body
+        return model, served.derive(Fields), body
 
     async def _chat(self, context: RequestContext) -> Response:
         return await self._generate(context, "messages")

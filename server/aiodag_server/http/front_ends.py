@@ -1,0 +1,31 @@
+"""In a front end of `aiodag serve --workers`, the routes reach the rest of the service through this."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+from aiodag_server.http.metrics import RequestMetrics
+
+
+class Figures(NamedTuple):
+    requests: dict[str, RequestMetrics]
+    """They are by the graphs' names."""
+    families: list[Any]
+    """These are the metrics in the process's own Prometheus registry."""
+    front_ends: int = 1
+
+
+class FrontEnds(Protocol):
+    @property
+    def counts(self) -> Any:
+        """Gives the SharedCounts."""
+
+    async def gather(self, with_families: bool) -> Figures:
+        """Gives the figures of all the front ends together, those that have died included."""
+
+
+others: FrontEnds | None = None
+"""It is set once, before the TARGET is imported, so that a service which the user's app makes finds it too."""
+services: weakref.WeakSet[Any] = weakref.WeakSet()
+"""These are the services that run in this process."""

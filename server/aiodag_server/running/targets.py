@@ -1,0 +1,134 @@
+"""Loads what the command line names: a TARGET, which is `module:name` or `file.py:name`, and models."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from aiodag_server.errors import UsageError
+from aiodag_server.running.output import say
+
+
+class Loaded(NamedTuple):
+    graphs: dict[str, Any]
+    aliases: dict[str, str]
+    """It gives the graph that each model's name stands for."""
+    app: Any = None
+    """If the TARGET is an app, there are no graphs."""
+
+
+@dataclass
+class Target:
+    name: str | None
+    keywords: Sequence[str] = ()
+    """These are the values of `--set`."""
+    models: Sequence[str] = ()
+    stages: int = 1
+    dtype: str = "auto"
+    kv_cache_tokens: int | None = None
+    launcher: str = "auto"
+    is_shared: bool = False
+    """It is true if there are several front ends."""
+    folder: str = field(default_factory=os.getcwd)
+
+    def __post_init__(self) -> None:
+        self._models: Loaded | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_models": None}
+
+    @property
+    def home(self) -> tuple[str, str]:
+        """Gives the folder that it is imported from, and its top package."""
+        source = (self.name or "").rpartition(":")[0]
+        if source.endswith(".py"):
+            return os.path.dirname(os.path.abspath(Path(self.folder, source))), Path(source).stem
+        return self.folder, source.partition(".")[0]
+
+    def modules(self) -> dict[str, ModuleType]:
+        """Gives the modules that a reload imports again."""
+        from aiodag_server.running.reimporting import user_modules
+
+        return user_modules(*self.home) if self.name else {}
+
+    def load(self) -> Loaded:
+        """The models are fetched only the first time."""
+        if self.name is None and not self.models:
+            raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
+        if self.name is None and self.keywords:
+            raise UsageError("--set needs a TARGET that is a function")
+        own = Loaded({}, {}) if self.name is None else self._load_target(self.name)
+        if not self.models:
+            return own
+        if own.app is not None:
+            raise UsageError("--model does not combine with an app as the TARGET, which has routes of its own")
+        self._models = self._models or self._load_models()
+        for name in self._models.graphs.keys() & own.graphs.keys():
+            raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
+        return Loaded(own.graphs | self._models.graphs, self._models.aliases)
+
+    def _load_models(self) -> Loaded:
+        try:
+            from aiodag_server.models.catalog import load_models
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
+        say(f"Fetching {', '.join(self.models)}")
+        options = (self.stages, self.dtype, self.kv_cache_tokens, self.launcher)
+        return Loaded(*load_models(self.models, *options, is_shared=self.is_shared))
+
+    def _load_target(self, target: str) -> Loaded:
+        source, _, name = target.rpartition(":")
+        if not (source and name):
+            raise UsageError(f"a TARGET is module:name or file.py:name, not {target!r}")
+        module = _import_file(Path(source), self.home[0]) if source.endswith(".py") else _import(source, self.folder)
+        if not hasattr(module, name):
+            raise UsageError(f"{source} has nothing named {name!r}")
+        found = getattr(module, name)
+        if inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
+            raise UsageError(f"{name} is an async function: make it a flow, with @aiodag.flow")
+        if inspect.isroutine(found) or isinstance(found, functools.partial):
+            from aiodag_server.running.keywords import call_with
+
+            found = call_with(found, self.keywords)
+        elif self.keywords:
+            raise UsageError(
+                f"--set {self.keywords[0].partition('=')[0]}: {name} is not a function, so it takes no keywords"
+            )
+        if _is_app(found):
+            return Loaded({}, {}, found)
+        return Loaded(dict(found) if isinstance(found, Mapping) else {name: found}, {})
+
+
+def _is_app(thing: object) -> bool:
+    return (module := sys.modules.get("starlette.applications")) is not None and isinstance(thing, module.Starlette)
+
+
+def _import_file(path: Path, folder: str) -> ModuleType:
+    """Import it by its own name, because that is how the actors' processes will import it."""
+    if not (file := Path(folder, path.name)).is_file():
+        raise UsageError(f"there is no file {path}")
+    module = None if "." in path.stem else _import(path.stem, folder)
+    if module is None or not file.samefile(getattr(module, "__file__", None) or folder):
+        raise UsageError(f"{path} cannot be imported as {path.stem!r}, which means another module: rename it")
+    return module
+
+
+def _import(name: str, folder: str) -> ModuleType:
+    if name.startswith("."):
+        raise UsageError(f"{name!r} is neither a module's name nor a .py file")
+    if sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # It is one of the module's own imports, and the traceback shows which.
+        raise UsageError(f"there is no module {name!r} in {folder} or among the installed packages") from None
