@@ -105,6 +105,13 @@ ROWS = {
         Row("that actor's memory", "MB", "own.actor_megabytes", most=60),
         Row("growth of the driver and three actors over a million requests", "MB", "own.growth_megabytes", most=5),
     ],
+    "changes": [
+        _own("4 replicas of a stage that sleeps, after `scale`", "/s", "replicas", "1 replica", least=3.8),
+        Row("from a tenfold spike to ten replicas, beyond their start-up", "s", "own.spike_seconds", most=2),
+        Row("changes of the count in 20 s of steady load", "times", "own.flaps", most=0),
+        Row("failures after a second, with one of two replicas broken", "%", "own.failed_percent", most=5),
+        _own("a flow that computes, `--workers 2`", "/s", "front_ends", "one front end", least=1.7),
+    ],
     "overload": [
         Row("goodput, offered five times the peak", "/s", "own.goodput", {"the peak": "own.peak"}, 0.8),
         Row("longest latency", "ms", "own.longest", {"a full queue at the peak rate": "own.queue"}, most=1.5),

@@ -1,4 +1,7 @@
-"""Serves graphs of every kind, loads them, kills their actors at random, and reports what the clients saw."""
+"""Serves graphs of every kind, loads them, kills their actors at random, and reports what the clients saw.
+
+Then it scales and updates another service under load, and kills its front ends.
+"""
 
 import argparse
 import asyncio
@@ -8,6 +11,7 @@ import random
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import aiohttp
@@ -17,12 +21,15 @@ import uvloop
 from aiodag.client import Client
 from benchmarks.private_ray import private_ray
 from benchmarks.servers import server
+from chaos import changes
 from chaos.graphs import SPARED, served
 from chaos.kills import Figures, Kill, keep_killing
 from chaos.traffic import Outcomes, keep_sending
 
 _CLIENTS_PER_GRAPH = 4
 _WARM_UP_SHARE = 0.2
+_RAY_SLOWNESS = 5
+"""Ray takes seconds to start an actor, so it gets this many times fewer changes."""
 _SOUND = ("right", "disconnected", "actor died")
 
 
@@ -93,12 +100,24 @@ async def _run(url: str, server_pid: int, seconds: float, rng: random.Random) ->
     return report
 
 
-def run(launcher: str, seconds: float, seed: int) -> Report:
+def run(launcher: str, seconds: float, updates: int, seed: int) -> tuple[Report | None, changes.Report | None]:
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(private_ray(log_to_driver=False)) if launcher == "ray" else {}
         arguments = ["aiodag_server.cli", "serve", "chaos.graphs:served", f"--launcher={launcher}"]
-        url, pid = stack.enter_context(server(arguments, "/readyz", os.environ | cluster))
-        return uvloop.run(_run(url, pid, seconds, random.Random(seed)))
+        deaths = None
+        if seconds:
+            with server(arguments, "/readyz", os.environ | cluster) as (url, pid):
+                deaths = uvloop.run(_run(url, pid, seconds, random.Random(seed)))
+        updates //= _RAY_SLOWNESS if launcher == "ray" else 1
+        return deaths, changes.run(launcher, cluster, updates, seed) if updates else None
+
+
+def _print_table(reports: Mapping[str, Report | changes.Report]) -> None:
+    columns = [report.rows() for report in reports.values()]
+    print(f"| | {' | '.join(reports)} |\n|---|{'--:|' * len(reports)}")
+    for row in columns[0]:
+        print(f"| {row} | {' | '.join(column[row] for column in columns)} |")
+    print()
 
 
 def main() -> int:
@@ -106,13 +125,15 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=600, help="shared among the launchers")
     parser.add_argument("--launchers", nargs="+", choices=["local", "ray"], default=["local", "ray"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--updates", type=int, default=100, help="with twice as many changes of scale; a fifth on Ray")
     options = parser.parse_args()
-    reports = {name: run(name, options.seconds / len(options.launchers), options.seed) for name in options.launchers}
-    columns = [report.rows() for report in reports.values()]
-    print(f"| | {' | '.join(reports)} |\n|---|{'--:|' * len(reports)}")
-    for row in columns[0]:
-        print(f"| {row} | {' | '.join(column[row] for column in columns)} |")
-    faults = [f"{name}: {fault}" for name, report in reports.items() for fault in report.faults()]
+    seconds = options.seconds / len(options.launchers)
+    runs = {name: run(name, seconds, options.updates, options.seed) for name in options.launchers}
+    faults = []
+    for part in range(2):
+        if reports := {name: report for name, each in runs.items() if (report := each[part])}:
+            _print_table(reports)
+            faults += [f"{name}: {fault}" for name, report in reports.items() for fault in report.faults()]
     print(*faults, sep="\n", file=sys.stderr)
     return int(bool(faults))
 
