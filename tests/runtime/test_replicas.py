@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-from collections import Counter
 
 import numpy
 import pytest
