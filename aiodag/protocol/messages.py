@@ -379,7 +379,7 @@ class Ping(Message):
 class Pong(Message):
     deployment: int
     backlog: int
-    """This many calls waited for the actor. It is 0 if their wait was too short to matter."""
+    """This many calls waited for the actor, beyond the short queue that is worth having."""
     has_skipped: bool
     """It is true if the worker has ever skipped a call of this graph."""
 

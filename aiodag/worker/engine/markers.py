@@ -11,8 +11,8 @@ from aiodag.worker.engine.batcher import BatchOp
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.table import WAITING, Step
 
-_SHORT_SECONDS: Final = 0.01
-"""A queue that clears within this time is worth having, because its calls share their reads and writes."""
+_SHORT_SECONDS: Final = 0.1
+"""A queue of this length is worth having. It keeps the actor busy while another stage has a slow call."""
 _ARRIVAL_SECONDS: Final = 0.01
 """The client's latest request may still be at an earlier actor. An empty queue says little until it has come."""
 _LOOK_SECONDS: Final = 0.001
@@ -46,7 +46,7 @@ class QueueMarker(Step):
     def run(self, run: Any) -> None:
         scheduler, now = self._graph.scheduler, perf_counter()
         if self._ahead >= 0:
-            self._answer(self._ahead if now - self._since > _SHORT_SECONDS else 0)
+            self._answer(round(self._ahead * (1 - _SHORT_SECONDS / max(now - self._since, _SHORT_SECONDS))))
         elif now - self._since < _ARRIVAL_SECONDS and not self._has_arrived():
             scheduler.reactor.loop.call_later(_LOOK_SECONDS, self._enter)
         else:
