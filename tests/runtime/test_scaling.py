@@ -57,7 +57,7 @@ async def test_a_removed_replica_finishes_its_requests_and_sequences_first(compi
             assert len({(await dag.execute(0))[2] for _ in range(4)}) == 1
             assert not scaling.done()
         await scaling
-        assert sum(is_running(pid) for pid, _ in places) == 1
+        await until(lambda: sum(is_running(pid) for pid, _ in places) == 1)  # Ray ends a process a moment later.
 
 
 async def test_a_replica_that_is_draining_is_taken_back(compiled):

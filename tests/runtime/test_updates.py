@@ -52,7 +52,7 @@ async def test_only_the_actors_that_have_changed_are_replaced(compiled):
             False,
             False,
         ]
-        assert [is_running(pid) for pid, _ in before] == [True, True, False, False]
+        await until(lambda: [is_running(pid) for pid, _ in before] == [True, True, False, False])
         assert await dag.call(first[1].number_of_calls) == await dag.call(second[1].number_of_calls) == [2]
         with pytest.raises(aiodag.GraphError, match="one of this graph's actors"):
             await dag.call(first[2].who)
