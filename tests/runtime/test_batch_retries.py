@@ -48,10 +48,12 @@ async def test_one_bad_input_changes_no_other_answer(method, by_reference):
             assert await outcomes(dag, [box(n == 2, size) for n in range(4)]) == [4, 4, ValueError, 4]
 
 
-async def test_a_later_call_on_the_actor_sees_the_change_once():
+@pytest.mark.parametrize("reads_the_result", [True, False])
+async def test_a_later_call_on_the_actor_sees_the_change_once(reads_the_result):
     halver = Halver.bind()
     with aiodag.InputNode() as inp:
-        graph = halver.apply.bind(lambda box, _: box["values"][0], inp, halver.halve.bind(inp))
+        halved = halver.halve.bind(inp)
+        graph = halver.apply.bind(lambda box, _: box["values"][0], inp, halved if reads_the_result else None)
     async with aiodag.compile(graph, launcher="local") as dag:
         assert await outcomes(dag, [box(n == 0) for n in range(4)]) == [ValueError, 4, 4, 4]
 

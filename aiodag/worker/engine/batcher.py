@@ -5,6 +5,7 @@ Invariants:
 - Every entry that is taken gets one outcome, whatever the method, the cost function or the other entries do.
 - A batcher runs one batch at a time, so that calls gather while an `async def` waits.
 - Every try of a call sees its arguments as they were before the first.
+- No other call starts between a `def`'s failed batch and the last of its tries.
 - The values of as many calls as fill a batch are acknowledged, so that large values do not keep batches small.
 """
 
@@ -156,7 +157,11 @@ class Batcher:
     def _ask_for_turn(self) -> None:
         if (self._waiting or self._retrying) and not self._is_due:
             self._is_due = True
-            self._scheduler.batches.append(self._spawn if self._is_async else self._run)
+            if self._retrying and not self._is_async:
+                self._scheduler.batches.appendleft(self._run)
+                self._scheduler.is_first_batch_urgent = True
+            else:
+                self._scheduler.batches.append(self._spawn if self._is_async else self._run)
             self._scheduler.reactor.wake()
 
     def _run(self) -> None:

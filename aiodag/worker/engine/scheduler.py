@@ -36,6 +36,8 @@ class Scheduler:
         self.queues = Queues()
         self.batches: deque[Callable[[], None]] = deque()
         """Each runs one batch."""
+        self.is_first_batch_urgent = False
+        """That batch tries a call of a `def` again. Later calls of its request must not overtake it."""
         self.tasks: set[asyncio.Task[None]] = set()
         self._batch_due_at = self._beat_at = 0.0
         self.adopt_context()
@@ -52,7 +54,8 @@ class Scheduler:
         if not self.batches:
             self._batch_due_at = now + TURN_SECONDS
         # A batch waits until the calls that could join it have had their turn, but not for ever.
-        if self.batches and not immediate and (not ready or now > self._batch_due_at):
+        if self.is_first_batch_urgent or (self.batches and not immediate and (not ready or now > self._batch_due_at)):
+            self.is_first_batch_urgent = False
             self.batches.popleft()()
             now = perf_counter()
             self._batch_due_at = now + TURN_SECONDS
