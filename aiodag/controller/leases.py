@@ -125,6 +125,8 @@ class Lease:
                 each.begin(specs[each])
         self.directory = {actor: self.directory[actor] for actor in self._names}
         self._new, self._predecessors = {}, {}
+        for each in self.replica_sets:
+            each.resume()  # Another version's update may have stopped it to make room.
         await all_or_none(each.started() for each in self.replica_sets)
 
     def _inherit(self, new: ReplicaSet) -> int | None:
@@ -132,7 +134,7 @@ class Lease:
         old = self._predecessors.get(new.name)
         if old is None or old.actor._options.replicas != new.policy or new.actor in self._plan.fixed_actors():
             return None
-        new.policy = old.policy
+        new.policy = new.inherited = old.policy
         return old.count if isinstance(old.policy, Autoscale) else None
 
     def _offers(self, holder: Actor) -> dict[str, Offer]:

@@ -16,7 +16,7 @@ from aiodag.controller.counters import Counters
 from aiodag.controller.fingerprints import Fingerprint
 from aiodag.controller.replicas import Replica, Start
 from aiodag.controller.workers import Context, WorkerHandle
-from aiodag.errors import ClosedError
+from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Actor
 from aiodag.graph.autoscale import Autoscale
 from aiodag.launchers.base import Template, WorkerSpec
@@ -55,6 +55,8 @@ class ReplicaSet:
         self.template = template
         self.policy = actor._options.replicas
         """This is the count that was last asked for, or the rule that decides it."""
+        self.inherited: int | Autoscale | None = None
+        """It took this policy from the actor that it is to replace."""
         self.fingerprint: Fingerprint | None = None
         self.referred: list[ReplicaSet | Actor] = []
         """Its constructor's arguments refer to these: the actors of its graphs, and those that it names in barriers."""
@@ -76,6 +78,8 @@ class ReplicaSet:
         self._changed = asyncio.Event()
         self._orders = 0
         """It counts the calls that have set the policy, so that an earlier one does not undo a later one."""
+        self._undone_orders = 0
+        """A suspension has undone the calls up to this one, before their replicas had started."""
         self._suspended_count = self._past_restarts = 0
         self._busy_seconds = 0.0
         self._busy_marks: dict[Replica, float] = {}
@@ -102,12 +106,15 @@ class ReplicaSet:
         return self._busy_seconds
 
     def go_on_from(self, replaced: ReplicaSet | None) -> None:
-        """Takes over the totals of the actor that it replaces, so that they never fall."""
+        """Takes over the totals of the actor that it replaces, and any change of its scale since this one started."""
         if replaced is not None and replaced is not self and not self._has_succeeded:
             self._has_succeeded = True
             self._past_restarts += replaced.restarts
             self._busy_seconds += replaced.busy_seconds()
             self.counters.past.add(replaced.counters.totals().without_queues())
+            if self.inherited not in (None, replaced.policy) and not self._orders:
+                self._follow(replaced.policy)
+                self.resize(replaced.count)
 
     def first_specs(self, count: int | None, may_wait: bool) -> list[list[WorkerSpec]]:
         """Even an actor that may have no replica starts with one, which shows that it can start."""
@@ -210,6 +217,8 @@ class ReplicaSet:
                 if isinstance(error, Exception):
                     await self._gone(added)
             raise
+        if order <= self._undone_orders:
+            raise GraphError(f"{self.name} was not scaled, because an update stopped it before its new replicas served")
         await self._gone(leaving)
         if self.is_stopped:
             raise ClosedError(f"the actor {self.name} was stopped while it was being scaled")
@@ -254,9 +263,14 @@ class ReplicaSet:
             self.resize(wanted)
 
     async def suspend(self) -> None:
-        """Stops its replicas, but keeps all that `resume` needs to start them again."""
+        """Stops its replicas, unless another lease holds it. It keeps all that `resume` needs to start them again."""
+        if self.users > 1:
+            return
+        self._suspended_count = sum(bool(each.pid) or each.start is not Start.ONCE for each in self.replicas)
+        if self._suspended_count < len(self.replicas):
+            self._undone_orders = self._orders
+            self.policy = self.policy if isinstance(self.policy, Autoscale) else self._suspended_count
         self.is_suspended, self._orders = True, self._orders + 1
-        self._suspended_count = len(self.replicas)
         self._stop_autoscaling()
         self._retire(self.replicas)
         await self._stop_leaving()

@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import threading
 from collections import Counter
 
 import pytest
 
 import aiodag
+from aiodag.worker.host import health
 from tests.runtime.versions import Model, flag, one_stage
 from tests.support import until
 
@@ -53,6 +55,20 @@ async def test_a_replica_must_pass_before_it_takes_requests(compiled, tmp_path):
                 with pytest.raises(OSError, match="the disk is gone"):
                     await start
         assert (await dag.execute(0))[1] == "v1"
+
+
+async def test_a_first_check_that_hangs_fails_the_start():
+    @aiodag.actor
+    class Hanging(Model):
+        def __init__(self):
+            super().__init__()
+            health.LONGEST_SECONDS = 0.1
+
+        def check_health(self):
+            threading.Event().wait()
+
+    with pytest.raises(aiodag.ActorDiedError, match=r"check_health did not end within 0\.1 s"):
+        await aiodag.compile(one_stage(Hanging.bind()), launcher="local")
 
 
 async def test_an_unhealthy_actor_with_no_restarts_left_is_lost(compiled, tmp_path):

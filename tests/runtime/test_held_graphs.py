@@ -111,6 +111,6 @@ async def test_what_cannot_work_is_refused(compiled):
         with pytest.raises(aiodag.GraphError, match="pass a graph"):
             await dag.execute(0)
     async with compiled(one_stage(Holder.bind(one_stage(Model.bind())), "attempt")) as dag:
-        for method, cause in [("scale", "a graph inside an actor has no scale"), ("update", "belongs to")]:
+        for method, cause in [("scale", "a graph inside an actor has no scale"), ("update", "cannot be updated here")]:
             with pytest.raises(aiodag.GraphError, match=cause):
                 await dag.execute(method)

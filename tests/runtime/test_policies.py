@@ -38,7 +38,16 @@ def test_bad_input_singles_out_no_replica(bad_input):
     assert min(shares({1: bad_input, 2: bad_input})) > 0.45
 
 
-@pytest.mark.parametrize(("rates", "most"), [({1: 1, 2: 0}, 0.02), ({1: 1, 2: 0.1}, 0.03), ({1: 0.5, 2: 0}, 0.3)])
+@pytest.mark.parametrize(
+    ("rates", "most"),
+    [
+        ({1: 1, 2: 0}, 0.02),
+        ({1: 1, 2: 0.1}, 0.03),
+        ({1: 0.5, 2: 0}, 0.3),
+        ({1: 1, 2: 0.3}, 0.03),
+        ({1: 1, 2: 0.7}, 0.04),
+    ],
+)
 def test_a_replica_that_fails_far_more_gets_less(rates, most):
     assert shares(rates)[0] < most
 

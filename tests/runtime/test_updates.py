@@ -233,3 +233,39 @@ async def test_closing_ends_an_update_that_is_starting(compiled, tmp_path):
         await dag.execute(0)
         await dag.close()
     assert [type(each) for each in await asyncio.gather(*updates, return_exceptions=True)] == [aiodag.ClosedError] * 2
+
+
+async def test_an_actor_that_an_update_has_stopped_starts_again_for_whoever_needs_it(compiled, tmp_path):
+    old, new = one_stage(Model.bind("v1")), one_stage(Model.bind("v2", tmp_path))
+    async with compiled(old) as dag:
+        await asyncio.gather(dag.update(new, overlap=False), dag.update(old))
+        assert (await dag.execute(0))[1] == "v1"
+        with flag(tmp_path / "slow start v2"):
+            updating = asyncio.create_task(dag.update(new, overlap=False))
+            await until(lambda: not dag.stats().actors["Model"].ready_replicas)
+            other = await compiled(old)
+        async with other:
+            await updating
+            assert [(await each.execute(0))[1] for each in (other, dag)] == ["v1", "v2"]
+
+
+async def test_a_scale_that_an_update_cuts_short_says_so_and_is_undone(compiled, tmp_path):
+    async with compiled(one_stage(Model.bind("v1", tmp_path))) as dag:
+        with flag(tmp_path / "slow start v1"):
+            scaling = asyncio.create_task(dag.scale("Model", 3))
+            await until(lambda: dag.stats().actors["Model"].wanted_replicas == 3)
+            await dag.update(one_stage(Model.bind("v2")), overlap=False)
+        with pytest.raises(aiodag.GraphError, match="an update stopped it"):
+            await scaling
+        assert dag.stats().actors["Model"].wanted_replicas == 1
+
+
+async def test_a_new_actor_follows_a_scale_that_came_while_it_started(compiled, tmp_path):
+    old = one_stage(Model.bind("v1"))
+    async with compiled(old) as dag, compiled(old) as other:
+        with flag(tmp_path / "slow start v2"):
+            updating = asyncio.create_task(dag.update(one_stage(Model.bind("v2", tmp_path))))
+            await until(lambda: dag._versions.staged and dag._versions.staged.controller._lease.directory)
+            await other.scale("Model", 2)
+        await updating
+        await until(lambda: dag.stats().actors["Model"].ready_replicas == 2)

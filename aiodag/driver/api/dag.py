@@ -283,7 +283,10 @@ class Dag:
         """
         self._check_loop()
         if self._borrowed is not None:
-            raise GraphError("this graph belongs to a flow, an actor or `aiodag serve --workers`: update that instead")
+            raise GraphError(
+                "this graph cannot be updated here. If a flow or an actor holds it, update what you compiled. "
+                "Under `aiodag serve --workers`, send the server SIGHUP"
+            )
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise GraphError(f"timeout must be a number of seconds from 0, or None; not {timeout!r}")
         await self._next_version(graph_or_flow).run(overlap, bool(self._options.ordered), timeout)

@@ -46,7 +46,6 @@ class LocalController(Controller):
         self.offer: Offer = Offer(plan, pool, {}, call_timeout, counters, forward=self.manage)
         self._before = before
         self._calls = RemoteCalls(self.offer)
-        self._suspended: list[ReplicaSet] = []
         self._is_released = False
 
     async def keep(self) -> None:
@@ -72,14 +71,12 @@ class LocalController(Controller):
 
     async def suspend(self) -> None:
         """Stops the actors that nothing else holds, to make room for their successors."""
-        self._suspended = [each for each in self._lease.replica_sets if each.users == 1]
-        for group in holders_first(self._suspended):
+        for group in holders_first(self._lease.replica_sets):
             await asyncio.gather(*(each.suspend() for each in group))
 
     def resume(self) -> None:
-        for each in self._suspended:
+        for each in self._lease.replica_sets:
             each.resume()
-        self._suspended = []
 
     async def started(self) -> None:
         """Waits until each actor has a replica again, or has given up."""

@@ -6,6 +6,7 @@ other, so bad input, which fails on all of them, singles out none.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Final
 
@@ -13,6 +14,8 @@ _WEIGHT: Final = 1 / 16
 """The latest outcome has this share in a failure rate."""
 _MARGIN: Final = 0.2
 """An outlier's rate is this much above twice its best peer's. Four failures in a row take a sound replica there."""
+_CHANCE: Final = 1e-4
+"""A run of failures that is less likely than this at the best peer's rate makes an outlier too."""
 _FIRST_GAP: Final = 4
 _LONGEST_GAP: Final = 64
 
@@ -20,10 +23,16 @@ _LONGEST_GAP: Final = 64
 class _Record:
     def __init__(self) -> None:
         self.rate = 0.0
-        self.has_just_failed = False
+        self.failures_in_a_row = 0
         self.gap = _FIRST_GAP
         """While it is an outlier, it gets one trial after this many requests have gone to its peers."""
         self.passed_over = 0
+
+    def is_far_worse_than(self, best: float) -> bool:
+        """Amid much bad input no rate can be twice another, but an unbroken run of failures still shows."""
+        if not self.failures_in_a_row or self.rate == best:
+            return False
+        return self.rate > 2 * best + _MARGIN or math.pow(max(best, _MARGIN), self.failures_in_a_row) < _CHANCE
 
 
 class Outliers:
@@ -34,23 +43,23 @@ class Outliers:
     def on_failure(self, worker: int) -> None:
         record = self.records.setdefault(worker, _Record())
         record.rate += _WEIGHT * (1 - record.rate)
-        record.has_just_failed = True
+        record.failures_in_a_row += 1
 
     def on_success(self, worker: int) -> None:
         if (record := self.records.get(worker)) is not None:
             record.rate -= _WEIGHT * record.rate
-            record.has_just_failed, record.gap, record.passed_over = False, _FIRST_GAP, 0
+            record.failures_in_a_row, record.gap, record.passed_over = 0, _FIRST_GAP, 0
             if record.rate < 0.001:
                 del self.records[worker]
 
     def among(self, workers: Sequence[int]) -> list[int]:
         """Gives the outliers among the replicas of one actor. The best of them is never one."""
         records = [self.records.get(worker) for worker in workers]
-        limit = 2 * min([0.0 if each is None else each.rate for each in records]) + _MARGIN
+        best = min([0.0 if each is None else each.rate for each in records])
         return [
             worker
             for worker, each in zip(workers, records, strict=True)
-            if each is not None and each.has_just_failed and each.rate > limit
+            if each is not None and each.is_far_worse_than(best)
         ]
 
     def is_due_for_trial(self, worker: int) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
+import threading
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from aiodag.protocol.messages import Unhealthy
+from aiodag.protocol.messages import Fatal, Unhealthy
 from aiodag.serialization.failures import summarize
 from aiodag.worker.engine.activity import Label
 from aiodag.worker.engine.invoker import Invoker
@@ -25,13 +27,28 @@ async def checking(scheduler: Scheduler, invoker: Invoker, interval: float) -> A
         yield
         return
     method, label = invoker.method("check_health"), Label("check_health", float(LONGEST_SECONDS))
-    await _check(scheduler, method, label)
+    await _check(scheduler, functools.partial(_call_in_time, scheduler, method), label)
     task = asyncio.create_task(_keep_checking(scheduler, method, label, interval), context=scheduler.context.copy())
     try:
         yield
     finally:
         task.cancel()
         await asyncio.wait([task], timeout=1)
+
+
+def _call_in_time(scheduler: Scheduler, method: Callable[[], Any]) -> Any:
+    """The controller watches only the replicas that serve, so the first check needs a limit of its own."""
+    timer = threading.Timer(LONGEST_SECONDS, scheduler.control.tell, [Fatal(_too_long())])
+    timer.daemon = True
+    timer.start()
+    try:
+        return method()
+    finally:
+        timer.cancel()
+
+
+def _too_long() -> str:
+    return f"check_health did not end within {LONGEST_SECONDS} s"
 
 
 async def _keep_checking(scheduler: Scheduler, method: Callable[[], Any], label: Label, interval: float) -> None:
@@ -61,6 +78,6 @@ async def _check(scheduler: Scheduler, method: Callable[[], Any], label: Label) 
             if (await asyncio.wait([running], timeout=1))[0]:
                 running.result()
                 return
-        raise TimeoutError(f"check_health did not end within {LONGEST_SECONDS} s")
+        raise TimeoutError(_too_long())
     finally:
         running.cancel()
