@@ -7,7 +7,7 @@ from tests.service.serving import serve_command, session_with
 from tests.support import until
 
 MODELS = """
-import asyncio, os, pathlib
+import asyncio, os, pathlib, time
 import aiodag, pydantic
 
 class Answer(pydantic.BaseModel):
@@ -22,6 +22,9 @@ class Model:
     def __init__(self, weights):
         if weights == "broken":
             raise ValueError("these weights are broken")
+        if weights == "stuck":
+            pathlib.Path(__file__).with_name("stuck").touch()
+            time.sleep(600)
         self.weights = weights
 
     async def run(self, gate: str = "", refuses: bool = False) -> Answer:

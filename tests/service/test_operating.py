@@ -1,6 +1,7 @@
 """Changing a service while it runs: reloads, the admin's route, and functions and apps as the TARGET."""
 
 import asyncio
+import functools
 import pathlib
 import signal
 from typing import Literal
@@ -36,10 +37,34 @@ async def test_an_edit_is_served_with_no_failed_request_and_a_bad_one_changes_no
         assert "these weights are broken" in await service.reloaded(lambda: service.edit('"w2"', '"broken"'))
         assert "SyntaxError" in await service.reloaded(lambda: service.edit('"broken"', '"w3'))
         assert ((await service.ask())["weights"], await service.metric("aiodag_graph_version")) == ("w2", 2 * 3)
-        await service.reloaded(lambda: service.edit('"w3', '"w3"'))
+        service.edit('"w3', '"stuck"')
+        await until((tmp_path / "stuck").exists)
+        assert "given up" in await service.reloaded(lambda: service.edit('"stuck"', '"w3"'))
         await service.reloaded(lambda: service.edit('"graph": graph}', '"renamed": graph}'))
         assert ((await service.ask("renamed"))["weights"], await service.ask("graph")) == ("w3", 404)
         assert await service.metric('aiodag_requests_total{graph="ask",outcome="ok"') == 6
+
+
+OWN_APP = """
+import aiodag, aiodag_server
+
+@aiodag.flow
+async def ask():
+    import helper
+    return helper.ANSWER
+
+app = aiodag_server.create_app({"ask": ask})
+"""
+
+
+async def test_a_module_that_a_flow_imports_late_is_watched_and_an_apps_counters_go_on(tmp_path):
+    (tmp_path / "helper.py").write_text("ANSWER = 1")
+    async with operated(tmp_path, "--reload", source=OWN_APP, name="app") as service:
+        for answer in (1, 2):
+            assert await service.ask() == answer
+            await service.reloaded(functools.partial(service.edit, str(answer), str(answer + 1), "helper.py"))
+        assert await service.ask() == 3
+        assert await service.metric('aiodag_requests_total{graph="ask",outcome="ok"') == 3
 
 
 async def running(service, count):

@@ -1,5 +1,6 @@
 """Serves the route that changes an actor's replicas. It exists only if there is an admin key."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,6 +16,7 @@ from aiodag_server.http.replies import endpoint, json_reply, problem_reply
 from aiodag_server.http.service import Service
 
 _EXAMPLE = '{"replicas": 3}'
+_RULE = [each.name for each in dataclasses.fields(aiodag.Autoscale)]
 _OPERATION = {
     "security": [{"apiKey": []}],
     "parameters": [
@@ -76,8 +78,10 @@ def _replicas(body: Any) -> int | aiodag.Autoscale:
         raise Problem(422, f'the body must be an object with "replicas" and nothing else, such as {_EXAMPLE}')
     try:
         if isinstance(replicas := body["replicas"], dict):
+            if unknown := replicas.keys() - _RULE:
+                raise Problem(422, f"replicas has no {min(unknown)[:100]!r}; it takes {', '.join(_RULE)}")
             return aiodag.Autoscale(**replicas)
         hosting.check_count("replicas", replicas, 0)
-    except (aiodag.GraphError, TypeError) as error:
+    except aiodag.GraphError as error:
         raise Problem(422, str(error)[:1000]) from None
     return int(replicas)

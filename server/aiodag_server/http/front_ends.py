@@ -29,3 +29,10 @@ others: FrontEnds | None = None
 """It is set once, before the TARGET is imported, so that a service which the user's app makes finds it too."""
 services: weakref.WeakSet[Any] = weakref.WeakSet()
 """These are the services that run in this process."""
+handed_down: dict[str, RequestMetrics] = {}
+"""While an app is reloaded, its new graphs take the metrics of the old ones from here, by name."""
+
+
+def request_metrics() -> dict[str, RequestMetrics]:
+    graphs = [each for service in services for each in service.graphs.values()]
+    return {each.name: each.metrics for each in graphs if each.metrics is not None}

@@ -83,6 +83,8 @@ class Service:
         borrowed = {served.dag for served in self.graphs.values()} - own.keys()
         grace = 0.0
         self.tracker.accept_requests()
+        for name, served in self.graphs.items():
+            served.metrics = served.metrics and front_ends.handed_down.pop(name, served.metrics)
         front_ends.services.add(self)
         self.tracker.loop = asyncio.get_running_loop()
         try:

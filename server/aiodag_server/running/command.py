@@ -22,13 +22,12 @@ from aiodag_server.http.server.listening import exposure_warning
 from aiodag_server.http.streaming import StreamAborted
 from aiodag_server.running.listeners import Serving, SiteServer
 from aiodag_server.running.output import say, set_up_logging
-from aiodag_server.running.reloading import Reloader, stage_again
+from aiodag_server.running.reloading import Reloader, Starting, show_progress, stage_again
 from aiodag_server.running.roles import Role
 from aiodag_server.running.sites import Site, make_site
 from aiodag_server.running.supervisor import Supervisor
 from aiodag_server.running.targets import Loaded, Target
 
-_PROGRESS_SECONDS = 10
 _ABORT_SECONDS = 1.0
 """A second signal leaves this long for an orderly stop. Actors and front ends do not outlive this process."""
 
@@ -84,8 +83,8 @@ async def _serve(
         sys.exit(exit_status)
 
 
-async def _reload_alone(target: Target, server: SiteServer) -> Awaitable[Any]:
-    return server.switch(await stage_again(target, server.site))
+async def _reload_alone(target: Target, server: SiteServer, starting: Starting) -> Awaitable[Any]:
+    return server.switch(await stage_again(target, server.site, starting))
 
 
 async def _keep_open(
@@ -94,7 +93,7 @@ async def _keep_open(
     names = dict.fromkeys(name for dag in runner.site.dags for name in dag.plan.all_actors.values())
     say(f"Starting {', '.join(names) or 'the service'}")
     started = time.monotonic()
-    progress = asyncio.create_task(_show_progress(started))
+    progress = asyncio.create_task(show_progress(started))
     try:
         async with runner.running():
             progress.cancel()
@@ -118,12 +117,6 @@ def _say_ready(site: Site, url: str, seconds: float) -> None:
     else:
         say(f"Ready after {seconds:.1f} s at {url} (your app). Try:")
         say(f"  curl {url}/")
-
-
-async def _show_progress(started: float) -> None:
-    while True:
-        await asyncio.sleep(_PROGRESS_SECONDS)
-        say(f"Still starting after {time.monotonic() - started:.0f} s")
 
 
 def _curl(served: ServedGraph, url: str) -> str:

@@ -100,9 +100,7 @@ class FrontEnd:
             report_failure(self._server.switch(staged))
 
     async def on_figures(self, with_families: bool) -> Figures:
-        graphs = [each for service in front_ends.services for each in service.graphs.values()]
-        requests = {each.name: each.metrics for each in graphs if each.metrics is not None}
-        return Figures(requests, list(REGISTRY.collect()) if with_families else [])
+        return Figures(front_ends.request_metrics(), list(REGISTRY.collect()) if with_families else [])
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import aiodag
@@ -21,8 +21,13 @@ from aiodag_server.running.targets import Target
 
 logger = logging.getLogger("aiodag.server")
 
+_PROGRESS_SECONDS = 10
 
-async def stage_again(target: Target, site: Site) -> Staged:
+Starting = Callable[[], contextlib.AbstractAsyncContextManager[None]]
+"""It surrounds the start of a new version's actors, and may end that with an error."""
+
+
+async def stage_again(target: Target, site: Site, starting: Starting = contextlib.nullcontext) -> Staged:
     """If the import or the start fails, or the result is discarded, the old modules are as they were."""
     old = target.modules()
     with contextlib.ExitStack() as on_failure:
@@ -31,7 +36,9 @@ async def stage_again(target: Target, site: Site) -> Staged:
         on_failure.callback(lambda: hosting.pin_modules(site.dags, None))
         on_failure.enter_context(reimporting.replacing(old, *target.home))
         # In a thread, because requests go on meanwhile, and the module may start a loop of its own.
-        staged = await site.stage(await asyncio.to_thread(target.load))
+        loaded = await asyncio.to_thread(target.load)
+        async with starting():
+            staged = await site.stage(loaded)
         ending = on_failure.pop_all()
 
     def switch() -> Awaitable[Any]:
@@ -50,21 +57,50 @@ class _Discarded(Exception):
     pass
 
 
-class Reloader:
-    """It does one reload at a time. Any number of requests for another, meanwhile, make one more."""
+class _Superseded(Exception):
+    pass
 
-    def __init__(self, target: Target, reload: Callable[[], Awaitable[Awaitable[Any]]], watches_files: bool) -> None:
+
+async def show_progress(started: float) -> None:
+    while True:
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        say(f"Still starting after {time.monotonic() - started:.0f} s")
+
+
+class Reloader:
+    """It does one reload at a time. A request for another ends one whose actors are still starting, or stuck."""
+
+    def __init__(
+        self, target: Target, reload: Callable[[Starting], Awaitable[Awaitable[Any]]], watches_files: bool
+    ) -> None:
         """`reload` returns once it has switched, and gives what ends when the old version has stopped."""
         self._target = target
         self._reload = reload
         self._watches_files = watches_files
         self._wanted = asyncio.Event()
+        self._limit: asyncio.Timeout | None = None
         self._has_failed = False
         self._files: set[str] = set()
         self._watcher: asyncio.Task[None] | None = None
 
     def request(self) -> None:
         self._wanted.set()
+        if self._limit is not None and not self._limit.expired():
+            self._limit.reschedule(0)
+
+    @contextlib.asynccontextmanager
+    async def _starting(self) -> AsyncIterator[None]:
+        progress = asyncio.create_task(show_progress(time.monotonic()))
+        try:
+            async with asyncio.timeout(0 if self._wanted.is_set() else None) as self._limit:
+                yield
+        except TimeoutError:
+            if self._limit is not None and self._limit.expired():
+                raise _Superseded from None
+            raise
+        finally:
+            self._limit = None
+            progress.cancel()
 
     async def run(self) -> None:
         try:
@@ -84,7 +120,9 @@ class Reloader:
         say(f"Importing {self._target.name} again")
         started, self._has_failed = time.monotonic(), True
         try:
-            report_failure(await self._reload())
+            report_failure(await self._reload(self._starting))
+        except _Superseded:
+            say("That start is given up for a newer version")
         except (UsageError, aiodag.GraphError, ChannelError) as error:
             logger.error("the update failed, and the old version goes on: %s", error)
         except (Exception, SystemExit):
@@ -98,6 +136,9 @@ class Reloader:
             return
         before = {os.path.dirname(each) for each in self._files}
         self._files |= {file for each in self._target.modules().values() if (file := vars(each).get("__file__"))}
+        # These include the modules beside them, which a method or a flow may import later.
+        home = os.path.join(self._target.home[0], "")
+        self._files |= {each.file for each in hosting.read_sources().values() if each.file.startswith(home)}
         if (folders := {os.path.dirname(each) for each in self._files}) != before:
             if self._watcher is not None:
                 self._watcher.cancel()

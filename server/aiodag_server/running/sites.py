@@ -15,6 +15,7 @@ import aiodag
 from aiodag import hosting
 from aiodag_server.app import App
 from aiodag_server.errors import UsageError
+from aiodag_server.http import front_ends
 from aiodag_server.http.limiting import LimitedApp, RequestGate
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.service import Service
@@ -206,6 +207,7 @@ class AppSite(Site):
     async def stage(self, loaded: Loaded) -> Staged:
         if loaded.app is None:
             raise UsageError("the TARGET was an app, and is graphs now: that takes a restart")
+        front_ends.handed_down = front_ends.request_metrics()
         await (new := _Lifespan(LimitedApp(loaded.app, self._settings, self._gate), self._role, self.dags)).start()
 
         def switch() -> Awaitable[Any]:

@@ -21,7 +21,7 @@ from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.running.channel import Channel, ChannelError, GoneError
 from aiodag_server.running.counts import SharedCounts
 from aiodag_server.running.listeners import Serving
-from aiodag_server.running.reloading import stage_again
+from aiodag_server.running.reloading import Starting, stage_again
 from aiodag_server.running.roles import ControllerRole, Tickets
 from aiodag_server.running.sites import make_site
 from aiodag_server.running.targets import Loaded, Target
@@ -177,11 +177,11 @@ class Supervisor:
                     if index in self._front_ends:
                         await self._remove(self._front_ends[index])
 
-    async def reload(self) -> Awaitable[Any]:
+    async def reload(self, starting: Starting) -> Awaitable[Any]:
         """Every process starts the new version before any takes a request on it."""
         async with self._changing:
             self.role.tickets = {}
-            staged = await stage_again(self._target, self.site)
+            staged = await stage_again(self._target, self.site, starting)
             try:
                 sources = await asyncio.to_thread(hosting.read_sources)
                 await self._call_all("stage", self.role.tickets, sources)
