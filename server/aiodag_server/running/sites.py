@@ -124,7 +124,8 @@ class GraphSite(Site):
             if each.dag not in self.dags:
                 each.successor = graphs.get(each.name)
                 endings.append(each.dag.close())
-        self.app = App(self._service)
+        if self.graphs != before:  # The routes follow an update by themselves, and FastAPI caches each app's.
+            self.app = App(self._service)
         self._closings.add(ending := asyncio.gather(*endings))
         ending.add_done_callback(self._closings.discard)
         return ending

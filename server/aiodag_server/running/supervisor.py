@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -195,7 +196,9 @@ class Supervisor:
                 await self._call_all("switch")
             finally:
                 ending = staged.switch()
-            return ending
+            # This process makes few objects, so the old version's would otherwise wait long for a full collection.
+            (ended := asyncio.ensure_future(ending)).add_done_callback(lambda _: gc.collect())
+            return ended
 
     async def _call_all(self, method: str, *arguments: Any) -> None:
         """A front end that dies meanwhile is left out. It comes back with whichever version is then in service."""
