@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import statistics
 from time import perf_counter
 from typing import Any
 
@@ -81,8 +82,8 @@ def _front_ends() -> Figures:
     """The two servers take short turns, because a shared machine drifts."""
     arguments = ["aiodag_server.cli", "serve", "benchmarks.changes:computing"]
     with server(arguments, "/readyz") as (one, _), server([*arguments, "--workers=2"], "/readyz") as (two, _):
-        turns = [[wrk(f"{root}/graphs/computing", 16, 2)[2] for root in (one, two)] for _ in range(5)]
-    baseline, ours = sorted(turns[1:], key=lambda each: each[1] / each[0])[1]
+        turns = [[wrk(f"{root}/graphs/computing", 16, 1)[2] for root in (one, two)] for _ in range(16)]
+    baseline, ours = map(statistics.fmean, zip(*turns[1:], strict=True))
     return {"front_ends_baseline": baseline, "front_ends": ours}
 
 

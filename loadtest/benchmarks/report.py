@@ -21,7 +21,7 @@ class Result:
 
     @property
     def is_met(self) -> bool:
-        return (self.row.least or -math.inf) <= median(self.scores) <= (self.row.most or math.inf)
+        return (self.row.least or -math.inf) <= median(self.scores) <= (math.inf if self.row.most is None else self.row.most)
 
 
 def result_of(row: Row, rounds: Sequence[Figures]) -> Result:
@@ -46,7 +46,7 @@ def table(results: Sequence[Result], with_targets: bool) -> str:
     ]
     for each in results:
         row = each.row
-        target = f"≥ {row.least:g}" if row.least else f"≤ {row.most:g}" if row.most else ""
+        target = f"≥ {row.least:g}" if row.least else f"≤ {row.most:g}" if row.most is not None else ""
         compared = [each.baseline, f"{_number(each.theirs)} {row.unit}", _number(median(each.scores))]
         cells = [row.work, f"{_number(each.ours)} {row.unit}", *(compared if each.baseline else ["", "", ""])]
         cells.append(f"{_number(min(each.scores))} to {_number(max(each.scores))}")
