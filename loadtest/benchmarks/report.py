@@ -21,7 +21,11 @@ class Result:
 
     @property
     def is_met(self) -> bool:
-        return (self.row.least or -math.inf) <= median(self.scores) <= (math.inf if self.row.most is None else self.row.most)
+        return (
+            (self.row.least or -math.inf)
+            <= median(self.scores)
+            <= (math.inf if self.row.most is None else self.row.most)
+        )
 
 
 def result_of(row: Row, rounds: Sequence[Figures]) -> Result:
