@@ -7,6 +7,7 @@ its sequences' states and aborts its process groups, and no other client is dist
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import pickle
 import socket
@@ -106,7 +107,10 @@ class ClientHandle(Peer):
             for number in list(self._deployments):
                 self._close(number)
             self._part_from_all()
-            await asyncio.gather(*self._answers, *self._closings, return_exceptions=True)
+            # A deployment that stayed open would hold up the next update for ever, so no cancellation may reach these.
+            while left := [each for each in (*self._answers, *self._closings) if not each.done()]:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait(left)
 
     def _close(self, number: int) -> None:
         self._closings.add(task := asyncio.create_task(self._deployments.pop(number)[0].close()))

@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 
 _START_SECONDS = 300
+_NOTED_CHARACTERS = 4000
 
 
 @contextlib.contextmanager
@@ -32,7 +33,12 @@ def server(
                     log.seek(0)
                     raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield url, process.pid
+            try:
+                yield url, process.pid
+            except Exception as error:
+                log.seek(0)
+                error.add_note(f"the server's log ends with:\n{log.read()[-_NOTED_CHARACTERS:]}")
+                raise
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
