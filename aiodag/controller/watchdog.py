@@ -28,7 +28,8 @@ _TICK_SECONDS = 0.2
 _IDLE_TICKS = 2
 """So many probes follow the last sign of work. The second collects the CPU time that the first has had measured."""
 _SILENCE_GRACE_SECONDS = 0.5
-_REFRESH_SECONDS = 0.2
+_REFRESH_SECONDS = 2.0
+"""A worker that holds the GIL for longer loses what it has done since the last probe from the totals."""
 _STUCK_SECONDS = 10.0
 """A request is logged once it has got no further for this long."""
 _MOST_LOGGED = 5
@@ -134,7 +135,9 @@ class Watchdog:
 
     def _tick(self) -> None:
         slow = self._requests_before(perf_counter() - self._tick_seconds)
-        is_busy = self.is_awake or self._holds or slow or any(each.status.is_busy for each in self._watched.values())
+        # A late answer may be from before the last calls.
+        is_unsettled = any(each.status.is_busy or each.silent_ticks is not None for each in self._watched.values())
+        is_busy = self.is_awake or self._holds or slow or is_unsettled
         self.is_awake, self._timer = False, None
         self._ticks_left = _IDLE_TICKS if is_busy else self._ticks_left - 1
         if self._ticks_left > 0:
@@ -159,6 +162,8 @@ class Watchdog:
     def _on_status(self, watched: _Watched, reply: asyncio.Future[Any]) -> None:
         watched.silent_ticks = None
         if isinstance(status := reply.result(), Status):
+            if not status.calls:  # A worker that is stopping has dropped the graph, and the totals with it.
+                status.calls, status.sent_bytes = watched.status.calls, watched.status.sent_bytes
             watched.status, worker = status, watched.worker
             worker.busy_seconds = max(worker.busy_seconds, status.busy_seconds)
             if status.overdue is not None:

@@ -2,14 +2,17 @@
 
 import asyncio
 import importlib
+import socket
 import sys
 
 import numpy
 import pytest
 
 import aiodag
+from aiodag import hosting
+from aiodag.protocol import messages
 from tests.runtime.versions import Model, flag, one_stage, pipeline, traffic, with_state
-from tests.support import is_running, until
+from tests.support import PATIENCE, is_running, until
 
 
 def pids(dag):
@@ -269,3 +272,36 @@ async def test_a_new_actor_follows_a_scale_that_came_while_it_started(compiled, 
             await other.scale("Model", 2)
         await updating
         await until(lambda: dag.stats().actors["Model"].ready_replicas == 2)
+
+
+async def test_a_front_end_that_is_given_up_twice_at_once_does_not_hold_up_an_update(compiled):
+    """Its link closes, and its supervisor cancels what is left of it before the clean-up has had a turn."""
+    ours, theirs = socket.socketpair()
+    host, front_end = hosting.Host(), hosting.FrontEnd(theirs)
+    life, copy = host.serve("front end", ours), compiled(pipeline("v1"))
+    async with compiled(pipeline("v1")) as dag:
+        await front_end.open()
+        front_end.attach(copy, host.ticket(dag), None)
+        async with copy:
+            assert await copy.execute([]) == ["v1", "v1"]
+            life.cancel()
+            await asyncio.sleep(0)
+            life.cancel()
+            await asyncio.wait([life])
+            async with asyncio.timeout(PATIENCE):
+                await dag.update(pipeline("v2"))
+        await front_end.close()
+        assert await dag.execute([]) == ["v2", "v2"]
+
+
+async def test_the_counters_outlast_a_probe_of_a_worker_that_has_dropped_the_graph(compiled):
+    async with compiled(pipeline("v1")) as dag:
+        await dag.execute([])
+        await until(lambda: dag.stats().nodes["last.tag_all"].calls == 1)
+        (deployment,) = dag._versions.current.controller.offer.deployments
+        for worker in deployment.members:
+            worker.control.tell(messages.Uninstall(deployment.number))
+        for _ in range(2):  # The first probe may overtake the change.
+            deployment.watchdog.wake()
+            await until(lambda: not deployment.watchdog.is_watching)
+        assert dag.stats().nodes["last.tag_all"].calls == 1
