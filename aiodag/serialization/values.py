@@ -114,7 +114,8 @@ class Packer:
         pickler = ValuePickler(SimpleNamespace(write=chunks.append), 5, keep_in_band)
         pickler.is_carried = self._is_carried
         self._chunks, self._buffers, self._in_band, self._globals = chunks, buffers, in_band, pickler.globals_ref
-        self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler), pickler.clear_memo
+        # This passes over cloudpickle's wrapper. Without the type, early releases of Python 3.12 and 3.13 crash.
+        self._dump, self._clear_memo = pickle.Pickler.dump.__get__(pickler, ValuePickler), pickler.clear_memo
 
     def pack(self, value: Any) -> Packed:
         # In the compiled form the encoder saves time even for a value without arrays. torch loads numpy too.
