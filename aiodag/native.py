@@ -13,6 +13,7 @@ import json
 import logging
 import os
 import sys
+import warnings
 from pathlib import Path
 
 FOLDER = "_native"
@@ -67,6 +68,8 @@ def activate(init_file: str) -> None:
         if (package / FOLDER / MANIFEST).exists() and "aiodag.launchers" not in sys.orig_argv:
             logging.getLogger("aiodag").warning("%s runs uncompiled, because %s", package.name, reason)
     else:
+        # mypyc's coroutines pass a cancellation on in this way, and from Python 3.12 the user's line is blamed for it.
+        warnings.filterwarnings("ignore", r"the \(type, exc, tb\) signature of throw", DeprecationWarning)
         sys.meta_path.insert(0, _Finder({name: str(package / FOLDER / f"{name}{SUFFIX}") for name in modules}))
 
 
