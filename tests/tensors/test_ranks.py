@@ -168,9 +168,10 @@ async def test_no_survivor_hangs_when_one_of_four_dies_inside_a_collective(compi
         futures = [dag.execute() for _ in range(12)]
         await futures[0]
         os.kill(dag.stats().actors["w2"].pid, signal.SIGKILL)
-        results = await asyncio.gather(*futures, return_exceptions=True)
+        # Those that still wait in the client run after the restart, so the last need not be one that fails.
+        results = await asyncio.gather(*futures, *(dag.execute() for _ in range(4)), return_exceptions=True)
         assert all(isinstance(each, aiodag.ActorDiedError) or each == 4 for each in results)
-        assert "w2 died" in str(results[-1])
+        assert any("w2 died" in str(each) for each in results)
         assert await dag.execute() == 4
 
 
