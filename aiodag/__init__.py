@@ -25,10 +25,12 @@ from aiodag.graph.choices import either
 from aiodag.graph.collectives import ReduceOp
 from aiodag.graph.flows import flow
 from aiodag.graph.hints import TorchTensorType
+from aiodag.graph.live import streamed
 from aiodag.graph.nodes import InputNode, MultiOutputNode, State, whole
 from aiodag.graph.skipping import SKIP
 from aiodag.logs import request_id
 from aiodag.ray_interop.actors import attach
+from aiodag.scheduling import priority
 from aiodag.worker.engine.barriers import barrier
 
 __all__ = [
@@ -59,6 +61,8 @@ __all__ = [
     "either",
     "flow",
     "plan",
+    "priority",
     "request_id",
+    "streamed",
     "whole",
 ]

@@ -1,6 +1,8 @@
 """Runs coroutines side by side, on another thread's loop, or on a thread that nothing waits for."""
 
 import asyncio
+import inspect
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
@@ -46,6 +48,16 @@ async def run_on(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[
     if is_cancelled:
         raise asyncio.CancelledError from (None if tasks[0].cancelled() else tasks[0].exception())
     return outcome.result().result()
+
+
+async def close_iterable(iterable: Any) -> None:
+    """Calls its `aclose` or its `close`, if it has one. Its reader has had all that it needs, so an error is logged."""
+    try:
+        close = getattr(iterable, "aclose", None) or getattr(iterable, "close", None)
+        if callable(close) and inspect.isawaitable(closing := close()):
+            await closing
+    except Exception:
+        logging.getLogger("aiodag").exception("closing the iterable of a live input failed")
 
 
 def settle(outcome: Future[_Result], function: Callable[[], _Result]) -> None:

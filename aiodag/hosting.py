@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from aiodag.compiler.plan import GraphPlan, Plan
+from aiodag.concurrency import start_abandonable
 from aiodag.controller.clients import ClientHandle
 from aiodag.controller.deployment import Offer
 from aiodag.controller.fingerprints import fingerprint_of
@@ -26,7 +27,7 @@ from aiodag.driver.api.updates import Update
 from aiodag.driver.controllers.local import LocalController
 from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
-from aiodag.driver.requests.limits import Others
+from aiodag.driver.requests.limits import LAST, Others, Rank
 from aiodag.errors import GraphError
 from aiodag.graph.autoscale import check_count
 from aiodag.launchers import modules
@@ -34,7 +35,18 @@ from aiodag.serialization import reloading
 from aiodag.transport.polling import configured_poll_seconds
 from aiodag.transport.reactor import Reactor
 
-__all__ = ["FrontEnd", "Host", "Others", "Stats", "Ticket", "Update", "check_count"]
+__all__ = [
+    "LAST",
+    "FrontEnd",
+    "Host",
+    "Others",
+    "Rank",
+    "Stats",
+    "Ticket",
+    "Update",
+    "check_count",
+    "start_abandonable",
+]
 
 
 async def stage(dag: Dag, graph: Any) -> Update:

@@ -49,9 +49,13 @@ def actor_lines(actors: Mapping[Actor, str]) -> Iterator[str]:
 def graph_lines(plan: Dataflow, actors: list[str]) -> list[str]:
     lines = []
     for call in plan.calls:
+        if call.live_input is not None:
+            lines.append(f"  %{call.number} = {call.name}  [live input]")
+            continue
         arguments = [_label(plan, each) for each in call.args]
         arguments += [f"{keyword}={_label(plan, each)}" for keyword, each in call.kwargs.items()]
         notes = [_kind(call), *(["per item"] if call.maps else [])]
+        notes += ["spread"] if call.place == CLIENT else []
         notes += [f"batches of {call.batching.max_size}"] if call.batching else []
         notes += [f"after %{source}" for source in _waited_for(plan, call)]
         lines.append(f"  %{call.number} = {call.name}({', '.join(arguments)})  [{', '.join(notes)}]")
@@ -99,27 +103,26 @@ def _waited_for(plan: Dataflow, call: Call) -> list[int]:
     return sorted(call.needs - read - {INPUT})
 
 
-def diagram(plan: Dataflow, inputs: str, actors: list[str], prefix: str) -> Diagram:
-    nodes = [Node(name=f"{prefix}input", kind="input", label=f"input({inputs})")]
-    nodes += [
-        Node(name=prefix + each.name, kind="call", label=each.name, actor=actors[each.place]) for each in plan.calls
-    ]
-    nodes.append(Node(name=f"{prefix}output", kind="output", label="output"))
+def diagram(plan: Dataflow, inputs: str, actors: Mapping[int, str], prefix: str) -> Diagram:
+    """`actors` is by call. A live input has none, and is drawn as a stream from the input."""
+    calls = [each for each in plan.calls if each.number in actors]
+    start = Node(name=f"{prefix}input", kind="input", label=f"input({inputs})")
+    end = Node(name=f"{prefix}output", kind="output", label="output")
+    nodes = {c.number: Node(name=prefix + c.name, kind="call", label=c.name, actor=actors[c.number]) for c in calls}
 
     def carrying(edge: Edge, target: Node) -> Arrow:
-        source = nodes[edge.source]["name"]
-        return Arrow(
-            source=source, target=target["name"], kind="stream" if edge.stream else "value", transport=_transport(edge)
-        )
+        source, kind = nodes.get(edge.source, start)["name"], "stream" if edge.stream else "value"
+        transport = "shm" if edge.reader else _transport(edge)
+        return Arrow(source=source, target=target["name"], kind=kind, transport=transport)  # type: ignore[typeddict-item]
 
     arrows = []
-    for call in plan.calls:
+    for call in calls:
         target = nodes[call.number]
         arrows += [carrying(edge, target) for edge in _read_by(plan, call)]
-        for source in _waited_for(plan, call):
-            arrows.append(Arrow(source=nodes[source]["name"], target=target["name"], kind="after", transport=None))
-    arrows += [carrying(edge, nodes[-1]) for edge in plan.edges if edge.receiver == CLIENT]
-    return Diagram(nodes=nodes, arrows=arrows, graphs={})
+        for source in (nodes.get(each, start) for each in _waited_for(plan, call)):
+            arrows.append(Arrow(source=source["name"], target=target["name"], kind="after", transport=None))
+    arrows += [carrying(edge, end) for edge in plan.edges if edge.receiver == CLIENT and not edge.reader]
+    return Diagram(nodes=[start, *nodes.values(), end], arrows=arrows, graphs={})
 
 
 def mermaid(drawn: Diagram) -> str:

@@ -25,6 +25,8 @@ class Reads:
     """This lists what one call, or the output, reads."""
 
     place: int
+    reader: int = 0
+    """It is the number of a call in the client."""
     needs: set[int] = field(default_factory=set)
     maps: dict[int, int] = field(default_factory=dict)
     """It gives the edge of each stream that it reads item by item, by source."""
@@ -42,7 +44,7 @@ class EdgeBuilder:
         self._inputs = inputs
         self._places = places
         self._names = names
-        self._edges: dict[tuple[int, int, bool], _OpenEdge] = {}
+        self._edges: dict[tuple[int, int, bool, int], _OpenEdge] = {}
         self._states: dict[tuple[State, int], int] = {}
         self.stream_sources: set[int] = set()
         self.sequence_slots: dict[int, int] = {}
@@ -50,12 +52,12 @@ class EdgeBuilder:
 
     def edges(self) -> tuple[Edge, ...]:
         return tuple(
-            Edge(edge.number, source, self._places[source], place, stream, tuple(edge.paths), tuple(edge.slots))
-            for (source, place, stream), edge in self._edges.items()
+            Edge(each.number, source, self._places[source], place, stream, (*each.paths,), (*each.slots,), reader=call)
+            for (source, place, stream, call), each in self._edges.items()
         )
 
     def wait_for(self, source: int, reads: Reads) -> None:
-        self._edge(source, reads.place, stream=False)
+        self._edge(source, reads, stream=False)
         reads.needs.add(source)
 
     def template(self, value: Any, reads: Reads) -> Template:
@@ -82,39 +84,39 @@ class EdgeBuilder:
         else:
             source, path = node._source.number, node._path
         stream = source in self.stream_sources
-        edge = self._edge(source, reads.place, stream)
+        edge = self._edge(source, reads, stream)
         if stream:
             reads.maps[source] = edge.number
         else:
             reads.needs.add(source)
-        return edge.slots[self._part(edge, path, _describe(node))]
+        return edge.slots[self._part(edge, path, describe(node))]
 
     def _whole(self, whole: Whole, reads: Reads) -> int:
         node = whole.node
         source = node._source.number
         if source not in self.stream_sources:
             raise GraphError(f"whole() takes a stream, but {self._names[source]} gives one value")
-        edge = self._edge(source, reads.place, stream=True)
-        part = self._part(edge, node._path, _describe(node))
-        slot = self._new_slot(f"whole({_describe(node)})")
+        edge = self._edge(source, reads, stream=True)
+        part = self._part(edge, node._path, describe(node))
+        slot = self._new_slot(f"whole({describe(node)})")
         reads.wholes.append(WholeRead(edge.number, part, slot))
         return slot
 
     def _state(self, state: State, reads: Reads) -> int:
-        if reads.place == CLIENT:
+        if reads.place == CLIENT and not reads.reader:
             raise GraphError("a State lives on an actor, so it cannot be an output")
         if (state, reads.place) not in self._states:
             self._states[state, reads.place] = self._new_slot("State()")
         # The sequence's number travels as one more input, after the caller's own.
-        edge = self._edge(INPUT, reads.place, stream=False)
+        edge = self._edge(INPUT, reads, stream=False)
         self.sequence_slots[reads.place] = edge.slots[self._part(edge, (len(self._inputs),), "sequence")]
         reads.needs.add(INPUT)
         slot = self._states[state, reads.place]
         reads.states[slot] = state.factory
         return slot
 
-    def _edge(self, source: int, place: int, stream: bool) -> _OpenEdge:
-        return self._edges.setdefault((source, place, stream), _OpenEdge(len(self._edges)))
+    def _edge(self, source: int, reads: Reads, stream: bool) -> _OpenEdge:
+        return self._edges.setdefault((source, reads.place, stream, reads.reader), _OpenEdge(len(self._edges)))
 
     def _part(self, edge: _OpenEdge, path: tuple[Any, ...], label: str) -> int:
         for part, known in enumerate(edge.paths):
@@ -135,7 +137,7 @@ def same_key(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and type(first) in (int, str) and first == second)
 
 
-def _describe(node: Node) -> str:
+def describe(node: Node) -> str:
     source = node._source
     if not isinstance(source, Argument):
         root = f"%{source.number}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from typing import Annotated, Any, get_args, get_origin
 from aiodag.errors import GraphError
 from aiodag.graph.fields import EMPTY, Factory, constrained, default_of
 from aiodag.graph.flows import Flow
-from aiodag.graph.functions import resolve_annotation
-from aiodag.graph.nodes import Argument, BoundCall, Node, nodes_in
+from aiodag.graph.functions import is_async_iterator, item_annotation, resolve_annotation
+from aiodag.graph.live import LiveMethod
+from aiodag.graph.nodes import Argument, BoundCall, Node, Whole, nodes_in
+from aiodag.mistakes import guess
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Input:
     default: Any = EMPTY
     further_annotations: tuple[Any, ...] = ()
     """Other parameters may take this input as the same type, but with limits of their own."""
+    is_live: bool = False
+    """The caller passes an iterable. The annotations are then those of one item."""
 
     @property
     def required(self) -> bool:
@@ -46,6 +51,8 @@ class Inputs:
         self._inputs = tuple(inputs)
         self._positions = sum(each.position is not None for each in self._inputs)
         self.bare = bare
+        self.live = tuple(index for index, each in enumerate(self._inputs) if each.is_live)
+        """These are the indexes of the inputs that are streams."""
 
     def __iter__(self) -> Iterator[Input]:
         return iter(self._inputs)
@@ -84,28 +91,35 @@ class Inputs:
         for keyword in kwargs:
             if all(each.keyword != keyword for each in rest):
                 repeated = any(each.keyword == keyword for each in self)
-                return f"{'repeated' if repeated else 'unknown'} argument {keyword!r}"
+                close = "" if repeated else guess(keyword, [each.keyword for each in rest if each.keyword])
+                return f"{'repeated' if repeated else 'unknown'} argument {keyword!r}{close}"
         missing = next(each for each in rest if each.required and each.keyword not in kwargs)
         return f"missing argument {missing.name!r}"
 
 
 def flow_inputs(flow: Flow) -> Inputs:
     parameters = [each for each in flow.signature.parameters.values() if each.name not in flow.graphs]
-    return Inputs(
-        Input(
-            position=None if each.kind is each.KEYWORD_ONLY else position,
-            keyword=None if each.kind is each.POSITIONAL_ONLY else each.name,
-            annotation=constrained(resolve_annotation(flow.function, each.annotation), each),
-            default=default_of(each),
+    inputs = []
+    for position, each in enumerate(parameters):
+        annotation = resolve_annotation(flow.function, each.annotation)
+        is_live = is_async_iterator(annotation)
+        inputs.append(
+            Input(
+                position=None if each.kind is each.KEYWORD_ONLY else position,
+                keyword=None if each.kind is each.POSITIONAL_ONLY else each.name,
+                annotation=item_annotation(_unconstrained(annotation)) if is_live else constrained(annotation, each),
+                default=default_of(each),
+                is_live=is_live,
+            )
         )
-        for position, each in enumerate(parameters)
-    )
+    return Inputs(inputs)
 
 
 def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     """Infer the inputs from the parameters that they are bound to."""
     annotations: dict[int | str | None, list[Any]] = defaultdict(list)
     defaults: dict[int | str | None, list[Any]] = defaultdict(list)
+    live = {call: call.args[0]._source.key for call in calls if isinstance(call.method, LiveMethod)}
     for key, annotation, default in _uses(calls):
         annotations[key].append(annotation)
         defaults[key].append(default)
@@ -113,6 +127,9 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     for source in [*(node._source for node in nodes), *(source for source, _ in nodes[0]._block.hints)]:
         if isinstance(source, Argument):
             annotations.setdefault(source.key, [])
+    _check_live_only(live.values(), annotations.keys())
+    for call, key in live.items():
+        annotations[key] = list(_item_annotations(call, calls))
 
     bare = None in annotations
     if bare:
@@ -123,10 +140,12 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
 
     def make_input(position: int | None, keyword: str | None) -> Input:
         known = [each for each in annotations.get(position if keyword is None else keyword, ()) if each is not Any]
+        is_live = any(_or_first(key) == (position if keyword is None else keyword) for key in live.values())
         first = next(iter(known), Any)
         further = [each for each in known if each is not first and _unconstrained(each) == _unconstrained(first)]
         further = [each for each in further if get_origin(each) is Annotated]
-        return Input(position, keyword, first, EMPTY if keyword is None else _agreed(defaults[keyword]), (*further,))
+        default = EMPTY if keyword is None else _agreed(defaults[keyword])
+        return Input(position, keyword, first, default, (*further,), is_live)
 
     positional = [make_input(position, None) for position in range(positions)]
     keywords = [make_input(None, key) for key in annotations if isinstance(key, str)]
@@ -137,9 +156,22 @@ def _unconstrained(annotation: Any) -> Any:
     return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
-def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, Any]]:
-    """Yields each use of an argument, with the annotation and default that its parameter lends it."""
-    for call in calls:
+def _or_first(key: int | str | None) -> int | str:
+    return 0 if key is None else key
+
+
+def _check_live_only(live: Iterable[int | str | None], plain: Iterable[int | str | None]) -> None:
+    used = set(map(_or_first, plain))
+    for key in map(_or_first, live):
+        if key in used:
+            name = f"inp.{key}" if isinstance(key, str) else f"inp[{key}]"
+            raise GraphError(f"{name} is streamed, so it has no single value: write aiodag.streamed({name}) everywhere")
+        used.add(key)
+
+
+def _bindings(calls: Sequence[BoundCall]) -> Iterator[tuple[BoundCall, inspect.Parameter, Any]]:
+    """Yields each value that is bound to a method, with its parameter."""
+    for call in (each for each in calls if not isinstance(each.method, LiveMethod)):
         signature = call.method.signature
         for name, bound in signature.bind(*call.args, **call.kwargs).arguments.items():
             parameter = signature.parameters[name]
@@ -147,15 +179,28 @@ def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, A
                 values = list(bound.values())
             else:
                 values = list(bound) if parameter.kind is parameter.VAR_POSITIONAL else [bound]
-            for value in values:
-                for node in nodes_in(value):
-                    if not isinstance(node._source, Argument):
-                        continue
-                    if isinstance(value, Node) and not node._path:
-                        annotation = call.method.annotation(parameter.annotation)
-                        yield node._source.key, constrained(annotation, parameter), default_of(parameter)
-                    else:
-                        yield node._source.key, Any, EMPTY
+            yield from ((call, parameter, value) for value in values)
+
+
+def _uses(calls: Sequence[BoundCall]) -> Iterator[tuple[int | str | None, Any, Any]]:
+    """Yields each use of an argument, with the annotation and default that its parameter lends it."""
+    for call, parameter, value in _bindings(calls):
+        for node in nodes_in(value):
+            if not isinstance(node._source, Argument):
+                continue
+            if isinstance(value, Node) and not node._path:
+                annotation = call.method.annotation(parameter.annotation)
+                yield node._source.key, constrained(annotation, parameter), default_of(parameter)
+            else:
+                yield node._source.key, Any, EMPTY
+
+
+def _item_annotations(live: BoundCall, calls: Sequence[BoundCall]) -> Iterator[Any]:
+    for call, parameter, value in _bindings(calls):
+        node = value.node if isinstance(value, Whole) else value
+        if isinstance(node, Node) and node._source is live and not node._path:
+            annotation = call.method.annotation(parameter.annotation)
+            yield constrained(annotation, parameter) if node is value else item_annotation(_unconstrained(annotation))
 
 
 def _agreed(defaults: list[Any]) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import html
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from aiodag.compiler import drawing
+from aiodag.compiler import drawing, spreading
 from aiodag.compiler.inputs import Inputs
 from aiodag.compiler.program import CLIENT, INPUT, Dataflow, Edge, Program
 from aiodag.graph.actors import Actor
@@ -15,7 +16,7 @@ from aiodag.graph.flows import Flow
 from aiodag.graph.hints import Hint
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     """It says what will run. `str()`, `mermaid()` and `diagram()` draw it."""
 
@@ -24,29 +25,30 @@ class Plan:
     result_annotation: Any
     """This is the type of the result or, for a stream, of an item."""
     actors: Mapping[Actor, str]
-    """It gives each actor's name. The order gives the places."""
+    """It gives each actor's name. The order gives the places. `all_actors` has those of the plans within it too."""
     held: Mapping[Actor, Mapping[str, Plan]]
     """Each of its actors that was given graphs has their plans here, by name."""
+    ordered: bool
 
     @property
     def all_actors(self) -> dict[Actor, str]:
         """Gives its actors, and those of the graphs that they hold, in the order of their declarations."""
-        found = dict(self.actors)
-        for inner in (inner for graphs in self.held.values() for inner in graphs.values()):
-            found |= inner.all_actors
+        found = {actor: name for _, part in self.all_parts() for actor, name in part.actors.items()}
         # In a plan that has been sent to an actor, the actors are only references.
         return dict(sorted(found.items(), key=lambda each: getattr(each[0], "_declared", 0)))
 
     def parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
-        """Yields itself and, for a flow, the plans within it. Each has the prefix that its nodes have in `stats()`."""
+        """Yields itself, a flow's graphs, and the graphs of the calls that are spread. Each has its prefix."""
         yield prefix, self
 
     def all_parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
         """Yields the parts of the held graphs too."""
-        yield from self.parts(prefix)
-        for actor, graphs in self.held.items():
+        parts = list(self.parts(prefix))
+        yield from parts
+        holders = {part.actors[actor]: graphs for _, part in parts for actor, graphs in part.held.items()}
+        for holder, graphs in holders.items():
             for name, inner in graphs.items():
-                yield from inner.all_parts(f"{self.actors[actor]}/{name}/")
+                yield from inner.all_parts(f"{holder}/{name}/")
 
     @property
     def name(self) -> str:
@@ -71,7 +73,11 @@ class Plan:
     def _outline(self) -> str:
         return f"({self.inputs}) -> {'stream' if self.streams else 'value'}"
 
-    def __str__(self) -> str:
+    def _repr_html_(self) -> str:
+        """A notebook shows this for a cell's value."""
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def __repr__(self) -> str:
         held = [
             f"{plan.actors[actor]} holds {name}: {inner._outline()}"
             for plan in {id(each): each for _, each in self.all_parts() if isinstance(each, GraphPlan)}.values()
@@ -81,20 +87,36 @@ class Plan:
         return "\n".join([self._outline(), *dict.fromkeys(held), "actors", *drawing.actor_lines(self.all_actors)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class GraphPlan(Plan, Dataflow):
     programs: tuple[Program, ...]
     input_hints: tuple[tuple[int, Hint], ...]
     """Each hint comes with the index of its input."""
+    feeders: frozenset[int]
+    """The items of these calls become those of the output stream."""
+    spread: Mapping[int, GraphPlan]
+    """Each call that is spread has the graph for one item here. Its actor is a place only in that graph."""
+
+    def parts(self, prefix: str = "") -> Iterator[tuple[str, Plan]]:
+        yield prefix, self
+        for number, inner in self.spread.items():
+            yield prefix + spreading.prefix_of(number), inner
+
+    def _actors_of_calls(self) -> dict[int, tuple[Actor, str]]:
+        """Gives each call's actor and its name, by the call's number. A live input has none."""
+        actors = list(self.actors.items())
+        found = {call.number: actors[call.place] for call in self.calls if call.place != CLIENT}
+        found |= {number: next(iter(inner.actors.items())) for number, inner in self.spread.items()}
+        return dict(sorted(found.items()))
 
     def stages(self) -> list[Actor]:
-        actors = list(self.actors)
-        return list(dict.fromkeys(actors[call.place] for call in self.calls))
+        return list(dict.fromkeys(actor for actor, _ in self._actors_of_calls().values()))
 
     def edge_name(self, edge: Edge) -> tuple[str, str]:
         """Gives its source and its receiver, in the words of `stats()`."""
         receiver = "caller" if edge.receiver == CLIENT else list(self.actors.values())[edge.receiver]
-        return "input" if edge.source == INPUT else self.source_name(edge.source), receiver
+        is_input = edge.source == INPUT or self.calls[edge.source - 1].live_input is not None
+        return "input" if is_input else self.source_name(edge.source), receiver
 
     def shape(self) -> str:
         """Two plans with the same shape send the same frames for a request."""
@@ -108,17 +130,19 @@ class GraphPlan(Plan, Dataflow):
         return ends.union(*(call.collective_places for call in self.calls))
 
     def diagram(self, prefix: str = "") -> drawing.Diagram:
-        drawn = drawing.diagram(self, str(self.inputs), list(self.actors.values()), prefix)
-        for actor, graphs in self.held.items():
-            for name, inner in graphs.items():
-                drawn["graphs"][f"{self.actors[actor]}/{name}"] = inner.diagram(f"{self.actors[actor]}/{name}/")
+        actors = {number: name for number, (_, name) in self._actors_of_calls().items()}
+        drawn = drawing.diagram(self, str(self.inputs), actors, prefix)
+        for _, part in self.parts():
+            for actor, graphs in part.held.items():
+                for name, inner in graphs.items():
+                    drawn["graphs"][f"{part.actors[actor]}/{name}"] = inner.diagram(f"{part.actors[actor]}/{name}/")
         return drawn
 
     def _outline(self) -> str:
         return "\n".join([f"graph{super()._outline()}", *drawing.graph_lines(self, list(self.actors.values()))])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FlowPlan(Plan):
     flow: Flow
     graphs: Mapping[str, Plan]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from aiodag.compiler.edges import EdgeBuilder, Reads, numbered
-from aiodag.compiler.inputs import flow_inputs, graph_inputs
+from aiodag.compiler.edges import EdgeBuilder, Reads, describe, numbered
+from aiodag.compiler.inputs import Inputs, flow_inputs, graph_inputs
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Output, Program
 from aiodag.compiler.results import annotation_of
+from aiodag.compiler.spreading import check_spread, graph_for_one_item
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
 from aiodag.errors import GraphError
@@ -22,6 +24,7 @@ from aiodag.graph.fields import is_field, with_plain_defaults
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import result_annotation
 from aiodag.graph.hints import Hint
+from aiodag.graph.live import LiveMethod
 from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, Node, Whole, nodes_in
 
 
@@ -45,6 +48,7 @@ def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] 
         held=held,
         flow=target,
         graphs={name: make_plan(each, ordered=ordered, names=names) for name, each in target.graphs.items()},
+        ordered=ordered,
     )
 
 
@@ -59,7 +63,7 @@ def _actors(target: Any) -> Iterator[Actor]:
         for inner in target.graphs.values():
             yield from _actors(inner)
     else:
-        yield from (call.method.actor for call in _bound_calls(target))
+        yield from (call.method.actor for call in _bound_calls(target) if not isinstance(call.method, LiveMethod))
 
 
 def _with_held(actors: Iterable[Actor], holders: tuple[Actor, ...]) -> set[Actor]:
@@ -98,40 +102,75 @@ def _name_actors(actors: Sequence[Actor]) -> dict[Actor, str]:
 
 
 def _plan_graph(
-    graph: Any, actors: Mapping[Actor, str], held: Mapping[Actor, Mapping[str, Plan]], ordered: bool
+    graph: Any,
+    named: Mapping[Actor, str],
+    held: Mapping[Actor, Mapping[str, Plan]],
+    ordered: bool,
+    spread_name: str | None = None,
 ) -> GraphPlan:
+    """With `spread_name`, it is the graph for one item of the call that has this name."""
     bound = _bound_calls(graph)
     inputs = graph_inputs(bound, graph)
+    on_actors = {call: call.method.actor for call in bound if not (call.is_spread or _is_live(call))}
+    actors = {actor: name for actor, name in named.items() if actor in on_actors.values()}
     place_of = {actor: place for place, actor in enumerate(actors)}
-    places = [CLIENT, *(place_of[call.method.actor] for call in bound)]
-    methods = [f"{actors[call.method.actor]}.{call.method.name}" for call in bound]
-    names = ["the input", *numbered(methods, {}, "#")]
+    places = [CLIENT, *(place_of[on_actors[call]] if call in on_actors else CLIENT for call in bound)]
+    names = ["the input", *numbered([spread_name or _name_of(call, named) for call in bound], {}, "#")]
     builder = EdgeBuilder(inputs, places, names)
     hints = next(nodes_in(graph))._block.hints
     hints_of = {each: [hint for source, hint in hints if source is each] for each in bound}
-    calls = tuple(_wire_call(each, places, names[each.number], hints_of[each], builder, ordered) for each in bound)
-    output = _wire_output(graph, builder, names)
+    calls = tuple(
+        _wire_call(each, places, names[each.number], hints_of[each], builder, ordered, inputs) for each in bound
+    )
+    output = dataclasses.replace(_wire_output(graph, builder, names), keeps_skips=spread_name is not None)
     edges = choose_transports(builder.edges(), calls, actors)
+    spread = {}
+    for each, call in zip(bound, calls, strict=True):
+        if each.is_spread:
+            check_spread(call, calls, edges, ordered)
+            spread[call.number] = _plan_graph(graph_for_one_item(each, call, call.hints), named, held, False, call.name)
     check_streams(calls, edges)
     feeders = _feeders(calls, edges, output)
+    programs = [
+        _program(place, calls, edges, names, builder.sequence_slots.get(place), ordered, feeders, actor)
+        for actor, place in place_of.items()
+    ]
     return GraphPlan(
         inputs=inputs,
         streams=output.stream is not None,
         result_annotation=annotation_of(graph),
         actors=actors,
-        held=held,
+        held={actor: graphs for actor, graphs in held.items() if actor in actors},
+        ordered=ordered,
         calls=calls,
         edges=edges,
         output=output,
-        programs=tuple(
-            _program(place, calls, edges, names, builder.sequence_slots.get(place), ordered, feeders, actor)
-            for actor, place in place_of.items()
-        ),
+        programs=tuple(programs if spread_name is None else map(_with_short_window, programs)),
         labels=builder.labels,
         input_hints=tuple(
             (inputs.index(source), hint) for source, hint in hints if isinstance(source, Argument) and hint.checks
         ),
+        feeders=feeders,
+        spread=spread,
     )
+
+
+def _is_live(call: BoundCall) -> bool:
+    return isinstance(call.method, LiveMethod)
+
+
+def _name_of(call: BoundCall, actors: Mapping[Actor, str]) -> str:
+    if call.is_spread and isinstance(call.method, LiveMethod | ChoiceMethod | CollectiveMethod):
+        raise GraphError(f"spread() goes on a call of an actor's method, not on {call.method.name}")
+    if _is_live(call):
+        return f"streamed({describe(call.args[0])})"
+    return f"{actors[call.method.actor]}.{call.method.name}"
+
+
+def _with_short_window(program: Program) -> Program:
+    """An item that waits at one replica cannot go to another that has become free."""
+    size = batching.max_size if (batching := program.calls[0].batching) else 1
+    return dataclasses.replace(program, least_window=program.least_window and 2 * size)
 
 
 def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
@@ -148,15 +187,21 @@ def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
 
 
 def _wire_call(
-    bound: BoundCall, places: Sequence[int], name: str, hints: Sequence[Hint], builder: EdgeBuilder, ordered: bool
+    bound: BoundCall,
+    places: Sequence[int],
+    name: str,
+    hints: Sequence[Hint],
+    builder: EdgeBuilder,
+    ordered: bool,
+    inputs: Inputs,
 ) -> Call:
     place = places[bound.number]
     collective = bound.method.collective if isinstance(bound.method, CollectiveMethod) else None
-    reads = Reads(place)
+    reads = Reads(place, bound.number if place == CLIENT else 0)
     is_choice = isinstance(bound.method, ChoiceMethod)
     batching = bound.method.batching
     arguments = _with_defaults(bound)
-    args = tuple(builder.template(value, reads) for value in arguments.args)
+    args = () if _is_live(bound) else tuple(builder.template(value, reads) for value in arguments.args)
     kwargs = {keyword: builder.template(value, reads) for keyword, value in arguments.kwargs.items()}
     if batching and ordered:
         raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
@@ -165,7 +210,7 @@ def _wire_call(
     for earlier in bound.after:
         builder.wait_for(earlier.number, reads)
     # The input edge also tells an actor that a request exists and, by its order, which request is next.
-    if ordered or not (reads.needs or reads.maps):
+    if place != CLIENT and (ordered or not (reads.needs or reads.maps)):
         builder.wait_for(INPUT, reads)
     call = Call(
         number=bound.number,
@@ -188,6 +233,7 @@ def _wire_call(
         returns=bound.returns,
         collective=collective,
         collective_places=tuple(places[number] for number in collective.calls) if collective else (),
+        live_input=inputs.index(bound.args[0]._source) if _is_live(bound) else None,
     )
     if call.streams:
         builder.stream_sources.add(call.number)
@@ -241,7 +287,8 @@ def _least_window(own: Sequence[Call], calls: Sequence[Call], actor: Actor) -> i
     is_branch = any(call.is_choice for call in calls) and any(call.skipped_by for call in serial)
     if not serial or (is_branch and not isinstance(actor._options.replicas, Autoscale)):
         return 0
-    return 2 + 2 * len({call.place for call in calls}) + 2 * sum(c.batching.max_size for c in calls if c.batching)
+    places = {call.place for call in calls} - {CLIENT}
+    return 2 + 2 * len(places) + 2 * sum(call.batching.max_size for call in calls if call.batching)
 
 
 def _feeders(calls: Sequence[Call], edges: Sequence[Edge], output: Output) -> frozenset[int]:

@@ -2,6 +2,8 @@
 
 A *place* is an actor's index in the plan, or CLIENT. A *source* is a call's number, or INPUT. A *slot*
 numbers one value of one request at one place. An *edge* carries all that one place needs from one source.
+
+Two kinds of call have the place CLIENT. One reads a live input. The other is spread, and makes a request for each item.
 """
 
 from __future__ import annotations
@@ -56,6 +58,8 @@ class Edge:
     slots: tuple[int, ...]
     transport: str = "shm"
     """It says how its tensors travel. "auto" is left only where the choice depends on which GPUs the actors get."""
+    reader: int = 0
+    """A call in the client has edges of its own, which have its number here. The others to the client are outputs."""
 
     @property
     def ends(self) -> tuple[int, int]:
@@ -137,6 +141,13 @@ class Call:
     collective: CollectiveOp | None
     """The call is one rank's part of this collective. Such a call has no method."""
     collective_places: tuple[int, ...]
+    live_input: int | None = None
+    """The call gives the items of the input with this index. It has no method."""
+
+    @property
+    def varying_slots(self) -> list[int]:
+        """Gives the slots that it reads, without those of constants."""
+        return sorted(self.slots.difference(self.constants))
 
     @property
     def streams(self) -> bool:
@@ -157,6 +168,8 @@ class Output:
     stream: int | None
     wholes: tuple[WholeRead, ...]
     constants: Mapping[int, Any]
+    keeps_skips: bool = False
+    """The results of a call that is spread go on into a graph, so a skipped one must not become None."""
 
 
 @dataclass(frozen=True)

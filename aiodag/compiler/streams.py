@@ -9,7 +9,7 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Iterator, Sequence
 
-from aiodag.compiler.program import INPUT, Call, Edge
+from aiodag.compiler.program import CLIENT, INPUT, Call, Edge
 from aiodag.errors import GraphError
 
 Event = tuple[str, int]
@@ -99,7 +99,7 @@ def _waits(calls: Sequence[Call], pipelines: _Groups) -> Iterator[tuple[Event, E
             yield ("start", number), ("end", source)
         for rank in call.collective.calls if call.collective else ():
             yield ("end", number), ("start", rank)
-        if earlier := previous.get(call.place):
+        if call.place != CLIENT and (earlier := previous.get(call.place)):
             yield ("turn", number), ("turn" if earlier.maps else "start", earlier.number)
         previous[call.place] = call
 

@@ -15,8 +15,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from aiodag.compiler import spreading
 from aiodag.compiler.plan import GraphPlan, Plan
-from aiodag.compiler.program import CLIENT, INPUT, Edge, Program
+from aiodag.compiler.program import CLIENT, Edge, Program
 from aiodag.controller import backoff, connections
 from aiodag.controller.counters import Counters, Totals
 from aiodag.controller.peers import DEATH_SECONDS, Peer
@@ -87,7 +88,7 @@ class Offer:
     def deploy(self, prefix: str, peer: Peer | None = None) -> Deployment:
         if not isinstance(plan := dict(self.plan.parts()).get(prefix), GraphPlan):
             raise GraphError(f"the controller's plan has no graph at {prefix!r}")
-        return Deployment(plan, self, peer, counted_as=self.prefix + prefix)
+        return Deployment(plan, self, peer, counted_as=self.prefix + spreading.shown(prefix))
 
 
 class Deployment:
@@ -211,14 +212,14 @@ class Deployment:
     def totals(self) -> Totals:
         plan, status, totals = self.plan, self.watchdog.totals(), Totals()
         held_back = dict(self._client.held_back)
-        for call in plan.calls:
+        for call in (each for each in plan.calls if each.place != CLIENT):
             calls, errors, seconds, waited, batches = status.calls.get(call.number, (0, 0, 0.0, 0.0, 0))
             # What waits in the client for an actor is part of the queue of that actor's first call.
             held_seconds, held = held_back.pop(call.place, (0.0, 0))
             queued = status.queued.get(call.number, 0) + held
             totals.nodes[call.name] = (calls, errors, seconds, waited + held_seconds, batches, queued)
         for edge in plan.edges:
-            sent = self._client.sent_bytes if edge.source == INPUT else status.sent_bytes
+            sent = self._client.sent_bytes if edge.sender == CLIENT else status.sent_bytes
             totals.edges[plan.edge_name(edge)] += sent.get(edge.number, 0)
         return totals
 

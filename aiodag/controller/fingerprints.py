@@ -10,7 +10,7 @@ import pickle
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from aiodag.graph.actors import Actor, Blueprint
@@ -47,6 +47,8 @@ class _Hasher(ValuePickler):
         if isinstance(obj, Actor):
             self.actors.append(obj)
             return int, (len(self.actors),)
+        if type(obj) is CodeType:  # Its file's name is left out, which differs for each run of a notebook's cell.
+            return NotImplemented
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
         elif isinstance(obj, Flow):

@@ -20,6 +20,7 @@ from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.graph.holding import take_out_graphs
 from aiodag.graph.misuse import open_block
 from aiodag.graph.nodes import CallNode, State, bind_call, check_signature, nodes_in, placeholders
+from aiodag.mistakes import candidates
 
 Origin = tuple[str, int, int]
 """An origin is the module and the line that declared an actor, and how many actors it had declared by then.
@@ -77,7 +78,7 @@ class ActorOptions:
         known = [field.name for field in dataclasses.fields(self)]
         for option in changes:
             if option not in known:
-                raise GraphError(f"{option!r} is not an actor option; these are: {', '.join(known)}")
+                raise GraphError(f"{option!r} is not an actor option{candidates(option, known)}")
         return dataclasses.replace(self, **changes)
 
 
@@ -94,6 +95,10 @@ class Blueprint:
 
 class NoSuchMethodError(GraphError, AttributeError):
     """It is also an AttributeError, so that `hasattr` works on an actor."""
+
+
+class NotCallableError(GraphError, TypeError):
+    """It is also a TypeError, as for anything else that cannot be called."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,8 @@ class Method:
         if isinstance(member, _ClassOnly):
             member = member.hidden
         if not inspect.isroutine(member) or isinstance(member, functools.cached_property):
-            raise NoSuchMethodError(f"{cls.__name__} has no method {name!r}")
+            others = "" if name.startswith("_") else candidates(name, _public_methods(cls))
+            raise NoSuchMethodError(f"{cls.__name__} has no method {name!r}{others}")
         self.actor = actor
         self.name = name
         self.function: Callable[..., Any] = getattr(member, "__func__", member)
@@ -173,8 +179,33 @@ class Method:
         """Add a call to the open graph. Nodes may stand anywhere in lists, tuples and dicts."""
         return bind_call(self, args, kwargs)
 
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        written = f"{self.actor._blueprint.cls.__name__.lower()}.{self.name}"
+        raise NotCallableError(
+            f"{self} runs in its actor, so it cannot be called here. In a graph, write {written}.bind(...). "
+            f"On an open graph, write await dag.call({written}, ...)"
+        )
+
     def __repr__(self) -> str:
         return f"{self.actor}.{self.name}"
+
+
+def _users_classes(cls: type) -> list[type]:
+    """Gives it and its bases, but not those of other packages, such as torch.nn.Module."""
+    return [each for each in cls.__mro__ if each.__module__.partition(".")[0] == cls.__module__.partition(".")[0]]
+
+
+def _public_methods(cls: type) -> dict[str, Any]:
+    members = {name: each for base in reversed(_users_classes(cls)) for name, each in vars(base).items()}
+    functions = {name: getattr(each, "__func__", each) for name, each in members.items() if not name.startswith("_")}
+    return {name: each for name, each in functions.items() if inspect.isfunction(each)}
+
+
+def _bind_without_an_actor(cls: str, method: str, /, *_: object, **__: object) -> NoReturn:
+    raise NoSuchMethodError(
+        f"{cls} is a class, and only an actor's methods can be bound. "
+        f"Write {cls.lower()} = {cls}.bind(), and then {cls.lower()}.{method}.bind(...)"
+    )
 
 
 class ActorClass:
@@ -186,6 +217,11 @@ class ActorClass:
 
     def options(self, **changes: Any) -> ActorClass:
         return ActorClass(self._cls, self._options.updated(changes))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _bind_without_an_actor(self._cls.__name__, name)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Actor:
         """Declare an actor with these constructor arguments."""
@@ -238,6 +274,8 @@ def actor(cls: type | None = None, /, **options: Any) -> Any:
     def decorate(cls: type) -> type:
         if not inspect.isclass(cls):
             raise GraphError(f"@aiodag.actor goes on a class, not on {cls!r}")
+        for name, function in _public_methods(cls).items():
+            vars(function).setdefault("bind", functools.partial(_bind_without_an_actor, cls.__name__, name))
         for name in ("bind", "options"):
             setattr(cls, name, _ClassOnly(name, checked, inspect.getattr_static(cls, name, None)))
         return cls

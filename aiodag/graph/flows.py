@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from aiodag.errors import GraphError
-from aiodag.graph.functions import kind_of
+from aiodag.graph.fields import Factory, with_plain_defaults
+from aiodag.graph.functions import is_async_iterator, kind_of, resolve_annotation
+from aiodag.graph.stand_ins import StandIn, items_of
+from aiodag.mistakes import candidates
 
 
 class Flow:
@@ -25,10 +28,40 @@ class Flow:
         self.signature = inspect.signature(function)
         for name in graphs:
             if name not in self.signature.parameters:
-                raise GraphError(f"the flow {self.name} has no parameter {name!r} to receive that graph")
+                others = candidates(name, self.signature.parameters)
+                raise GraphError(f"the flow {self.name} has no parameter {name!r} to receive that graph{others}")
         for parameter in self.signature.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise GraphError(f"the flow {self.name} must name each of its inputs, not take {parameter}")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs its body with no actors, for a test. Each graph is given by its keyword, as a function or as an object.
+
+        With none of those keywords, the arguments are the function's own.
+        """
+        signature = with_plain_defaults(self.signature)
+        graphs = {name: kwargs.pop(name) for name in self.graphs if name in kwargs}
+        others = [each for each in signature.parameters.values() if each.name not in graphs]
+        try:
+            bound = inspect.Signature(others, __validate_parameters__=False).bind(*args, **kwargs)
+        except TypeError as error:
+            stand_ins = "".join(f", {name}=function" for name in self.graphs)
+            raise TypeError(
+                f"the flow {self.name} was called directly ({error}). To run it, write aiodag.compile({self.name}). "
+                f"To test its body, write {self.name}(...{stand_ins})"
+            ) from None
+        bound.apply_defaults()
+        values = {name: self._stand_in(name, value) for name, value in (bound.arguments | graphs).items()}
+        given = inspect.BoundArguments(self.signature, values)
+        return self.function(*given.args, **given.kwargs)
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        if name in self.graphs:
+            return StandIn(value) if callable(value) and not hasattr(value, "execute") else value
+        if type(value) is Factory:
+            return value.make()
+        is_live = is_async_iterator(resolve_annotation(self.function, self.signature.parameters[name].annotation))
+        return items_of(value) if is_live and value is not None else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels without its graphs. As a decorator it has taken its function's name, so pickle would miss that."""

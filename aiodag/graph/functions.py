@@ -3,7 +3,7 @@
 import enum
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,6 +51,12 @@ def result_annotation(function: Callable[..., Any]) -> Any:
     """Gives the type that `function` returns or, for a generator, yields."""
     annotation = resolve_annotation(function, inspect.signature(function).return_annotation)
     return item_annotation(annotation) if kind_of(function).yields else annotation
+
+
+def is_async_iterator(annotation: Any) -> bool:
+    if typing.get_origin(annotation) is typing.Annotated:
+        annotation = typing.get_args(annotation)[0]
+    return (typing.get_origin(annotation) or annotation) in (AsyncIterator, AsyncIterable, AsyncGenerator)
 
 
 def item_annotation(iterator: Any) -> Any:

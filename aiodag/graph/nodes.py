@@ -11,6 +11,7 @@ from aiodag.errors import GraphError
 from aiodag.graph.fields import with_plain_defaults
 from aiodag.graph.hints import Hint, TorchTensorType
 from aiodag.graph.misuse import REPR_PREFIX, NotAValueError, Placeholder, open_block
+from aiodag.mistakes import guess, unknown_keyword
 
 Method: TypeAlias = Any
 """It stands for `actors.Method`, whose `bind` needs this module."""
@@ -35,6 +36,7 @@ class BoundCall:
     after: list[BoundCall] = field(default_factory=list)
     returns: int | None = None
     """A Ray method with `num_returns` must return a tuple of this length."""
+    is_spread: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ class Node(Placeholder):
 
     def __getattr__(self, name: str) -> Any:
         raise NoSuchAttributeError(
-            f"a node has no attribute {name!r}, because it has no value until a request runs: "
-            "pick a part with node['key'], or pass the node to a method"
+            f"a node has no attribute {name!r}{guess(name, ('after', 'spread', 'with_type_hint'))}, because it has no "
+            f"value until a request runs: pick a key with node[{name!r}], or pass the node to a method"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -102,6 +104,11 @@ class CallNode(Node):
                     "after() takes calls that were bound earlier"
                 )
             self._source.after.append(node._source)
+        return self
+
+    def spread(self) -> Self:
+        """Send each item of this call's stream to whichever replica has room. The results keep their order."""
+        self._source.is_spread = True
         return self
 
 
@@ -139,7 +146,9 @@ class Whole(Placeholder):
 def whole(node: Node) -> Whole:
     """Hand a stream to an async method as an async iterator. As an output it is the list of items."""
     if not isinstance(node, CallNode):
-        raise GraphError("whole() takes a stream: a generator method's node, or a node bound to one")
+        raise GraphError(
+            "whole() takes a stream: a generator method's node, aiodag.streamed(inp.name), or a node bound to one"
+        )
     return Whole(node)
 
 
@@ -219,7 +228,8 @@ def check_signature(name: str, signature: inspect.Signature, args: Any, kwargs: 
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise GraphError(f"cannot bind {name}({', '.join(signature.parameters)}): {error}") from None
+        cause = unknown_keyword(signature, kwargs) or error
+        raise GraphError(f"cannot bind {name}({', '.join(signature.parameters)}): {cause}") from None
 
 
 def bind_call(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallNode:

@@ -17,6 +17,7 @@ import socket
 import sys
 import threading
 
+from aiodag.errors import NodeError
 from aiodag.launchers import signals
 from aiodag.launchers.modules import Shipped
 from aiodag.launchers.reaper import Reaper
@@ -89,8 +90,17 @@ def become_actor(descriptors: dict[str, int]) -> None:
     sys.meta_path.insert(0, Shipped(environment.sources, on_drivers_disk=True))
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as shown_by_top:
         shown_by_top.write(settings["name"])
+    if "PYTHONBREAKPOINT" not in os.environ:  # A remote debugger needs no terminal.
+        sys.breakpointhook = _refuse_breakpoint
     run_worker(socket.socket(fileno=descriptors["link"]), **settings)
     parent_death_pipe.detach()  # It guards this process to its very end.
+
+
+def _refuse_breakpoint(*_: object, **__: object) -> None:
+    raise NodeError(
+        "breakpoint() has no terminal in an actor's own process. "
+        'Write aiodag.compile(graph, launcher="inline"), or aiodag serve --launcher inline'
+    )
 
 
 def _die_with_driver(parent_death_pipe: socket.socket) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from aiodag.compiler.plan import GraphPlan
-from aiodag.compiler.program import INPUT, Call
+from aiodag.compiler.program import CLIENT, INPUT, Call
 
 
 class Status(msgspec.Struct):
@@ -79,7 +79,7 @@ class Report(NamedTuple):
 
 def diagnose(plan: GraphPlan, request: SlowRequest, reports: Sequence[Report], now: float) -> Iterator[Waiting]:
     """Lists the calls that are open, and those that only their actor keeps from starting. `reports` is by place."""
-    started, ended = {INPUT}, {INPUT}
+    started, ended = {INPUT, *(call.number for call in plan.calls if call.place == CLIENT)}, {INPUT}
     upcoming: list[Call] = []
     causes: list[tuple[Call, str]] = []
     for program, (_, status, _) in zip(plan.programs, reports, strict=True):

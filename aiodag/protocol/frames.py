@@ -3,7 +3,7 @@
 import struct
 from typing import Final
 
-VERSION: Final = 4
+VERSION: Final = 5
 """It changes whenever a frame or a message does. A controller refuses a worker that has another."""
 
 HEADER: Final = struct.Struct("<BBIQIQQ")
@@ -13,7 +13,7 @@ VALUE: Final = 0  # A source has ended, and these are the parts of its value tha
 BEGIN: Final = 1  # A stream's producer has started, so a CLOSE will find it from now on.
 ITEMS: Final = 2  # These are the next items of a stream.
 END: Final = 3  # A stream has no more items. The amount says how it ended.
-CONTEXT: Final = 4  # This is the request's name and trace. It comes before the request's values.
+CONTEXT: Final = 4  # This is the request's name, trace and priority. The amount is its group. It precedes all else.
 CANCEL: Final = 5  # The request is cancelled, and the sender will send nothing more about it.
 CREDIT: Final = 6  # The receiver acknowledges this amount of bytes: of a stream or, with no request, of a value.
 CLOSE: Final = 7  # Every reader of the stream has left.

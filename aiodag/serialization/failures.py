@@ -6,11 +6,18 @@ import traceback
 from collections.abc import Iterable
 
 from aiodag.errors import NodeError
+from aiodag.mistakes import users_traceback
 from aiodag.serialization.values import Packer, unpack
 
 
 class RemoteTraceback(Exception):
     """An exception from an actor has this as its cause, to show its traceback there."""
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """An error from an actor has its traceback as its cause. The frames that have carried it here say nothing."""
+    if isinstance(error.__cause__, RemoteTraceback):
+        error.__traceback__ = None
 
 
 def can_be_raised(error: BaseException) -> bool:
@@ -34,7 +41,8 @@ def pack_failure(error: BaseException, where: str) -> bytes:
     if can_be_raised(error):
         with contextlib.suppress(Exception):  # It then arrives as a NodeError.
             original = Packer().snapshot((error, error.args))
-    return pickle.dumps((where, summarize(error), "".join(traceback.format_exception(error)), original))
+    shown = users_traceback(error) or "".join(traceback.format_exception(error))
+    return pickle.dumps((where, summarize(error), shown, original))
 
 
 def unpack_failure(payload: bytes) -> Exception:

@@ -6,6 +6,7 @@ import functools
 import io
 import pickle
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,9 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle sends a cached function by name, even from a script, where no other process can find it.
         if type(obj) is _CachedFunction and obj.__module__ == "__main__":
             return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is types.CodeType:  # cloudpickle drops the file's name, without which a traceback has no lines.
+            make, arguments = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if type(e) is str and e == "<dynamic-code>" else e for e in arguments)
         if isinstance(obj, BaseException):
             return exceptions.reduce_exception(obj)
         return super().reducer_override(obj)

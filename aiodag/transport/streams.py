@@ -100,7 +100,8 @@ class Writer:
         """Send `item` now, whether or not there is room. True if there is none left."""
         if self.has_no_readers:
             return False
-        self._credits -= self._send(item)
+        cost = self._send(item)  # A reader in this process may give credit back meanwhile.
+        self._credits -= cost
         return self._credits <= 0
 
     def _send(self, item: Any) -> int:
@@ -311,11 +312,11 @@ class LinkInbox(Inbox):
 
     def __init__(self) -> None:
         super().__init__(self._save_up, self._send_close)
-        self._link: Link | None = None
+        self._link: Link | Sender | None = None
         self._saved = 0
         self._unread = 0
 
-    def attach(self, link: Link, address: Address) -> Self:
+    def attach(self, link: Link | Sender, address: Address) -> Self:
         """Call it before the first frame. Readers may come and go earlier, before the writer's place is known."""
         self._link = link
         self._address = address

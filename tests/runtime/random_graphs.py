@@ -1,15 +1,17 @@
 """Draws a graph, binds it, and works out its answer in plain Python."""
 
+import asyncio
 import copy
+import random
 from dataclasses import dataclass, replace
 
 import aiodag
 from aiodag import SKIP
-from tests.runtime.random_methods import LARGE, Call, cargo_of, items, mix
+from tests.runtime.random_methods import LARGE, Call, Fate, cargo_of, items, mix
 
 REPLICAS = (1, 1, 2, 3)
 """Of each of the actors that all graphs share."""
-INPUT = -1
+INPUT = CALLER = -1
 ALL = 10**6
 FALLBACK = 7
 """The constant that some choices end with."""
@@ -26,10 +28,11 @@ class Spec:
     maps: bool
     after: list[int]
     has_fallback: bool
+    is_spread: bool = False
 
     @property
     def is_stream(self):
-        return self.maps or "generator" in self.method
+        return self.maps or "generator" in self.method or self.method == "live"
 
     @property
     def reads_in_turn(self):
@@ -43,6 +46,7 @@ def draw(rng):
     specs = []
     for _ in range(rng.randint(1, 9)):
         specs.append(_draw_call(rng, specs, actors))
+    _move_some_to_the_caller(random.Random(repr(specs)), specs)
     for spec in specs:
         if rng.random() < 0.6:
             positions = [at for at, source in enumerate(spec.reads) if _may_change(spec, source, specs)]
@@ -76,9 +80,18 @@ def _draw_call(rng, earlier, actors):
     )
 
 
+def _move_some_to_the_caller(rng, specs):
+    """Makes live inputs of some generators, and spreads some calls. `plain` takes a State, so it cannot be spread."""
+    for number, spec in enumerate(specs):
+        hosts_a_choice = any(each.method == "either" and number in each.reads for each in specs)
+        if "generator" in spec.method and spec.reads == [INPUT] and not hosts_a_choice and rng.random() < 0.5:
+            spec.method, spec.actor, spec.pick, spec.after = "live", CALLER, None, []
+        spec.is_spread = spec.maps and spec.method not in ("plain", "either") and rng.random() < 0.55
+
+
 def _may_change(spec, source, specs):
     """Only where the contract says which calls see the change. Those on other actors never do."""
-    if spec.pick or spec.method not in ("plain", "coroutine", "batch", "async_batch"):
+    if spec.is_spread or spec.pick or spec.method not in ("plain", "coroutine", "batch", "async_batch"):
         return False
     if source != INPUT and specs[source].method == "either":
         return False
@@ -92,6 +105,9 @@ def build(specs, outputs, actors):
     with aiodag.InputNode() as inp:
         nodes = {INPUT: inp.x}
         for number, spec in enumerate(specs):
+            if spec.method == "live":
+                nodes[number] = aiodag.streamed(inp[f"live{number}"])
+                continue
             values = [nodes[source][spec.pick] if spec.pick else nodes[source] for source in spec.reads]
             if spec.method == "either":
                 node = aiodag.either(*values, *[FALLBACK] * spec.has_fallback)
@@ -99,10 +115,23 @@ def build(specs, outputs, actors):
                 values = {"plain": [aiodag.State(), *values]}.get(spec.method, values)
                 values = [aiodag.whole(values[0])] if spec.method == "fold" else values
                 node = getattr(actors[spec.actor], spec.method).bind(spec.call, inp.fate, *values)
-            nodes[number] = node.after(*(nodes[index] for index in spec.after))
+            nodes[number] = (node.spread() if spec.is_spread else node).after(*(nodes[index] for index in spec.after))
     if len(outputs) == 1:
         return nodes[outputs[0]]
     return aiodag.MultiOutputNode([aiodag.whole(nodes[n]) if specs[n].is_stream else nodes[n] for n in outputs])
+
+
+def live_inputs(specs, x, fate):
+    """Gives generators that do in the caller what a generator method would. A death is left to the actors."""
+    x, fate = copy.deepcopy(x), Fate(fate.failing)
+
+    async def later(iterable):
+        for item in iterable:
+            await asyncio.sleep(0)
+            yield item
+
+    live = {spec.call.number: items(spec.call, fate, [x]) for spec in specs if spec.method == "live"}
+    return {f"live{number}": later(each) if x["n"] % 4 == 1 else each for number, each in live.items()}
 
 
 class Evaluation:
@@ -119,6 +148,7 @@ class Evaluation:
         for number, spec in enumerate(specs):
             self._results[number] = self._run(spec, [self._read(spec, source) for source in spec.reads])
             self.seen.add(spec.method + " of items" * spec.maps)
+            self.seen |= {f"{spec.method} that is spread"} if spec.is_spread else set()
         delivered = [self._deliver(number) for number in outputs]
         last = self._results[outputs[-1]]
         self.starts_with_skip = type(last) is list and any(item is SKIP for item in last[:1])
@@ -126,6 +156,8 @@ class Evaluation:
 
     def _read(self, spec, source):
         value = self._results[source]
+        if spec.is_spread:
+            value = copy.deepcopy(value)
         if spec.pick:
             return [each[spec.pick] for each in value] if type(value) is list else value[spec.pick]
         if source != INPUT and self._specs[source].actor != spec.actor:
@@ -139,6 +171,8 @@ class Evaluation:
             self.seen.add(f"a value changed on {'the same' if actor == spec.actor else 'another'} actor")
         if value is not SKIP and spec.reads.index(source) in spec.call.changes:
             self._changers.setdefault(source, set()).add(spec.actor)
+        if spec.is_spread:
+            return value
         if (source, spec.actor) not in self._copies:
             self._copies[source, spec.actor] = copy.deepcopy(value)
         return self._copies[source, spec.actor]
@@ -169,7 +203,7 @@ class Evaluation:
             return SKIP
         if spec.maps and spec.call.changes:
             self.seen.add("a changed item")
-        if "generator" in spec.method:
+        if "generator" in spec.method or spec.method == "live":
             return list(items(spec.call, self._fate, values))
         return mix(spec.call, self._fate, values)
 

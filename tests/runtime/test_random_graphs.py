@@ -10,7 +10,7 @@ import pytest
 import aiodag
 from aiodag.transport import handover
 from tests.runtime import keeping
-from tests.runtime.random_graphs import ALL, METHODS, REPLICAS, Evaluation, build, draw
+from tests.runtime.random_graphs import ALL, METHODS, REPLICAS, Evaluation, build, draw, live_inputs
 from tests.runtime.random_methods import LARGE, Fate, Planned, Random, change, summary, value_of
 from tests.support import idle, until
 
@@ -26,6 +26,8 @@ FEATURES = {
     *("a value changed on the same actor", "a value changed on another actor", "a changed item"),
     *("large array", "large bytes", "replicas", "no replicas", "ordered", "an error", "a retry"),
     *("a buffer that was handed on", "a buffer with two readers", "a buffer whose sender died"),
+    *("live", "a priority"),
+    *(f"{method} that is spread" for method in ("coroutine", "generator", "async_generator", "batch", "async_batch")),
     "a new buffer in an argument's slab",
     *("a change of scale", "an update", "an update without overlap", "a graph inside an actor"),
     *(f"a buffer kept {way}" for way in keeping.WAYS),
@@ -34,7 +36,7 @@ FEATURES = {
 
 def draw_options(rng, specs):
     retries = rng.choice([0] * 12 + [1, 2])
-    may_order = not retries and not any("batch" in each.method for each in specs)
+    may_order = not retries and not any("batch" in each.method or each.is_spread for each in specs)
     return {"retries": retries, "ordered": may_order and rng.random() < 0.4, "max_inflight": rng.choice([1, 4, 256])}
 
 
@@ -73,10 +75,12 @@ async def check_request(dag, specs, outputs, rng, died, held):
     except Planned:
         fails = True
     aiodag.request_id.set(f"request {x['n']}" if rng.random() < 0.5 else None)  # Each runs in a task of its own.
-    delivered = []
+    aiodag.priority.set(rng.choice([0, 0, 0, -1, 2]))
+    delivered, live = [], live_inputs(specs, x, fate)
     try:
         async with asyncio.timeout(delay):
-            request = (dag.stream if streamed else dag.execute)(x=x, fate=fate)
+            inputs = {"x": x, "fate": fate, **live}
+            request = (dag.stream if streamed else dag.execute)(**{e.name: inputs[e.name] for e in dag.plan.inputs})
             change(x)
             if streamed:
                 async for item in request:
@@ -87,7 +91,9 @@ async def check_request(dag, specs, outputs, rng, died, held):
         seen = set()
     except aiodag.ActorDiedError:
         # Only a stream that has delivered an item is not run again, and a skipped one counts.
-        assert streamed and dag.plan.streams and (delivered or evaluation.starts_with_skip)
+        # Nor is a request that has read its live input, or an item of a generator that is spread.
+        cannot_repeat = live or any(each.is_spread and "generator" in each.method for each in specs)
+        assert cannot_repeat or (streamed and dag.plan.streams and (delivered or evaluation.starts_with_skip))
         seen = {"a lost stream"}
     except Planned as error:
         assert fails and error.args == (failing,)
@@ -95,7 +101,8 @@ async def check_request(dag, specs, outputs, rng, died, held):
     else:
         assert not fails or (may_stop_early and specs[failing].is_stream)
         assert answer == expected
-        return evaluation.seen | ({"a retry"} if died and died.exists() else set())
+        seen = evaluation.seen | ({"a priority"} if aiodag.priority.get() else set())
+        return seen | ({"a retry"} if died and died.exists() else set())
     assert not delivered or delivered == (expected[: len(delivered)] if dag.plan.streams else [expected])
     return seen
 
@@ -124,11 +131,11 @@ class Relay:
     def __init__(self, graph):
         self.graph = graph
 
-    async def once(self, x, fate):
-        return await self.graph.execute(x=x, fate=fate)
+    async def once(self, **inputs):
+        return await self.graph.execute(**inputs)
 
-    async def items(self, x, fate):
-        async for item in self.graph.stream(x=x, fate=fate):
+    async def items(self, **inputs):
+        async for item in self.graph.stream(**inputs):
             yield item
 
     def check_health(self):
@@ -138,7 +145,9 @@ class Relay:
 def inside_an_actor(graph):
     relay = Relay.options(health_interval=0.01).bind(graph)
     with aiodag.InputNode() as inp:
-        return (relay.items if aiodag.plan(graph).streams else relay.once).bind(inp.x, inp.fate)
+        plan = aiodag.plan(graph)
+        inputs = {e.name: aiodag.whole(aiodag.streamed(inp[e.name])) if e.is_live else inp[e.name] for e in plan.inputs}
+        return (relay.items if plan.streams else relay.once).bind(**inputs)
 
 
 async def change_meanwhile(dag, rebuild, rng, deaths):
@@ -150,7 +159,7 @@ async def change_meanwhile(dag, rebuild, rng, deaths):
             assert any(each.exists() for each in deaths)
             return set()
         return {"an update" if draw < 0.2 else "an update without overlap"}
-    if draw < 0.42 and (actor := rng.choice(list(dag.plan.actors)))._options.replicas > 1:
+    if draw < 0.42 and dag.plan.all_actors and (actor := rng.choice(list(dag.plan.all_actors)))._options.replicas > 1:
         await dag.scale(actor, rng.choice([0, 1, 4]))
         await dag.scale(actor, actor._options.replicas)
         return {"a change of scale"}
@@ -178,7 +187,8 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher
             options = draw_options(rng, specs)
             # As many deaths as retries, so that no request can run out of them.
             deaths = [tmp_path / f"death {n} of seed {seed}" for n in range(options["retries"] * can_die)]
-            is_held = seed % 10 == 7 and not deaths
+            # `whole` drops skipped items, which pairing needs.
+            is_held = seed % 10 == 7 and not deaths and not any(e.method == "live" and e.call.skips for e in specs)
 
             def rebuild():
                 return (inside_an_actor if is_held else lambda graph: graph)(build(specs, outputs, actors))  # noqa: B023

@@ -16,6 +16,7 @@ SCHEDULES = int(os.environ.get("AIODAG_TEST_SCHEDULES", 2500))
 FEATURES = {
     *("a success", "a retry", "a held call", "a full window"),
     *("a new replica", "a draining replica", "no replica"),
+    *("a request that gave up its place", "a request that was refused for a more urgent one"),
     *("a moved request", "a moved sequence", "an update undone while requests waited"),
     *("ValueError", "ActorDiedError", "CollectiveError", "ClosedError", "OverloadedError"),
     *(f"a cancellation while {phase}" for phase in ("BLOCKED", "QUEUED", "PENDING", "RUNNING", "LOST", "BROKEN")),
@@ -82,7 +83,7 @@ BUGS = {
     ),
     "each version has the whole of max_inflight": (
         client_table,
-        "not self.shared.take(self, self.waits_since)",
+        "not self.shared.take(self, self.first_rank)",
         "len(self.admitted) >= self._max_inflight",
         "max_inflight",
     ),

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Mapping
 from time import perf_counter
 from typing import Any, Self
 
+from aiodag import mistakes
 from aiodag.compiler.plan import Plan
 from aiodag.compiler.planner import make_plan
 from aiodag.concurrency import all_or_none
@@ -35,6 +36,7 @@ from aiodag.graph.actors import Actor, Method
 from aiodag.graph.autoscale import Autoscale, check_count
 from aiodag.ray_interop import dags
 from aiodag.ray_interop.actors import AttachedActor
+from aiodag.serialization.failures import drop_own_frames
 from aiodag.transport.reactor import Reactor
 
 _closing: set[asyncio.Task[None]] = set()
@@ -48,6 +50,7 @@ def plan(graph: Any) -> Plan:
     return graph.plan if isinstance(graph, Dag) else compile(graph).plan
 
 
+@mistakes.naming_keywords
 def compile(
     graph_or_flow: Any,
     *,
@@ -128,7 +131,7 @@ class Dag:
         """Says whether a request made now would fail with OverloadedError."""
         if self._loop is None or ((table := self._client.table).room > 0 and table.is_ready):
             return False
-        return table.is_full
+        return table.is_full and not table.outranks_another(self._client.priority)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -143,8 +146,9 @@ class Dag:
             try:
                 await self._open()
                 self._state, self._loop = _OPEN, asyncio.get_running_loop()
-            except BaseException:
+            except BaseException as error:
                 self._state = _State.CLOSED
+                drop_own_frames(error)
                 raise
             finally:
                 self._opened.set()
@@ -263,7 +267,8 @@ class Dag:
                 raise ClosedError("the graph is closed")
             if (name := self._name_of(actor)) is None:
                 known = ", ".join(self.plan.all_actors.values()) or "none"
-                raise GraphError(f"{actor!r} is not one of this graph's actors. It has these: {known}")
+                guess = mistakes.guess(str(actor), self.plan.all_actors.values())
+                raise GraphError(f"{actor!r} is not one of this graph's actors{guess}. It has these: {known}")
             try:
                 await version.controller.manage("scale", name, replicas)
                 return
@@ -271,6 +276,9 @@ class Dag:
                 if version is self._versions.current:
                     raise
                 actor = name  # An update has replaced it meanwhile.
+            except Exception as error:
+                drop_own_frames(error)
+                raise
 
     async def update(self, graph_or_flow: Any, *, overlap: bool = True, timeout: float | None = None) -> None:
         """Replaces what this Dag runs. No request fails for it, and none sees both versions.
@@ -289,7 +297,11 @@ class Dag:
             )
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise GraphError(f"timeout must be a number of seconds from 0, or None; not {timeout!r}")
-        await self._next_version(graph_or_flow).run(overlap, bool(self._options.ordered), timeout)
+        try:
+            await self._next_version(graph_or_flow).run(overlap, bool(self._options.ordered), timeout)
+        except Exception as error:
+            drop_own_frames(error)
+            raise
 
     def _next_version(self, graph_or_flow: Any, borrowed: Borrowed | None = None) -> Update:
         options = self._options

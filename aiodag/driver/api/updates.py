@@ -99,7 +99,7 @@ class Update:
         finally:
             old, versions.staged = versions.current, None
             if isinstance(old.controller, LocalController) and (
-                old.client.table.parked or not old.client.table.is_closed
+                old.client.table.parked.size or not old.client.table.is_closed
             ):
                 old.controller.resume()
             old.client.table.resume()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+from aiodag.compiler import spreading
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.concurrency import all_or_none
 from aiodag.driver.api.options import Options
@@ -60,6 +61,7 @@ class Version:
             for name, each in plan.graphs.items():
                 graphs[name] = inner_dag(each, inner, flow.adopt, controller, f"{self.prefix}{name}/")
             self._resources.push_async_callback(lambda: all_or_none(each.close(0) for each in graphs.values()))
+            self._resources.push_async_callback(flow.wait_for_tasks)
             self._resources.push_async_callback(flow.wait_until_empty, _CLEAN_UP_SECONDS)
             await all_or_none(each.__aenter__() for each in graphs.values())
         else:
@@ -70,9 +72,17 @@ class Version:
             )
             self._resources.push_async_callback(graph.close)
             await deployment.open()
+            for number, each in plan.spread.items():
+                deployment = await controller.deploy(self.prefix + spreading.prefix_of(number), each)
+                spread = GraphClient(deployment, controller.endpoint, retries=options.retries)
+                graph.context.spread_clients[number] = spread
+                self._resources.push_async_callback(spread.close)
+                await deployment.open()
 
     def clients(self) -> Iterator[tuple[str, BaseClient]]:
         yield self.prefix, self.client
+        if isinstance(self.client, GraphClient):
+            yield from ((self.prefix, each) for each in self.client.context.spread_clients.values())
         for graph in self.graphs.values():
             yield from graph._versions.current.clients()
 

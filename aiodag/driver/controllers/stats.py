@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
+from aiodag.compiler import spreading
 from aiodag.compiler.plan import GraphPlan, Plan
+from aiodag.compiler.program import CLIENT
 from aiodag.controller.counters import Counters
 from aiodag.controller.deployment import Deployment
 from aiodag.controller.replica_sets import Directory, ReplicaSet
@@ -102,11 +104,12 @@ def read_stats(plan: Plan, prefix: str, directory: Directory, counters: Counters
         for at, each in deployments
         for n, way in each.transports.items()
     }
+    graphs = [(spreading.shown(counted_as), spreading.shown(at), graph) for counted_as, at, graph in graphs]
     for counted_as, at, graph in graphs:
         if not isinstance(graph, GraphPlan):
             continue
         shown, names = at.removeprefix(prefix), list(graph.actors.values())
-        for call in graph.calls:
+        for call in (each for each in graph.calls if each.place != CLIENT):
             nodes[shown + call.name] = NodeStats(names[call.place], *totals.nodes.get(counted_as + call.name, _NONE))
         # A source may reach one actor by two edges, as a stream and with its end. They count as one.
         for source, receiver in map(graph.edge_name, graph.edges):

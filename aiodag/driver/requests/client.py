@@ -6,6 +6,7 @@ import abc
 import asyncio
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
 from typing import Any, Final, cast
@@ -13,18 +14,24 @@ from typing import Any, Final, cast
 from mypy_extensions import mypyc_attr
 
 from aiodag.clock import perf_counter
-from aiodag.compiler.inputs import Inputs
+from aiodag.compiler.plan import Plan
 from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.limits import POLL_SECONDS
+from aiodag.driver.requests.live import LiveInput
 from aiodag.driver.requests.phases import CANCELLING, PENDING, RUNNING, SequenceState
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, START, SUCCEED, ClientTable
-from aiodag.errors import ClosedError
+from aiodag.errors import ClosedError, InvalidInputError, OverloadedError
 from aiodag.logs import request_id
 from aiodag.observability.waiting import Waiting
+from aiodag.scheduling import FairQueue, priority
 
 _given_name: Final[Callable[[], object]] = request_id.get
 """It should give a string, but a user may have set anything, such as a UUID."""
+_given_priority: Final[Callable[[], object]] = priority.get
+_MOST_PRIORITY: Final = 2**63 - 1
+_TASKS_SECONDS: Final = 2.0
+"""A close waits this long for the iterables of live inputs to be closed."""
 _RELEASE_SECONDS: Final = 5.0
 """A drain waits this long for calls whose requests have failed or been cancelled."""
 _DRAIN_CHECK_SECONDS: Final = 0.05
@@ -36,17 +43,21 @@ _MOST_LISTED: Final = 100
 class BaseClient(abc.ABC):
     new_request: Callable[[], Request]
 
-    def __init__(self, table: ClientTable[Any], inputs: Inputs, on_submit: Callable[[Request], None] | None) -> None:
+    def __init__(self, table: ClientTable[Any], plan: Plan, on_submit: Callable[[Request], None] | None) -> None:
         self.table = table
-        self.inputs = inputs
+        self.inputs = plan.inputs
+        self.has_live_inputs = bool(plan.inputs.live)
+        self.is_ordered = plan.ordered
+        self.tasks: set[asyncio.Task[None]] = set()
+        """These read live inputs, or spread items."""
         self.modules: Any = None
         """If the user's modules have been imported anew, these are the ones that its version was built from."""
         self.loop = asyncio.get_running_loop()
         self._on_submit = on_submit
-        self._is_performing = False
+        self._is_performing = self._is_aborted = False
         self._timer: asyncio.TimerHandle | None = None
         self._poll_timer: asyncio.TimerHandle | None = None
-        self._producers = asyncio.Lock()
+        self._producers: FairQueue[asyncio.Event] = FairQueue()
         self._changes: list[asyncio.Future[None]] = []
         """Each is resolved once the table has changed."""
 
@@ -69,8 +80,23 @@ class BaseClient(abc.ABC):
             future.request, future.may_move = request, False
         if self._on_submit is not None:
             self._on_submit(request)
-        has_room = table.room > 0 and table.is_ready and not table.is_closed
-        if (error := None if has_room and sequence is None else table.refusal(sequence)) is None:
+        error: Exception | None = None
+        try:
+            if self.has_live_inputs:
+                values = self.take_live_inputs(request, values)
+            if self.is_ordered:
+                request.group = 0
+            elif type(given := _given_priority()) is not int or given:
+                request.priority = _checked_priority(given)
+        except InvalidInputError as cause:
+            error = cause.with_traceback(None)
+        displaces = False
+        if error is None and not (table.room > 0 and table.is_ready and not table.is_closed and sequence is None):
+            error = table.refusal(sequence)
+            if type(error) is OverloadedError and not (sequence is not None and sequence.current):
+                displaces = table.outranks_another(request.priority)
+                error = None if displaces else error
+        if error is None:
             try:
                 request.capture(values, sequence)
             except Exception as cause:
@@ -82,12 +108,32 @@ class BaseClient(abc.ABC):
             table.fail(request, error)
         else:
             table.submit(request, sequence)
+            if displaces:
+                table.shed()
             if request.phase is not RUNNING or request.retries:
                 request.detach()
                 if not request.has_started and request.phase < CANCELLING:
                     request.keep_arguments(values, len(args), tuple(kwargs))
         self.perform()
         return future  # type: ignore[no-any-return]
+
+    def take_live_inputs(self, request: Request, values: Sequence[Any]) -> list[Any]:
+        """From now on the request closes their iterables, however it ends."""
+        taken, request.live_inputs = list(values), {}
+        for index, each in enumerate(self.inputs):
+            if each.is_live and (value := taken[index]) is not each.default:
+                live = value if isinstance(value, LiveInput) else LiveInput(each, value, self.tasks)
+                taken[index] = request.live_inputs[index] = live
+        for live in request.live_inputs.values():
+            live.check()
+        return taken
+
+    @property
+    def priority(self) -> int:
+        """Gives that of a request made now. One that is not valid counts as 0 here, and fails its request later."""
+        with contextlib.suppress(InvalidInputError):
+            return 0 if self.is_ordered else _checked_priority(_given_priority())
+        return 0
 
     def fail(self, request: Request, error: Exception) -> None:
         self.table.fail(request, error)
@@ -120,11 +166,11 @@ class BaseClient(abc.ABC):
         finally:
             self._is_performing = False
         table = self.table
-        if table.pending or table.retry_queue.waiting or table.router.windows.is_active:
+        if table.pending.size or table.retry_queue.waiting or table.router.windows.is_active:
             self.attend_to_routing()
         if table.shared is not None:
             table.shared.publish()
-            if table.queue:
+            if table.queue.size or table.parked.size:
                 self._poll_for_room()
         while self._changes:
             if not (change := self._changes.pop()).done():
@@ -137,7 +183,7 @@ class BaseClient(abc.ABC):
         """Only a graph has windows to measure, and actors to wake."""
 
     def _poll_for_room(self) -> None:
-        if self._poll_timer is None and self.table.shared is not None and self.table.is_ready:
+        if self._poll_timer is None and self.table.shared is not None and not self._is_aborted:
             self._poll_timer = self.loop.call_later(POLL_SECONDS, self._on_poll_timer, context=Context())
 
     def _on_poll_timer(self) -> None:
@@ -162,15 +208,26 @@ class BaseClient(abc.ABC):
                     await change
 
     async def wait_for_room(self, is_replaced: Callable[[], bool]) -> None:
-        """On return there is room for one request, until the next await. Producers get their turns in order."""
-        table = self.table
+        """On return there is room for one request, until the next await. Producers get their turns by priority."""
+        table, producers, turn, own = self.table, self._producers, asyncio.Event(), self.priority
 
         def may_go_on() -> bool:
             self._poll_for_room()
-            return table.is_closed or table.has_room or bool(table.outage and not table.is_paused) or is_replaced()
+            is_down = bool(table.outage and not table.is_paused)
+            return table.is_closed or table.has_room(float(own)) or is_down or is_replaced()
 
-        async with self._producers:
-            await self._wait_for(may_go_on)
+        producers.add(turn, own)
+        try:
+            while producers.first() is not turn or not may_go_on():
+                if producers.first() is turn:
+                    await self._wait_for(may_go_on)
+                else:
+                    turn.clear()
+                    await turn.wait()
+        finally:
+            producers.discard(turn)
+            if producers.size:
+                producers.first().set()
 
     async def wait_until_finished(self, with_sequences: bool) -> None:
         """Waits for the requests, and perhaps the sequences, that have started."""
@@ -178,7 +235,7 @@ class BaseClient(abc.ABC):
 
         def is_at_work() -> bool:
             has_sequences = with_sequences and bool(table.open_sequences)
-            return has_sequences or bool(table.queue) or any(each.phase < CANCELLING for each in table.admitted)
+            return has_sequences or table.queue.size > 0 or any(each.phase < CANCELLING for each in table.admitted)
 
         while is_at_work():
             await asyncio.sleep(_FINISH_CHECK_SECONDS)
@@ -187,14 +244,19 @@ class BaseClient(abc.ABC):
     async def wait_until_empty(self, timeout: float) -> None:
         await self._wait_for(lambda: not (self.table.admitted or self.table.queued), timeout)
 
+    async def wait_for_tasks(self) -> None:
+        """Call it once every request has ended."""
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=_TASKS_SECONDS)
+
     def waiting(self, now: float) -> list[Waiting]:
         """Lists the first of the requests that are not running, with what they wait for."""
         table = self.table
         causes = (
-            (table.queue, "room in max_inflight" if table.is_ready else "an actor to restart"),
-            (table.parked, "the next version to start"),
+            (table.queue.head(_MOST_LISTED), "room in max_inflight" if table.is_ready else "an actor to restart"),
+            (table.parked.head(_MOST_LISTED), "the next version to start"),
             (table.blocked, "an earlier request of its sequence"),
-            (table.pending, "a replica with room" if table.is_ready else "an actor to restart"),
+            (table.pending.head(_MOST_LISTED), "a replica with room" if table.is_ready else "an actor to restart"),
             (table.retry_queue.waiting.values(), "its turn to run again"),
         )
         found = [(each, cause) for requests, cause in causes for each in itertools.islice(requests, _MOST_LISTED)]
@@ -227,15 +289,22 @@ class BaseClient(abc.ABC):
     def abort(self, *, cancel: bool) -> None:
         """Refuses new requests. The others are cancelled, or else fail with ClosedError."""
         table = self.table
-        requests = (*table.admitted, *table.queue, *table.parked, *table.blocked)
+        requests = (*table.admitted, *table.queue.items(), *table.parked.items(), *table.blocked)
         futures = [each.future for each in requests if cancel and each.future]
         table.abort(lambda: ClosedError("the request was cancelled" if cancel else "the graph was closed"))
         for future in futures:
             asyncio.Future.cancel(future)
+        self._is_aborted = True
         self._set_timer(None)
         if self._poll_timer is not None:
             self._poll_timer.cancel()
         self.perform()
+
+
+def _checked_priority(given: Any) -> int:
+    if hasattr(type(given), "__index__") and abs(operator.index(given)) <= _MOST_PRIORITY:
+        return int(operator.index(given))
+    raise InvalidInputError(f"aiodag.priority must be a whole number of at most 64 bits, not {given!r:.40}")
 
 
 def _settle(request: Request, error: Exception | None) -> None:

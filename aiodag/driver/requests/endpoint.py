@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from aiodag.controller.connections import CLIENT_ID
-from aiodag.driver.requests.graph_requests import FRAME_HANDLERS, GraphContext, GraphRequest
+from aiodag.driver.requests.graph_requests import GraphContext, GraphRequest
 from aiodag.driver.requests.phases import FAILING, RUNNING
 from aiodag.protocol import frames
 from aiodag.protocol.messages import Message, Pong
@@ -39,14 +39,14 @@ class Endpoint:
         table = graph.table
         request: GraphRequest | None = table.attempts.get(attempt)
         if request is not None:
-            if kind == frames.VALUE and request.phase is RUNNING:
+            if kind == frames.VALUE and request.phase is RUNNING and not graph.own_calls:
                 request.on_value(edge, amount, payload)
             elif kind == frames.RELEASED:
                 table.on_released(request, link.peer)
             elif request.phase <= FAILING:
                 if kind == frames.FAILED:
                     table.router.on_failure(link.peer)
-                FRAME_HANDLERS[kind](request, edge, amount, payload)
+                request.on_frame(kind, edge, amount, payload)
             if table.actions:
                 graph.client.perform()
 

@@ -7,26 +7,57 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import itertools
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from aiodag.clock import perf_counter
 from aiodag.compiler.plan import FlowPlan
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.futures import ResultFuture, running_flow
+from aiodag.driver.requests.live import LiveInput, Sink
 from aiodag.driver.requests.phases import CANCELLING, RUNNING
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import Router
 from aiodag.driver.requests.table import ClientTable
-from aiodag.errors import NodeError
+from aiodag.errors import ClosedError, InvalidInputError, NodeError
 from aiodag.protocol.frames import Route
-from aiodag.serialization.failures import can_be_raised, summarize, unsendable
+from aiodag.serialization.failures import RemoteTraceback, can_be_raised, summarize, unsendable
 from aiodag.serialization.reloading import pinned_modules
 from aiodag.serialization.values import Packer, size_of, unpack
 from aiodag.transport.reactor import TURN_SECONDS
 from aiodag.transport.streams import Inbox, SizedWriter
 
-_running: contextvars.ContextVar[FlowRequest | None] = contextvars.ContextVar("aiodag_flow", default=None)
+_MOST_SEARCHED = 64
+"""This many parts of a result are searched for a missing await."""
+
+
+def _check_awaited(result: Any) -> None:
+    parts = [result]
+    for part in itertools.islice(parts, _MOST_SEARCHED):
+        if (kind := type(part)) is ResultFuture or kind is types.CoroutineType:
+            raise TypeError(f"its result holds a {kind.__name__!r} object")
+        if kind is dict or kind is list or kind is tuple:
+            parts += itertools.islice(part.values() if kind is dict else part, _MOST_SEARCHED // 4)
+
+
+def _is_from_a_missing_await(error: Exception) -> bool:
+    """Python's message names the type that was misused. An actor's errors, and an inner flow's, pass as they are."""
+    is_own = not isinstance(error.__cause__, RemoteTraceback) and "lacks an await" not in (text := summarize(error))
+    is_misuse = isinstance(error, TypeError | AttributeError | NodeError | InvalidInputError)
+    return is_own and is_misuse and ("ResultFuture" in text or "'coroutine' object" in text)
+
+
+def _missing_await(plan: FlowPlan, cause: Exception) -> NodeError:
+    graph = next(iter(plan.graphs), "graph")
+    error = NodeError(
+        f"the flow {plan.name} lacks an await ({cause}). Write `result = await {graph}.execute(...)`, "
+        f"or `async for item in {graph}.stream(...)`"
+    )
+    error.__cause__ = cause
+    return error
 
 
 class FlowClient(BaseClient):
@@ -39,7 +70,7 @@ class FlowClient(BaseClient):
         **limits: Any,
     ) -> None:
         router = Router(0, CLIENT_ID, {}, [0])
-        super().__init__(ClientTable(router, ids, perf_counter, endings=1, **limits), plan.inputs, on_submit)
+        super().__init__(ClientTable(router, ids, perf_counter, endings=1, **limits), plan, on_submit)
         self.table.on_membership([[CLIENT_ID]], 0, {}, None)
         self.plan = plan
         self.new_request = functools.partial(FlowRequest, self)
@@ -49,8 +80,8 @@ class FlowClient(BaseClient):
 
     def adopt(self, inner: Request) -> None:
         """A request to one of the flow's graphs belongs to the call of the flow that made it."""
-        if (owner := _running.get()) and owner.client is self and owner.phase is RUNNING:
-            inner.name = owner.name
+        if (owner := running_flow.get()) and owner.client is self and owner.phase is RUNNING:
+            inner.name, inner.group = owner.name, owner.group or (owner.number if owner.inner else 0)
             owner.inner[inner] = None
             inner.on_release += (owner.on_inner_release,)
 
@@ -73,6 +104,46 @@ class FlowClient(BaseClient):
         return flow.function(*bound.args, **bound.kwargs)
 
 
+class LiveItems(Sink):
+    """A flow's body gets this async iterator for a live input. A read that is cancelled loses no item."""
+
+    def __init__(self, client: FlowClient, source: LiveInput) -> None:
+        self.raised: Exception | None = None
+        """The body has been given this error of the iterable's. It must not pass part of the input for the whole."""
+        self._client = client
+        self._writer = SizedWriter()
+        self._writer.on_readers_closed = source.close
+        self._reader = self._writer.inbox.reader()
+        source.attach(self)
+
+    def put(self, item: Any) -> bool:
+        return self._writer.put(self._client.copy(item, "an item of a live input"))
+
+    async def wait_for_room(self) -> None:
+        await self._writer.wait_for_room()
+
+    def end(self, error: Exception | None) -> None:
+        self._writer.inbox.end(error)
+
+    def on_closed(self) -> None:
+        self._writer.inbox.end(ClosedError("the flow has ended, so its live input was cut short"))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self._reader.read()
+        except StopAsyncIteration:
+            raise
+        except Exception as error:
+            self.raised = error
+            raise
+
+    async def aclose(self) -> None:
+        self._reader.leave()
+
+
 class FlowRequest(Request):
     def __init__(self, client: FlowClient) -> None:
         super().__init__()
@@ -80,6 +151,7 @@ class FlowRequest(Request):
         self._task: asyncio.Task[Any] | None = None
         self._values: list[Any] = []
         self._result: Any = None
+        self._live_items: list[LiveItems] = []
         self.client = client
         self.inner: dict[Request, None] = {}
         """These are its requests to the flow's graphs that have not been released, oldest first."""
@@ -101,7 +173,7 @@ class FlowRequest(Request):
 
     def capture(self, values: Sequence[Any], sequence: object) -> None:
         self._values = [
-            value if value is each.default else self.client.copy(value, f"the input {each.name}")[0]
+            value if value is each.default or each.is_live else self.client.copy(value, f"the input {each.name}")[0]
             for each, value in zip(self.client.plan.inputs, values, strict=True)
         ]
 
@@ -109,6 +181,9 @@ class FlowRequest(Request):
         return self._values[self.client.index_of(key)]
 
     def start(self) -> None:
+        for index, source in self.live_inputs.items():
+            self._values[index] = LiveItems(self.client, source)
+            self._live_items.append(self._values[index])
         self._task = asyncio.create_task(self._run(), name=self.client.plan.flow.name, context=self._context)
         self._task.add_done_callback(self._on_done)
 
@@ -121,11 +196,12 @@ class FlowRequest(Request):
         return result
 
     async def _run(self) -> Any:
-        _running.set(self)
+        running_flow.set(self)
         call = self.client.invoke(self._values)
         self._values = []
         if not self.client.plan.streams:
             result = await call
+            _check_awaited(result)
             if self._writer is not None:
                 self._writer.put(((result,), 0))
             return result
@@ -147,10 +223,13 @@ class FlowRequest(Request):
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        self._task, table = None, self.client.table
+        error = error or next((each.raised for each in self._live_items if each.raised), None)
+        self._task, self._live_items, table = None, [], self.client.table
         if error is None and self.phase is RUNNING:
             self._result = task.result()
             table.on_ending(self)
+        elif isinstance(error, Exception) and _is_from_a_missing_await(error):
+            table.fail(self, _missing_await(self.client.plan, error))
         elif isinstance(error, Exception) and can_be_raised(error):
             table.fail(self, error)
         elif error is not None:
@@ -167,5 +246,7 @@ class FlowRequest(Request):
 
     def _release_if_idle(self) -> None:
         if not self.inner:
+            for each in self.live_inputs.values():
+                each.close()
             self.client.table.on_released(self, CLIENT_ID)
         self.client.perform()

@@ -1,7 +1,11 @@
 """`dag.execute` returns a ResultFuture. It stands apart because a compiled class cannot derive from asyncio's."""
 
 import asyncio
+from contextvars import ContextVar
 from typing import Any
+
+running_flow: ContextVar[Any] = ContextVar("aiodag_flow", default=None)
+"""In a flow's body, it holds that call's request."""
 
 
 class ResultFuture(asyncio.Future[Any]):
@@ -16,3 +20,8 @@ class ResultFuture(asyncio.Future[Any]):
         if is_cancelled := super().cancel(msg):
             self.request.cancel()
         return is_cancelled
+
+    def __format__(self, specification: str) -> str:
+        if running_flow.get() is not None:  # Its repr would pass for the result, as in a prompt.
+            raise TypeError("a ResultFuture cannot be turned into text")
+        return super().__format__(specification)

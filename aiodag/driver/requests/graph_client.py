@@ -27,9 +27,10 @@ _VACATE_CHECK_SECONDS: Final = 0.01
 
 
 def count_endings(plan: GraphPlan) -> int:
-    """Gives how many frames tell that a request has succeeded: its results, and DONE from the other workers."""
+    """Gives how many events tell that a request has succeeded: its results, DONE from workers, and its own calls."""
     results = sum(edge.receiver == CLIENT and edge.source != INPUT for edge in plan.edges)
-    return max(results + sum(program.reports for program in plan.programs), 1)
+    own_calls = sum(call.place == CLIENT for call in plan.calls)
+    return max(results + own_calls + sum(program.reports for program in plan.programs), 1)
 
 
 class GraphClient(BaseClient):
@@ -40,9 +41,11 @@ class GraphClient(BaseClient):
         plan: GraphPlan = deployment.plan
         router = Router(deployment.number, endpoint.id, endpoint.loads, [each.least_window for each in plan.programs])
         router.autoscaled = [each.place for each in plan.programs if each.is_autoscaled]
-        ids = endpoint.request_ids
-        table = ClientTable[GraphRequest](router, ids, perf_counter, endings=count_endings(plan), **limits)
-        super().__init__(table, plan.inputs, on_submit)
+        ids, endings = endpoint.request_ids, count_endings(plan)
+        table = ClientTable[GraphRequest](
+            router, ids, perf_counter, endings=endings, has_own_calls=bool(plan.spread), **limits
+        )
+        super().__init__(table, plan, on_submit)
         self.deployment = deployment
         self._endpoint = endpoint
         self._is_closed = False
@@ -60,6 +63,7 @@ class GraphClient(BaseClient):
         if self._rest_timer is not None:
             self._rest_timer.cancel()
         await self.deployment.close()
+        await self.wait_for_tasks()
 
     @property
     def requests(self) -> int:
@@ -73,7 +77,7 @@ class GraphClient(BaseClient):
     def held_back(self) -> dict[int, tuple[float, int]]:
         table = self.table
         seconds, full = {table.router.full_place: 0.0} | table.pending_seconds, table.router.full_place
-        return {place: (each, len(table.pending) if place == full else 0) for place, each in seconds.items()}
+        return {place: (each, table.pending.size if place == full else 0) for place, each in seconds.items()}
 
     def drop_states(self, sequence: SequenceState) -> None:
         for program, worker in zip(self.deployment.plan.programs, sequence.workers or (), strict=True):
@@ -89,7 +93,7 @@ class GraphClient(BaseClient):
         windows.is_active = False
         if self._rest_timer is None and windows.needs_timer and not self._is_closed:
             self._rest_timer = self.loop.call_later(REST_SECONDS, self._end_rest, context=Context())
-        if self._is_asleep and (table.pending or table.retry_queue.waiting):
+        if self._is_asleep and (table.pending.size or table.retry_queue.waiting):
             self._is_asleep = False
             self.context.watchdog.wake()
             self.deployment.wake_actors()

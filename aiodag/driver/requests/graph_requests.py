@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 from aiodag.compiler.plan import GraphPlan
 from aiodag.compiler.program import CLIENT, INPUT, Edge, fill
 from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.client_calls import Attempt, LiveCall
 from aiodag.driver.requests.phases import FAILING, SequenceState
 from aiodag.driver.requests.request import Request
+from aiodag.driver.requests.spreading import SpreadCall
 from aiodag.errors import InvalidInputError
 from aiodag.graph.skipping import SKIP
 from aiodag.observability import tracing
@@ -61,9 +64,15 @@ class GraphContext:
         is_one_value = output.stream is None and not (output.wholes or output.constants)
         self.output_slot = output.template if is_one_value and isinstance(output.template, int) else None
         """If the output is one value as it arrives, this is its slot."""
-        self.has_hints, self.has_programs = bool(plan.input_hints), bool(plan.programs)
-        self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream]
-        self.sent_bytes = {each.number: 0 for each in self.inputs}
+        self.skipped_output = SKIP if output.keeps_skips else None
+        self.has_hints, self.has_calls = bool(plan.input_hints), bool(plan.calls)
+        self.own_calls = [call for call in plan.calls if call.place == CLIENT]
+        self.spread_clients: dict[int, BaseClient] = {}
+        """Each call that is spread has the client of its graph for one item here."""
+        self.stream_edges = [edge for edge in plan.edges if edge.receiver == CLIENT and edge.stream and not edge.reader]
+        self.sent_bytes = {edge.number: 0 for edge in plan.edges if edge.sender == CLIENT}
+        self.first_places = list({edge.receiver for edge in plan.edges if edge.sender == CLIENT} - {CLIENT})
+        """The client sends values or items to these."""
         self.has_states = any(program.sequence_slot is not None for program in plan.programs)
         self.is_traced = tracing.is_configured()
 
@@ -84,6 +93,8 @@ class GraphRequest(Request):
         self._late_timer: asyncio.TimerHandle | None = None
         self._output_inbox: LinkInbox | None = None
         self._has_waited = False
+        self._own_attempt: Attempt | None = None
+        self._own_calls: Sequence[LiveCall | SpreadCall] = ()
         self._graph = graph
         self._values: dict[int, Any] = {}
         self._inputs: list[tuple[_Input, Packed]] = []
@@ -109,10 +120,14 @@ class GraphRequest(Request):
             values = (*values, sequence and sequence.number)
         if graph.has_hints:
             self._check_hints(values)
-        if graph.is_traced or type(self.name) is not int:
+        if graph.is_traced or type(self.name) is not int or self.priority or self.group:
             name = None if type(self.name) is int else str(self.name)
-            if (parent := tracing.current_parent() if graph.is_traced else None) or name:
-                self._context_frame = pickle.dumps((name, parent))
+            if (parent := tracing.current_parent() if graph.is_traced else None) or name or self.priority:
+                self._context_frame = pickle.dumps((name, parent, self.priority))
+            elif self.group:
+                self._context_frame = b""
+        if graph.own_calls:
+            self.user_context = contextvars.copy_context()
         for each in graph.inputs:
             edge = each.edge
             try:
@@ -147,14 +162,16 @@ class GraphRequest(Request):
         self._spares, self._has_waited = {}, True
         if len(graph.carriers) - graph.has_states < len(values):
             for index in [*range(positions), *[graph.client.index_of(each) for each in keywords]]:
-                if index not in graph.carriers:
+                if index not in graph.carriers and index not in self.live_inputs:
                     try:
                         self._spares[index] = graph.reactor.packer.snapshot(values[index])
                     except Exception as error:  # It matters only if there is an update.
                         self._spares[index] = error.with_traceback(None)
 
     def input_at(self, key: int | str) -> Any:
-        if (index := self._graph.client.index_of(key)) in self._spares:
+        if (index := self._graph.client.index_of(key)) in self.live_inputs:
+            return self.live_inputs[index]
+        if index in self._spares:
             if isinstance(spare := self._spares[index], Exception):
                 raise spare
             return unpack(spare)
@@ -164,29 +181,62 @@ class GraphRequest(Request):
 
     def start(self) -> None:
         graph, route, inputs = self._graph, self.route, self._inputs
+        if graph.own_calls:
+            self._own_attempt = Attempt(self, graph, self._values)
         if graph.stream_edges:
             self._open_streams()
         if not self.retries:
             self._inputs = []
         if self._has_waited:
             self._spares = {}
+        if (context := self._context_frame) is not None:
+            for place in graph.first_places:
+                graph.links[route.peers[place]].send(frames.CONTEXT, route.key, self.attempt, 0, self.group, context)
         for each, packed in inputs:
             link = graph.links[route.peers[each.receiver]]
-            if self._context_frame is not None:
-                link.send(frames.CONTEXT, route.key, self.attempt, 0, 0, self._context_frame)
             graph.sent_bytes[each.number] += link.send(frames.VALUE, route.key, self.attempt, each.number, 0, packed)
+        if self._own_attempt is not None:
+            self._start_own_calls(self._own_attempt)
         graph.reactor.hold_or_flush(len(graph.table.attempts))
         if not graph.watchdog.is_awake:
             graph.watchdog.wake()
-        if not graph.has_programs:  # Its outputs are its inputs, and nothing will come back.
+        if not graph.has_calls:  # Its outputs are its inputs, and nothing will come back.
             graph.table.on_ending(self)
 
+    def _start_own_calls(self, attempt: Attempt) -> None:
+        """All are made first, because every reader must exist before a stream begins."""
+        self._own_calls = [
+            SpreadCall(attempt, call, self._graph.spread_clients[call.number])
+            if call.live_input is None
+            else LiveCall(attempt, call, self.live_inputs[call.live_input])
+            for call in self._graph.own_calls
+        ]
+        for each in self._own_calls:
+            each.start()
+
     def _open_streams(self) -> None:
-        self._inboxes, self._collected = {}, {}
+        self._inboxes, self._collected, own = {}, {}, self._own_attempt
         for edge in self._graph.stream_edges:
             inbox = self._inboxes[edge.number] = self._output_inbox or LinkInbox()
-            inbox.attach(self._graph.links[self.route.peers[edge.sender]], (self.route.key, self.attempt, edge.number))
+            link = self._graph.links[self.route.peers[edge.sender]] if own is None else own.link_to(edge.sender)
+            inbox.attach(link, (self.route.key, self.attempt, edge.number))
             self._collected[edge.number] = []
+
+    def on_frame(self, kind: int, edge: int, amount: int, payload: Any) -> None:
+        if self._own_attempt is not None and self._own_attempt.take_frame(kind, edge, amount, payload):
+            return
+        if kind == frames.ITEMS:
+            self._on_items(edge, payload)
+        elif kind == frames.VALUE:
+            self.on_value(edge, amount, payload)
+        elif kind == frames.FAILED:
+            self.on_error(unpack_failure(payload), bool(amount))
+        elif kind == frames.END and amount == BROKEN_OFF:
+            self._graph.table.on_broken_off(self)
+        elif kind in (frames.END, frames.DONE):
+            self._graph.table.on_ending(self)
+        elif kind != frames.BEGIN:
+            raise frames.ProtocolError(f"a client does not take a frame of kind {kind} here")
 
     def on_value(self, number: int, _: int, payload: Payload) -> None:
         try:
@@ -196,10 +246,10 @@ class GraphRequest(Request):
         else:
             for index, slot in enumerate(self._graph.slots[number]):
                 part = parts[index]
-                self._values[slot] = None if part is SKIP else part
+                self._values[slot] = self._graph.skipped_output if part is SKIP else part
             self._graph.table.on_ending(self)
 
-    def on_items(self, edge: int, _: int, payloads: list[Payload]) -> None:
+    def _on_items(self, edge: int, payloads: list[Payload]) -> None:
         self.items += len(payloads)
         try:
             if self._output_inbox is None:
@@ -218,13 +268,8 @@ class GraphRequest(Request):
         plan = self._graph.plan
         self._graph.table.fail(self, unreadable(plan.source_name(plan.edges[edge].source), error))
 
-    def on_end(self, _: int, ending: int, __: object) -> None:
-        table = self._graph.table
-        table.on_broken_off(self) if ending == BROKEN_OFF else table.on_ending(self)
-
-    def on_failed(self, _: int, follows_items: int, payload: bytes) -> None:
-        is_streamed = self._output_inbox is not None
-        self._graph.table.on_failed(self, unpack_failure(payload), bool(follows_items) and is_streamed)
+    def on_error(self, error: Exception, follows_items: bool) -> None:
+        self._graph.table.on_failed(self, error, follows_items and self._output_inbox is not None)
         if self.phase is FAILING:
             self._wait_for_late_items(was_unread=False)
 
@@ -243,14 +288,28 @@ class GraphRequest(Request):
             self.fail(self.error)
 
     def stop(self, attempt: int, route: Route, workers: frozenset[int]) -> None:
-        for worker in workers:
+        if self._own_attempt is not None:
+            self._stop_own_calls(self._own_attempt, route.peers[CLIENT])
+        for worker in workers - {route.peers[CLIENT]}:
             self._graph.links[worker].send(frames.CANCEL, route.key, attempt)
         self._graph.reactor.flush()
         if self.is_watched:
             self._graph.deployment.forget(attempt)
 
+    def _stop_own_calls(self, attempt: Attempt, client: int) -> None:
+        def on_done(_: object) -> None:
+            self._graph.table.on_released(self, client)
+            self._graph.client.perform()
+
+        calls, self._own_calls, self._own_attempt, attempt.is_stopped = self._own_calls, (), None, True
+        for each in calls:
+            each.stop()
+        if tasks := [each.task for each in calls if isinstance(each, SpreadCall)]:
+            asyncio.gather(*tasks, return_exceptions=True).add_done_callback(on_done)
+
     def result(self) -> Any:
         graph, values = self._graph, self._values
+        self._own_calls, self._own_attempt = (), None
         if self.is_watched:
             graph.deployment.forget(self.attempt)
         self._inputs, self._values = [], {}
@@ -278,17 +337,7 @@ class GraphRequest(Request):
         self._collected = {}
 
     def discard(self) -> None:
+        super().discard()
         self._values, self._collected, self._inputs, self._spares = {}, {}, [], {}
         if self._late_timer is not None:
             self._late_timer.cancel()
-
-
-FRAME_HANDLERS: dict[int, Callable[[GraphRequest, int, int, Any], object]] = {
-    frames.VALUE: GraphRequest.on_value,
-    frames.BEGIN: lambda *_: None,
-    frames.ITEMS: GraphRequest.on_items,
-    frames.END: GraphRequest.on_end,
-    frames.DONE: GraphRequest.on_end,
-    frames.FAILED: GraphRequest.on_failed,
-}
-"""Each is given the request, and a frame's edge, amount and payload."""

@@ -12,8 +12,11 @@ def adopt_into_call(request: Request) -> None:
     if activity not in op.tracker.activities:
         return
     request.name, cancel = run.name or run.id, request.cancel
+    request.group = run.group or (run.id if run.inner_requests else 0)
+    run.inner_requests += 1
 
     def on_release(_: Request) -> None:
+        run.inner_requests -= 1
         run.cancellers = tuple(each for each in run.cancellers if each is not cancel)
 
     run.cancellers += (cancel,)

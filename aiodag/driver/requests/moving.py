@@ -36,6 +36,7 @@ def _succeed(old: Request, target: BaseClient) -> Request:
     """Gives a new request, to which the user's future or stream now leads."""
     new = old.successor = target.new_request()
     new.number, new.name, new.since = next(target.table.ids), old.name, old.since
+    new.priority, new.group = old.priority, old.group
     new.on_release, new.creator, new.reader = old.on_release, old.creator, old.reader
     new.future, old.future = old.future, None
     if new.future is not None:
@@ -55,6 +56,9 @@ def _capture(old: Request, new: Request, target: BaseClient, sequence: SequenceS
         raise InvalidInputError(
             f"the graph was updated while the request waited, and it no longer fits: {cause}"
         ) from None
+    if target.has_live_inputs:
+        values = target.take_live_inputs(new, values)
+        old.live_inputs = {at: each for at, each in old.live_inputs.items() if each not in new.live_inputs.values()}
     new.capture(values, sequence)
     new.detach()
     new.keep_arguments(values, len(args), tuple(kwargs))

@@ -72,6 +72,12 @@ class RequestState:
         """It is unique once the request is submitted, and is also the id of the first attempt."""
         self.since = 0.0
         """The request was made at this time."""
+        self.priority = 0
+        self.group = 0
+        """Requests that one call of a flow or a method has out at once take turns with others, under this number."""
+        self.level = 0
+        """It orders requests by priority, and puts those of a group after the others. It is set as it is submitted."""
+        self.pending_since = 0.0
         self.attempt = 0
         """Workers know the request by this id.
 

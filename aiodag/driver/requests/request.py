@@ -6,15 +6,18 @@ import abc
 import asyncio
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
 from aiodag.driver.requests.futures import ResultFuture
+from aiodag.driver.requests.live import LiveInput
 from aiodag.driver.requests.phases import RequestState, SequenceState
 from aiodag.errors import ClosedError
 from aiodag.protocol.frames import Route
 from aiodag.transport.streams import Inbox, Reader
+
+_NO_LIVE_INPUTS: Final[dict[int, LiveInput]] = {}
 
 
 class Moved(Exception):
@@ -27,7 +30,7 @@ class Request(RequestState, abc.ABC):
 
     items_reader: Reader
     user_context: contextvars.Context
-    """A request that waits keeps this, because whatever starts it runs in another."""
+    """A request that waits, or has calls in the client, keeps this. Whatever starts it runs in another."""
     _form: tuple[int, tuple[str, ...]]
     """A request that waits was given this many positional arguments, and these keywords."""
 
@@ -42,6 +45,8 @@ class Request(RequestState, abc.ABC):
         self.reader: asyncio.Task[Any] | None = None
         """These are the tasks that made its stream, and that last read it."""
         self.on_release: tuple[Callable[[Any], object], ...] = ()
+        self.live_inputs = _NO_LIVE_INPUTS
+        """They are by the inputs' indexes."""
         self.successor: Request | None = None
         """An update has moved it, before it started, to this request of the new version."""
 
@@ -108,6 +113,8 @@ class Request(RequestState, abc.ABC):
 
     def discard(self) -> None:
         """It has failed, so what it holds can be freed."""
+        for each in self.live_inputs.values():
+            each.close()
 
     @abc.abstractmethod
     def is_stalled(self) -> bool:

@@ -49,6 +49,14 @@ class Router:
         sizes = [self.windows.size(place, worker) for worker, place in self._places.items()]
         self.only_window = min(sizes) if sizes else sys.maxsize
 
+    def replicas(self, place: int) -> int:
+        return len(self._workers[place]) if self._workers else 0
+
+    def capacity(self) -> int:
+        """Gives how many requests the windows hold, at the actor where that is fewest."""
+        sizes = [sum([self.windows.size(place, worker) for worker in each]) for place, each in enumerate(self._workers)]
+        return min(sizes) if sizes else sys.maxsize
+
     def through(self, workers: Sequence[int]) -> Route:
         return self._routes(self._deployment, self._epoch, (*workers, self._client))
 

@@ -9,6 +9,7 @@ Invariants:
   released until each of them has answered RELEASED, or has died. So no call of a request ever runs twice at once.
 - A request is never retried once it has delivered an item, or if it belongs to a sequence.
 - A sequence runs one request at a time. After one has failed or been cancelled, no later one starts.
+- A request that waits is refused only to make room for a more urgent one.
 - A request that has started, and every request of a sequence that has started, stays in this table.
 """
 
@@ -17,11 +18,11 @@ from __future__ import annotations
 import enum
 import math
 import sys
-from collections import OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Final, Generic, TypeVar
 
-from aiodag.driver.requests.limits import SharedLimits
+from aiodag.driver.requests.limits import LAST, Rank, SharedLimits
 from aiodag.driver.requests.phases import (
     BLOCKED,
     BROKEN,
@@ -39,6 +40,7 @@ from aiodag.driver.requests.retries import RetryQueue
 from aiodag.driver.requests.routing import Router
 from aiodag.errors import ActorDiedError, AiodagError, ClosedError, CollectiveError, OverloadedError
 from aiodag.protocol.frames import Route
+from aiodag.scheduling import FairQueue
 
 _SEQUENCE_BROKEN: Final = "an earlier request of this sequence failed or was cancelled, so its states may disagree"
 
@@ -83,16 +85,20 @@ class ClientTable(Generic[Request]):
         max_inflight: int | None = None,
         max_queued: int | None = None,
         retries: int = 0,
+        has_own_calls: bool = False,
     ) -> None:
-        """An attempt has succeeded after `endings` calls of `on_ending`."""
+        """An attempt has succeeded after `endings` calls of `on_ending`.
+
+        With `has_own_calls`, the client too must release an attempt that is cancelled, as a worker does.
+        """
         self.actions: deque[tuple[Action, Any, Any]] = deque()
         self.blocked: dict[Request, None] = {}
-        self.queue: OrderedDict[Request, None] = OrderedDict()
-        self.parked: dict[Request, None] = {}
+        self.queue: FairQueue[Request] = FairQueue()
+        self.parked: FairQueue[Request] = FairQueue()
         """While the table is paused, these wait for the next version."""
         self.admitted: dict[Request, bool] = {}
-        self.pending: OrderedDict[Request, float] = OrderedDict()
-        """These have waited for room in a window since then. The other pending requests are in the retry queue."""
+        self.pending: FairQueue[Request] = FairQueue()
+        """These wait for room in a window. The other pending requests are in the retry queue."""
         self.pending_seconds: dict[int, float] = {}
         """Requests have waited this long in all for room at each place."""
         self.retry_queue: RetryQueue[Request] = RetryQueue()
@@ -100,6 +106,8 @@ class ClientTable(Generic[Request]):
         self.room = max_inflight or sys.maxsize
         """It is 0 while the limits are shared, because then only they know of room."""
         self.shared: SharedLimits | None = None
+        self.is_overfull = False
+        """It has queued an urgent request beyond the limit, and waits for another table to refuse one in its place."""
         self.is_paused = False
         self.is_ready = False
         self.is_closed = False
@@ -112,32 +120,44 @@ class ClientTable(Generic[Request]):
         self._max_inflight = max_inflight
         self._max_queued = math.inf if max_queued is None else max_queued
         self._retries = retries
+        self._has_own_calls = has_own_calls
+        self._levels: dict[int, int] = {}
+        """It counts the attempts that are out at each level but 0."""
         self.pinned: dict[SequenceState, None] = {}
         """These sequences have started, and have not ended."""
 
     @property
     def queued(self) -> int:
-        return len(self.queue) + len(self.blocked) + len(self.parked)
+        return self.queue.size + len(self.blocked) + self.parked.size
 
     @property
-    def waits_since(self) -> float:
-        """Gives when the first request that waits only for room was made."""
-        return next(iter(self.queue)).since if self.queue and self.is_ready else math.inf
+    def first_rank(self) -> Rank:
+        """Gives that of the first request that waits only for room."""
+        return (float(self.queue.best), self.queue.first().since) if self.queue.size and self.is_ready else LAST
 
     @property
-    def has_room(self) -> bool:
+    def worst_queued(self) -> float:
+        """Gives the priority of the least urgent request that a full queue could refuse."""
+        return max([float(each.worst) if each.size else -math.inf for each in (self.queue, self.parked)])
+
+    def has_room(self, priority: float = math.inf) -> bool:
         """Says whether a new request would be admitted at once."""
         if self.shared is None:
             return self.room > 0 and self.is_ready
-        return self.is_ready and not (self.is_paused or self.queue) and self.shared.has_room(self, math.inf)
+        is_open = self.is_ready and not (self.is_paused or self.queue.size)
+        return is_open and self.shared.has_room(self, (priority, math.inf))
 
     @property
-    def _is_queue_full(self) -> bool:
-        return (self.queued if self.shared is None else self.shared.queued) >= self._max_queued
+    def _excess(self) -> float:
+        """Gives how many requests are queued beyond the limit. It is negative while the queue has room."""
+        return (self.queued if self.shared is None else self.shared.queued) - self._max_queued
 
     @property
     def is_full(self) -> bool:
-        return self._is_queue_full and not (self.has_room or (self.outage and not self.is_paused))
+        return self._excess >= 0 and not (self.has_room() or (self.outage and not self.is_paused))
+
+    def _overloaded(self) -> OverloadedError:
+        return OverloadedError(f"the queue is full (max_inflight={self._max_inflight}, max_queued={self._max_queued})")
 
     def refusal(self, sequence: SequenceState | None) -> Exception | None:
         """Gives the error for a request that must not be submitted now. It leaves the sequence as it was."""
@@ -147,12 +167,36 @@ class ClientTable(Generic[Request]):
             return ClosedError("the graph is closed")
         if self.outage is not None and not self._must_park(sequence):
             return ActorDiedError(self.outage)
-        if self.is_full or (sequence is not None and sequence.current and self._is_queue_full):
-            limits = f"max_inflight={self._max_inflight}, max_queued={self._max_queued}"
-            return OverloadedError(f"the queue is full ({limits})")
+        if self.is_full or (sequence is not None and sequence.current and self._excess >= 0):
+            return self._overloaded()
         return None
 
+    def outranks_another(self, priority: int) -> bool:
+        """Says whether a full queue takes a request of this priority after all. `shed` must follow its `submit`."""
+        if priority < self.worst_queued or (self.pending.size > 0 and priority < self.pending.worst):
+            return True
+        # Another process may be too busy to refuse its own, and the queue must not grow without bound meanwhile.
+        return self.shared is not None and priority < self.shared.worst_queued and self._excess <= self._max_queued
+
+    def shed(self) -> None:
+        """Refuses the least urgent request, if the queue is past its limit. That may be another table's to do."""
+        if self._excess > 0 and not self._refuse_least_urgent():
+            self.is_overfull = True
+
+    def _refuse_least_urgent(self) -> bool:
+        worst = self.worst_queued
+        if worst == -math.inf or (self.shared is not None and self.shared.worst_queued > worst):
+            return False
+        request = (self.queue if self.queue.size and self.queue.worst == worst else self.parked).last()
+        sequence = request.sequence
+        refusal, is_alone = sequence.refusal if sequence else None, sequence is not None and not sequence.backlog
+        self._fail(request, self._overloaded())
+        if sequence is not None and is_alone:  # It never ran, so the states are as they were.
+            sequence.refusal = refusal
+        return True
+
     def submit(self, request: Request, sequence: SequenceState | None = None) -> None:
+        request.level = 2 * request.priority + (request.group != 0)
         if sequence is not None:
             request.sequence = sequence
             if sequence.current is not None:
@@ -164,12 +208,14 @@ class ClientTable(Generic[Request]):
             request.retries = self._retries
         if self.room > 0 and self.is_ready:
             self._start(request)
-        elif self._must_park(sequence):
-            request.phase, self.parked[request] = QUEUED, None
-        else:
-            request.phase, self.queue[request] = QUEUED, None
-            if self.shared is not None:
-                self._fill()
+            return
+        self._enqueue(request)
+        if self.shared is not None or (self.pending.size and request.priority < self.pending.worst):
+            self._fill()
+
+    def _enqueue(self, request: Request, first: bool = False) -> None:
+        request.phase = QUEUED
+        (self.parked if self._must_park(request.sequence) else self.queue).add(request, request.priority, 0, first)
 
     def _must_park(self, sequence: SequenceState | None) -> bool:
         return self.is_paused and (sequence is None or sequence.workers is None)
@@ -185,19 +231,39 @@ class ClientTable(Generic[Request]):
                 return
             route = self._pin(sequence, route)
         elif route is None:
-            running = len(self.attempts)
-            route = router.only_route if running < router.only_window else None
-            route = route or router.choose(running, not request.has_started)
+            route = router.only_route if len(self.attempts) < router.only_window else None
+            route = route or self._choose(request)
         if route is None:
-            self.pending[request] = self._clock()
+            request.pending_since = self._clock()
+            self.pending.add(request, request.priority, request.group)
             return
         request.attempt = next(self.ids) if request.has_started else request.number
         request.phase, request.has_started = RUNNING, True
         request.route, request.unfinished = route, self._endings
         self.attempts[request.attempt] = request
+        if request.level:
+            self._levels[request.level] = self._levels.get(request.level, 0) + 1
         if router.replicated:
             router.add_load(route.peers, 1)
         self.actions.append((START, request, None))
+
+    def _choose(self, request: Request) -> Route | None:
+        """Less urgent requests take no room in the windows from it, because it will overtake them on the workers."""
+        running = len(self.attempts)
+        route = self.router.choose(running, not request.has_started)
+        if route is None and (request.level or self._levels):
+            later = sum([count for level, count in self._levels.items() if level > request.level])
+            later += running - sum(self._levels.values()) if request.level < 0 else 0
+            if later and running - later < self.router.capacity():
+                return self.router.choose(running, False)
+        return route
+
+    def _end_attempt(self, request: Request) -> None:
+        del self.attempts[request.attempt]
+        if request.level and (count := self._levels.pop(request.level) - 1):
+            self._levels[request.level] = count
+        if self.router.replicated:
+            self.router.add_load(request.route.peers, -1)
 
     def _pin(self, sequence: SequenceState, route: Route | None) -> Route | None:
         if sequence.workers is None:
@@ -217,17 +283,26 @@ class ClientTable(Generic[Request]):
             self._start(request)
         if seconds := self.retry_queue.begin_turn():
             self.actions.append((SET_TIMER, None, seconds))
-        while self.pending and (route := self.router.choose(len(self.attempts), True)):
-            request, since = self.pending.popitem(last=False)
-            place = self.router.full_place
-            self.pending_seconds[place] = self.pending_seconds.get(place, 0.0) + self._clock() - since
+        while self.pending.size and (route := self._choose(self.pending.first())):
+            request, place = self.pending.pop(), self.router.full_place
+            self.pending_seconds[place] = self.pending_seconds.get(place, 0.0) + self._clock() - request.pending_since
             self._start(request, route)
-        while self.queue and (self.room > 0 or self._take_shared_room()):
-            self._start(self.queue.popitem(last=False)[0])
+        while self.queue.size and (self.room > 0 or self._take_shared_room() or self._take_room_from_pending()):
+            self._start(self.queue.pop())
 
     def _take_shared_room(self) -> bool:
-        if self.shared is None or not self.shared.take(self, self.waits_since):
+        if self.shared is None or not self.shared.take(self, self.first_rank):
             return False
+        self.room += 1
+        return True
+
+    def _take_room_from_pending(self) -> bool:
+        """A less urgent request that has been admitted, and has not started, goes back to the queue."""
+        if not self.pending.size or self.pending.worst <= self.queue.best or self.pending.last().has_started:
+            return False
+        self.pending.discard(request := self.pending.last())
+        del self.admitted[request]
+        self._enqueue(request, first=True)
         self.room += 1
         return True
 
@@ -240,8 +315,11 @@ class ClientTable(Generic[Request]):
         self._fill()
 
     def look_for_room(self) -> None:
-        """Another table that shares the limits may have freed some."""
+        """Another table that shares the limits may have freed some, or may be overfull."""
         self._fill()
+        while self.shared is not None and self.shared.is_overfull and self._excess > 0 and self._refuse_least_urgent():
+            pass
+        self.is_overfull = self.is_overfull and self._excess > 0
 
     def on_timer(self) -> None:
         self.retry_queue.end_turn()
@@ -254,11 +332,11 @@ class ClientTable(Generic[Request]):
             if self.router.outliers.records:
                 self.router.on_success(request.route.peers)
             self._release(request, SUCCEED)
-            if self.queue or self.pending or self.retry_queue.waiting:
+            if self.queue.size or self.pending.size or self.retry_queue.waiting:
                 self._fill()
 
     def on_delivery(self, request: Request) -> None:
-        """The user can see an item now, which a retry would repeat."""
+        """The user can see an item now, which a retry would repeat, or has given one, which a retry would lack."""
         request.retries = 0
 
     def on_failed(self, request: Request, error: Exception, follows_items: bool) -> None:
@@ -294,14 +372,14 @@ class ClientTable(Generic[Request]):
             self._cancel_attempt(request, dead)
         elif phase is not LOST:
             self.blocked.pop(request, None)
-            self.queue.pop(request, None)
-            self.parked.pop(request, None)
-            self.pending.pop(request, None)
+            for waiting in (self.queue, self.parked, self.pending):
+                waiting.discard(request)
             self._release(request, has_attempt=False)
 
     def _cancel_attempt(self, request: Request, dead: Collection[int]) -> None:
         """Every cancellation starts here: that of a request which has failed, and that of one which will be retried."""
-        request.holders = frozenset(request.route.peers[:-1]).difference(dead)
+        peers = request.route.peers
+        request.holders = frozenset(peers if self._has_own_calls else peers[:-1]).difference(dead)
         self.actions.append((CANCEL, request, (request.attempt, request.route, request.holders)))
         self._drop_holders(request, ())
 
@@ -318,8 +396,7 @@ class ClientTable(Generic[Request]):
             self._release(request)
         else:
             # This is the only way into the retry queue, and by now no live worker holds the lost attempt.
-            del self.attempts[request.attempt]
-            self.router.add_load(request.route.peers, -1)
+            self._end_attempt(request)
             request.phase, request.is_broken_off = PENDING, False
             self.retry_queue.add(request.number, request)
 
@@ -327,9 +404,7 @@ class ClientTable(Generic[Request]):
         request.phase = RELEASED
         self.actions.append((action, request, None))
         if has_attempt:
-            del self.attempts[request.attempt]
-            if self.router.replicated:
-                self.router.add_load(request.route.peers, -1)
+            self._end_attempt(request)
         if self.admitted.pop(request, False) and self.shared is None:
             self.room += 1
         if self._retries:
@@ -341,7 +416,7 @@ class ClientTable(Generic[Request]):
         sequence.current = following = sequence.backlog.popleft() if sequence.backlog else None
         if following is not None:
             del self.blocked[following]
-            following.phase, self.queue[following] = QUEUED, None
+            self._enqueue(following)
         elif sequence.has_ended and sequence in self.pinned:
             assert sequence.workers is not None
             del self.pinned[sequence]
@@ -435,8 +510,9 @@ class ClientTable(Generic[Request]):
     def fail_all(self, make_error: Callable[[], Exception]) -> None:
         """It spares the requests that wait for the next version."""
         # The latest go first, so that each gets this error, and not that of a sequence which an earlier one broke.
-        for request in reversed([*self.admitted, *self.queue, *self.blocked]):
-            if request.sequence is None or request.sequence.current not in self.parked:
+        parked = set(self.parked.items())
+        for request in reversed([*self.admitted, *self.queue.items(), *self.blocked]):
+            if request.sequence is None or request.sequence.current not in parked:
                 self._fail(request, make_error())
 
     def share_limits(self, shared: SharedLimits | None) -> None:
@@ -451,18 +527,19 @@ class ClientTable(Generic[Request]):
     def pause(self) -> None:
         """From now on only what has started goes on. The limits must be shared."""
         self.is_paused = True
-        for request in [each for each in (*self.pending, *self.queue) if self._must_park(each.sequence)]:
-            if not request.has_started:
-                self.pending.pop(request, None)
-                self.queue.pop(request, None)
-                self.admitted.pop(request, False)
-                request.phase, self.parked[request] = QUEUED, None
+        for waiting in (self.pending, self.queue):
+            for request in [each for each in waiting.items() if self._must_park(each.sequence)]:
+                if not request.has_started:
+                    waiting.discard(request)
+                    self.admitted.pop(request, False)
+                    self._enqueue(request)
         self._fill()
 
     def resume(self) -> None:
-        self.is_paused = False
-        self.queue = OrderedDict.fromkeys(sorted([*self.parked, *self.queue], key=lambda each: each.number))
-        self.parked.clear()
+        waiting = sorted([*self.parked.items(), *self.queue.items()], key=lambda each: each.number)
+        self.is_paused, self.queue, self.parked = False, FairQueue(), FairQueue()
+        for request in waiting:
+            self._enqueue(request)
         if (cause := self.outage) is not None:
             self.fail_all(lambda: ActorDiedError(cause))
         self._fill()
@@ -470,14 +547,14 @@ class ClientTable(Generic[Request]):
     def withdraw_unstarted(self) -> list[Request]:
         """Pauses the table, and gives up the requests that another version can take, oldest first."""
         self.pause()
-        withdrawn = list(self.parked)
-        for sequence in [each.sequence for each in self.parked if each.sequence is not None]:
+        withdrawn = self.parked.items()
+        for sequence in [each.sequence for each in withdrawn if each.sequence is not None]:
             for request in sequence.backlog:
                 del self.blocked[request]
                 withdrawn.append(request)
             sequence.current = None
             sequence.backlog.clear()
-        self.parked.clear()
+        self.parked = FairQueue()
         for request in withdrawn:
             request.phase = RELEASED
         return sorted(withdrawn, key=lambda each: each.number)
@@ -501,17 +578,19 @@ class ClientTable(Generic[Request]):
         limit = self._max_inflight or sys.maxsize
         assert 0 <= self.room == (limit - len(self.admitted) if self.shared is None else 0)
         assert self.shared is None or self.shared.admitted <= limit
-        assert not self.parked or self.is_paused
-        assert not (self.is_ready and self.queue and self.room > 0), "nothing is queued while there is room"
-        assert self.admitted.keys() == self.pending.keys() | retrying | out, "an admitted request is in one place"
-        assert len(self.admitted) == len(self.pending) + len(retrying) + len(self.attempts), "and has one attempt"
-        waiting = {BLOCKED: [*self.blocked], QUEUED: [*self.queue, *self.parked], PENDING: [*self.pending, *retrying]}
+        queue, pending = self.queue.items(), self.pending.items()
+        assert not self.parked.size or self.is_paused
+        assert not (self.is_ready and queue and self.room > 0), "nothing is queued while there is room"
+        assert self.admitted.keys() == {*pending, *retrying, *out}, "an admitted request is in one place"
+        assert len(self.admitted) == len(pending) + len(retrying) + len(self.attempts), "and has one attempt"
+        assert self._levels == Counter([each.level for each in out if each.level])
+        waiting = {BLOCKED: [*self.blocked], QUEUED: [*queue, *self.parked.items()], PENDING: [*pending, *retrying]}
         for phase, requests in waiting.items():
             assert all(each.phase is phase and not each.holders for each in requests)
         for request in out:
             assert RUNNING <= request.phase < RELEASED
             assert bool(request.holders) == (request.phase >= LOST), "a cancelled attempt waits only for its holders"
             assert (request.error is not None) == (request.phase is FAILING)
-        for request in [*self.queue, *self.admitted]:
+        for request in [*queue, *self.admitted]:
             assert request.sequence is None or (request.sequence.current is request and not request.retries)
         assert all(each.sequence and each.sequence.current and each in each.sequence.backlog for each in self.blocked)

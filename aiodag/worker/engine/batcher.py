@@ -14,7 +14,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sized
@@ -26,13 +25,14 @@ from aiodag.clock import perf_counter
 from aiodag.compiler.program import Call
 from aiodag.errors import NodeError
 from aiodag.logs import request_id
+from aiodag.scheduling import FairQueue, priority
 from aiodag.serialization.values import is_immutable
 from aiodag.transport import handover
 from aiodag.worker.engine.activity import Activity
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.ops import Op, cancel_other
 from aiodag.worker.engine.runs import Run
-from aiodag.worker.engine.scheduler import Scheduler
+from aiodag.worker.engine.scheduler import BatchSource, Scheduler
 from aiodag.worker.engine.snapshots import Recorder, Snapshot
 from aiodag.worker.engine.table import ACTIVE
 
@@ -129,7 +129,7 @@ class Entry:
 
 
 @mypyc_attr(weakrefs=True)
-class Batcher:
+class Batcher(BatchSource):
     def __init__(self, scheduler: Scheduler, call: Call, method: Callable[..., Any]) -> None:
         assert call.batching is not None
         self._scheduler = scheduler
@@ -137,7 +137,7 @@ class Batcher:
         self._name = call.name.partition("#")[0]
         self._is_async = call.kind.is_async
         self._options = call.batching
-        self._waiting: deque[Entry] = deque()
+        self._waiting: FairQueue[Entry] = FairQueue()
         self._retrying: deque[Entry] = deque()
         """Their batch has raised, so they are tried one by one."""
         self._is_due = False
@@ -146,22 +146,30 @@ class Batcher:
     @property
     def surplus(self) -> int:
         """Gives how many calls wait beyond those that fill the next batch."""
-        return max(len(self._waiting) - self._options.max_size, 0)
+        return max(self._waiting.size - self._options.max_size, 0)
 
     def add(self, entry: Entry) -> None:
-        self._waiting.append(entry)
-        if len(self._waiting) <= self._options.max_size:
+        # The items of one stream take turns with other calls, as the requests of one flow do.
+        group = entry.run.group or (0 if entry.future is None else entry.run.id)
+        self._waiting.add(entry, entry.run.priority, group)
+        if self._waiting.size <= self._options.max_size:
             _acknowledge(entry)
         self._ask_for_turn()
 
+    def next_priority(self) -> int:
+        return self._retrying[0].run.priority if self._retrying else self._waiting.best if self._waiting.size else 0
+
+    def take_turn(self) -> None:
+        self._scheduler.spawn(self._run_async()) if self._is_async else self._run()
+
     def _ask_for_turn(self) -> None:
-        if (self._waiting or self._retrying) and not self._is_due:
+        if (self._waiting.size or self._retrying) and not self._is_due:
             self._is_due = True
             if self._retrying and not self._is_async:
-                self._scheduler.batches.appendleft(self._run)
+                self._scheduler.batches.appendleft(self)
                 self._scheduler.is_first_batch_urgent = True
             else:
-                self._scheduler.batches.append(self._spawn if self._is_async else self._run)
+                self._scheduler.batches.append(self)
             self._scheduler.reactor.wake()
 
     def _run(self) -> None:
@@ -173,9 +181,6 @@ class Batcher:
                 self._end(batch, started, self._blame(batch, error))
             else:
                 self._end(batch, started, outcomes)
-
-    def _spawn(self) -> None:
-        self._scheduler.spawn(self._run_async())
 
     async def _run_async(self) -> None:
         self._scheduler.check_links()
@@ -201,7 +206,7 @@ class Batcher:
             batch = self._form()
             for entry in batch:
                 entry.begin()
-            for entry in itertools.islice(self._waiting, self._options.max_size):
+            for entry in self._waiting.head(self._options.max_size):
                 _acknowledge(entry)
             self._scheduler.reactor.flush()
             self._take_snapshots(batch)
@@ -209,6 +214,8 @@ class Batcher:
         for entry in batch:
             entry.activity.since = entry.activity.started = now
         request_id.set(",".join(dict.fromkeys(entry.run.name for entry in batch if entry.run.name)) or None)
+        if self._scheduler.queues.priorities and batch:
+            priority.set(min([entry.run.priority for entry in batch]))
         self._is_due = bool(batch)
         return batch
 
@@ -227,12 +234,12 @@ class Batcher:
         batch: list[Entry] = []
         room = options.max_cost or math.inf
         is_full = False
-        while waiting and not is_full:
-            if not self._prepare(entry := waiting.popleft()):
+        while waiting.size and not is_full:
+            if not self._prepare(entry := waiting.pop()):
                 continue
             assert entry.cost is not None
             if is_full := bool(batch) and entry.cost > room * (1 + 1e-9):
-                waiting.appendleft(entry)
+                waiting.add(entry, entry.run.priority, 0, True)
             else:
                 batch.append(entry)
                 room -= entry.cost
@@ -242,11 +249,12 @@ class Batcher:
         # An entry that failed to be prepared may have aborted the request of an earlier one.
         batch = [entry for entry in batch if entry.is_wanted]
         if batch and batch[0].may_wait and not is_full:  # noqa: SIM102
-            if (delay := batch[0].since + options.max_wait - perf_counter()) > 0:
-                waiting.extend(batch)
+            if (delay := min([each.since for each in batch]) + options.max_wait - perf_counter()) > 0:
+                for entry in reversed(batch):
+                    waiting.add(entry, entry.run.priority, 0, True)
                 self._timer = self._scheduler.reactor.loop.call_later(max(delay, 0.001), self._ask_for_turn)
                 return []
-        if waiting and not batch:
+        if waiting.size and not batch:
             self._scheduler.reactor.loop.call_soon(self._ask_for_turn)
         return batch
 
@@ -335,6 +343,8 @@ class Batcher:
             entry.finish(len(batch))
         kept.clear()
         request_id.set(None)
+        if priority.get():
+            priority.set(0)
         self._is_due = False
         self._ask_for_turn()
 

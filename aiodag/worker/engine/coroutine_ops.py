@@ -26,10 +26,13 @@ class CoroutineOp(Op):
         if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
             self.skip(run)
         else:
-            self.scheduler.spawn(self._serve(run))
+            self.scheduler.spawn(self._serve(run, has_had_turn=bool(self.scheduler.queues.priorities)))
 
-    async def _serve(self, run: Run) -> None:
-        self.scheduler.check_links(self.is_quick)
+    async def _serve(self, run: Run, has_had_turn: bool) -> None:
+        if has_had_turn:
+            self.scheduler.check_links(self.is_quick)
+        elif turn := self.turn_for(run):
+            await turn
         # The call begins only now, or a `def` that was bound later could start before this task has.
         if (activity := self.begin(run)) is None:
             return

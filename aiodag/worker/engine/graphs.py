@@ -16,7 +16,7 @@ from aiodag.transport.link import Link
 from aiodag.transport.streams import BROKEN_OFF, LinkInbox, LinkWriter, LocalWriter, ending_error
 from aiodag.worker.engine.invoker import Invoker
 from aiodag.worker.engine.runs import Run, Streams
-from aiodag.worker.engine.scheduler import Scheduler
+from aiodag.worker.engine.scheduler import Resumption, Scheduler
 from aiodag.worker.engine.states import States
 from aiodag.worker.engine.table import ACTIVE, Action, WorkerTable
 
@@ -34,6 +34,8 @@ class LoadedGraph:
         self.table: WorkerTable[Run] = WorkerTable(program, self.ops, scheduler.queues, live, perf_counter)
         self.edges = {edge.number: edge for edge in program.edges}
         self.sent_bytes = {edge.number: 0 for edge in program.edges if edge.sender == program.place}
+        self._receivers = list({self.edges[edge].receiver for edge in self.sent_bytes} & program.neighbours)
+        self.resumption = Resumption(program.calls[0], program)
         self.constants = {slot: value for call in program.calls for slot, value in call.constants.items()}
         self.states = States(scheduler, call_timeout)
         self.handlers: dict[int, Callable[[Run, Link, int, int, Any], None]] = {
@@ -85,12 +87,15 @@ class LoadedGraph:
             self.table.on_stream(run, has_ended=ending != BROKEN_OFF)
             self.perform()
 
-    def _on_context(self, run: Run, link: Link, _: int, __: int, payload: bytes) -> None:
+    def _on_context(self, run: Run, link: Link, _: int, group: int, payload: bytes) -> None:
         """It is passed on before any value is, so it comes first on every link, and never after the request's end."""
-        if run.phase is ACTIVE and not run.has_context:
-            run.has_context, (run.name, run.parent_span) = True, pickle.loads(payload)
-            for place in {self.edges[edge].receiver for edge in self.sent_bytes} & self.program.neighbours:
-                run.links[place].send(frames.CONTEXT, run.route.key, run.id, 0, 0, payload)
+        if run.phase is ACTIVE and not (run.has_context or run.group):
+            priority = 0
+            if payload:
+                run.has_context, (run.name, run.parent_span, priority) = True, pickle.loads(payload)
+            self.table.on_rank(run, priority, group)
+            for place in self._receivers:
+                run.links[place].send(frames.CONTEXT, run.route.key, run.id, 0, group, payload)
 
     def _on_cancel(self, run: Run, link: Link, *_: object) -> None:
         self.table.on_cancel(run, link.peer)

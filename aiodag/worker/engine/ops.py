@@ -23,6 +23,7 @@ from aiodag.graph.skipping import SKIP
 from aiodag.logs import request_id
 from aiodag.observability.timeline import wall_clock_lead
 from aiodag.protocol import frames, messages
+from aiodag.scheduling import priority
 from aiodag.serialization.failures import unsendable
 from aiodag.serialization.values import Large, is_immutable
 from aiodag.transport import handover
@@ -86,9 +87,20 @@ class Op(Step):
             self.flush_before_method()
         if run.has_context:
             request_id.set(run.name)
+            priority.set(run.priority)
         now = perf_counter()
         self.tracker.activities.add(activity := Activity(self.label, now, run, now, ready_at))
         return activity
+
+    def turn_for(self, run: Run) -> asyncio.Future[None] | None:
+        """A task calls this before user code. If a more urgent request is here, it must await what this gives."""
+        self.scheduler.check_links(self.is_quick)
+        if run.priority <= self.scheduler.queues.most_urgent:
+            return None
+        turn: asyncio.Future[None] = self.reactor.loop.create_future()
+        self.scheduler.queues.add(self.graph.resumption, turn, run.priority, run.group, False)
+        self.reactor.wake()
+        return turn
 
     def flush_before_method(self) -> None:
         """Results share a write with those of quick calls, but do not wait behind a slow one."""
@@ -112,10 +124,11 @@ class Op(Step):
         """Without an error, it takes the result from the activity."""
         failure = None if error is None else self.on_error(run, error)
         if error is None and run.phase is ACTIVE:
+            queues = self.scheduler.queues
             try:
                 if (large := self._send_small(run, activity.result)) is not None:
                     self._send_large(run, activity, large)
-                elif self.flushes_first and run.parent_span is None and not self.scheduler.queues.ready:
+                elif self.flushes_first and run.parent_span is None and not (queues.ready or queues.ranked.size):
                     # The receiver need not wait while the values are freed. A traced result does wait, so that its
                     # span is reported before the request can end.
                     self.reactor.flush()
@@ -190,6 +203,7 @@ class Op(Step):
 
     def _end_context(self, run: Run, activity: Activity, failure: str | None, batch: int | None) -> None:
         request_id.set(None)
+        priority.set(0)
         if run.parent_span is not None and (started := activity.started):
             lead = wall_clock_lead()
             times = int((started + lead) * 1e9), int((perf_counter() + lead) * 1e9), started - activity.ready_at

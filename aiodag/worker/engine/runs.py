@@ -59,5 +59,7 @@ class Run(RequestState):
         """The client may have named the request."""
         self.parent_span: bytes | None = None
         self.has_context = False
+        self.inner_requests = 0
+        """Its calls have this many requests out to the graphs that the actor holds."""
         self.cancellers: tuple[Callable[[], object], ...] = ()
         """Each cancels a piece of its running user code."""

@@ -16,7 +16,7 @@ from aiodag.transport.link import Link
 from aiodag.transport.reactor import TURN_SECONDS, Reactor
 from aiodag.worker.engine.activity import Timed, Tracker
 from aiodag.worker.engine.runs import Run
-from aiodag.worker.engine.table import Queues
+from aiodag.worker.engine.table import Queues, Step
 
 HEARTBEAT_SECONDS: Final = 0.05
 """After a method has run this long, the controller is told that the worker is alive."""
@@ -24,6 +24,26 @@ _CHECK_SECONDS: Final = 100e-6
 """The links may have been read this long before a method starts. A cancellation may have come since."""
 _QUICK_CHECK_SECONDS: Final = 400e-6
 """A method that is known to be quick allows this long. A read costs as much as several such calls."""
+
+
+class Resumption(Step):
+    """A task waits in the queue with this, when a more urgent request is on the worker."""
+
+    def run(self, run: Any) -> None:
+        """It is given the future that the task awaits."""
+        if not run.done():
+            run.set_result(None)
+
+
+class BatchSource:
+    """The scheduler knows this much of a batcher."""
+
+    def next_priority(self) -> int:
+        raise NotImplementedError
+
+    def take_turn(self) -> None:
+        """Runs one batch."""
+        raise NotImplementedError
 
 
 class Scheduler:
@@ -34,12 +54,14 @@ class Scheduler:
         self.after_error = after_error
         self.tracker = Tracker()
         self.queues = Queues()
-        self.batches: deque[Callable[[], None]] = deque()
-        """Each runs one batch."""
+        self.batches: deque[BatchSource] = deque()
         self.is_first_batch_urgent = False
         """That batch tries a call of a `def` again. Later calls of its request must not overtake it."""
+        self.ranked_calls = 0
+        """This many have left the ranked queue."""
         self.tasks: set[asyncio.Task[None]] = set()
         self._batch_due_at = self._beat_at = 0.0
+        self._is_giving_way = self._has_given_way = False
         self.adopt_context()
 
     def adopt_context(self) -> None:
@@ -49,16 +71,18 @@ class Scheduler:
 
     def _work(self) -> bool:
         """The reactor has just read the links. Gives True if it should read them again and come back."""
-        immediate, ready = self.queues.immediate, self.queues.ready
+        immediate, ready, ranked = self.queues.immediate, self.queues.ready, self.queues.ranked
         began = now = self.tracker.busy_since = perf_counter()
         if not self.batches:
             self._batch_due_at = now + TURN_SECONDS
-        # A batch waits until the calls that could join it have had their turn, but not for ever.
-        if self.is_first_batch_urgent or (self.batches and not immediate and (not ready or now > self._batch_due_at)):
+        if self.is_first_batch_urgent:
             self.is_first_batch_urgent = False
-            self.batches.popleft()()
-            now = perf_counter()
-            self._batch_due_at = now + TURN_SECONDS
+            now = self._run_batch(self.batches[0])
+        elif ranked.size or self.queues.priorities:
+            now = self._work_by_rank(began)
+        # A batch waits until the calls that could join it have had their turn, but not for ever.
+        elif self.batches and not immediate and (not ready or now > self._batch_due_at):
+            now = self._run_batch(self.batches[0])
         else:
             while queue := immediate or ready:
                 op, run = queue.popleft()
@@ -69,7 +93,60 @@ class Scheduler:
                 now = perf_counter()
         self.tracker.busy_since = 0.0
         self.tracker.busy_seconds += now - began
-        return bool(immediate or ready or self.batches)
+        return bool(immediate) or (bool(ready or ranked.size or self.batches) and not self._is_giving_way)
+
+    def _run_batch(self, source: BatchSource) -> float:
+        """Gives the time afterwards."""
+        self.batches.remove(source)
+        source.take_turn()
+        now = perf_counter()
+        self._batch_due_at = now + TURN_SECONDS
+        return now
+
+    def _work_by_rank(self, began: float) -> float:
+        """Does the same as `_work`, with the most urgent first. Gives the time afterwards."""
+        immediate, ranked, now, has_worked = self.queues.immediate, self.queues.ranked, began, False
+        while True:
+            self.queues.rank_all()
+            if not immediate and (source := self._due_batch(now)) is not None:
+                return self._run_batch(source) if not has_worked and self._may_start(source.next_priority()) else now
+            if not (immediate or ranked.size):
+                return now
+            op, run = immediate[0] if immediate else ranked.first()
+            if now - began > (_QUICK_CHECK_SECONDS if op.is_quick else _CHECK_SECONDS):
+                return now
+            if immediate:
+                immediate.popleft()
+            elif self._may_start(ranked.best):
+                ranked.pop()
+                self.ranked_calls += 1
+            else:
+                return now
+            op.run(run)
+            now, has_worked = perf_counter(), True
+
+    def _due_batch(self, now: float) -> BatchSource | None:
+        best, ranked = None, self.queues.ranked
+        for source in self.batches:
+            if best is None or source.next_priority() < best.next_priority():
+                best = source
+        if best is None or not ranked.size or best.next_priority() < ranked.best:
+            return best
+        return best if best.next_priority() == ranked.best and now > self._batch_due_at else None
+
+    def _may_start(self, priority: int) -> bool:
+        """A more urgent request's task may be about to run. So the loop turns before each piece of other work."""
+        if priority <= self.queues.most_urgent or not self.tasks or self._has_given_way:
+            self._has_given_way = False
+            return True
+        if not self._is_giving_way:
+            self._is_giving_way = True
+            self.reactor.loop.call_soon(self._on_loop_turned)
+        return False
+
+    def _on_loop_turned(self) -> None:
+        self._is_giving_way, self._has_given_way = False, True
+        self.reactor.wake()
 
     def note_time(self, node: str, runs: list[Run], started: float, ended: float) -> None:
         if ended - started > HEARTBEAT_SECONDS and ended - self._beat_at > HEARTBEAT_SECONDS:

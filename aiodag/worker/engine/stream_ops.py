@@ -123,6 +123,9 @@ class _StreamCall(ItemSteps):
         for reader in self._readers:
             if not await reader.wait():
                 return False
+        if not self._op.batcher and (turn := self._op.turn_for(self._run)):
+            self._activity.idle = "its turn"
+            await turn
         return self._take_item()
 
     def _join_batch(self) -> asyncio.Future[Any]:
@@ -206,6 +209,9 @@ class _StreamCall(ItemSteps):
                 self._give_way_at = self._had_room_at + TURN_SECONDS
         if perf_counter() > self._give_way_at:
             await asyncio.sleep(0)
+            self._give_way_at = perf_counter() + TURN_SECONDS
+        if not self._op.batcher and (turn := self._op.turn_for(self._run)):
+            await turn
             self._give_way_at = perf_counter() + TURN_SECONDS
 
 

@@ -27,6 +27,7 @@ from mypy_extensions import mypyc_attr
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Program
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
+from aiodag.scheduling import FairQueue
 
 CREDIT_BYTES: Final = 32 << 20
 """A call is held once so many bytes of its results wait for the receiver on its request's route."""
@@ -82,6 +83,7 @@ class RequestState:
     def __init__(self, table: WorkerTable[Any], attempt: int, route: Route) -> None:
         self.id = attempt
         self.route = route
+        self.priority = self.group = 0
         self.phase = ACTIVE
         self.turn = WAITING
         self.cursor = 0
@@ -132,6 +134,33 @@ class Queues:
     def __init__(self) -> None:
         self.immediate: deque[tuple[Step, Any]] = deque()
         self.ready: deque[tuple[Step, Any]] = deque()
+        self.ranked: FairQueue[tuple[Step, Any]] = FairQueue()
+        """It takes the place of `ready`, which is quicker, while any call in it has a priority or a group."""
+        self.priorities: dict[int, int] = {}
+        """It counts the worker's requests of each priority but 0."""
+        self.most_urgent = 0
+        """No request on the worker has a lower priority."""
+
+    def add(self, step: Step, subject: Any, priority: int, group: int, first: bool) -> None:
+        if priority or group or self.ranked.size:
+            self.rank_all()
+            self.ranked.add((step, subject), priority, group, first)
+        elif first:
+            self.ready.appendleft((step, subject))
+        else:
+            self.ready.append((step, subject))
+
+    def rank_all(self) -> None:
+        while self.ready:
+            self.ranked.add(self.ready.popleft())
+
+    def count_priority(self, priority: int, change: int) -> None:
+        if count := self.priorities.pop(priority, 0) + change:
+            self.priorities[priority] = count
+        if count and priority < self.most_urgent:
+            self.most_urgent = priority
+        elif not count and priority == self.most_urgent:
+            self.most_urgent = min([0, *self.priorities])
 
 
 Request = TypeVar("Request", bound=RequestState)
@@ -151,7 +180,7 @@ class WorkerTable(Generic[Request]):
         self._count = len(program.calls)
         self._is_ordered = program.ordered
         self._report = frames.DONE if program.reports else None
-        self._immediate, self._ready = queues.immediate, queues.ready
+        self._queues, self._immediate = queues, queues.immediate
         self._live = live
         self._clock = clock
         streams = [edge for edge in program.edges if edge.stream]
@@ -164,6 +193,12 @@ class WorkerTable(Generic[Request]):
         """These are the sizes of the large values that have been sent and not acknowledged."""
         self._held: dict[Account, list[Request]] = {}
         """These accounts are full. Each has the requests that wait for it."""
+
+    def on_rank(self, request: Request, priority: int, group: int) -> None:
+        """It comes before the request's values."""
+        request.priority, request.group = priority, group
+        if priority:
+            self._queues.count_priority(priority, 1)
 
     def on_value(self, request: Request, edge: Edge, unacknowledged_bytes: int, has_skips: bool) -> None:
         if has_skips:
@@ -216,10 +251,8 @@ class WorkerTable(Generic[Request]):
                 request.turn, request.ready_at = READY, self._clock()
                 if step.is_immediate or (request.has_skips and step.is_skipped(request)):
                     self._immediate.append((step, request))
-                elif first:
-                    self._ready.appendleft((step, request))
                 else:
-                    self._ready.append((step, request))
+                    self._queues.add(step, request, request.priority, request.group, first)
                 break
             if not step.maps:
                 break
@@ -239,6 +272,8 @@ class WorkerTable(Generic[Request]):
         request.phase = FORGOTTEN
         del self.requests[request.id]
         self.forgotten.append(request.id)
+        if request.priority:
+            self._queues.count_priority(request.priority, -1)
         if self._has_resources:
             self.actions.append((Action.FREE, request, ()))
         if report is not None:
@@ -304,7 +339,7 @@ class WorkerTable(Generic[Request]):
             for request in reversed(self._held.pop(account, [])):
                 if request.phase is ACTIVE:
                     request.turn = READY
-                    self._ready.appendleft((self._steps[request.cursor], request))
+                    self._queues.add(self._steps[request.cursor], request, request.priority, 0, True)
 
     def drop_accounts(self, is_obsolete: Callable[[Account], bool]) -> None:
         for account in list(filter(is_obsolete, self._in_flight)):

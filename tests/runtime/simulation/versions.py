@@ -32,10 +32,10 @@ class Version:
         moves += [(self.stop, each) for each in self.draining if not table.uses(each.id)]
         moves += [(self.answer_ping, each) for each in self.pinged]
         moves += [(self.on_timer,)] * (self.timer is not None)
-        moves += [(table.end_rest,)] * bool(table.pending and windows._resting)
-        if table.pending or table.retry_queue.waiting:
+        moves += [(table.end_rest,)] * bool(table.pending.size and windows._resting)
+        if table.pending.size or table.retry_queue.waiting:
             moves += [(self.starting.append, each) for each in self.asleep if each not in self.starting]
-        if table.shared and table.queue and table.is_ready and table.shared.has_room(table, table.waits_since):
+        if table.shared and table.queue.size and table.is_ready and table.shared.has_room(table, table.first_rank):
             moves.append((table.look_for_room,))
         return moves
 
@@ -98,4 +98,4 @@ class Version:
 
     @property
     def has_finished(self):
-        return not (self.table.admitted or self.table.queue or self.table.open_sequences)
+        return not (self.table.admitted or self.table.queue.size or self.table.open_sequences)

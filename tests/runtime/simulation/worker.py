@@ -35,7 +35,7 @@ class Worker:
         """These calls have left the table's queues, and wait for their task or their batch to begin."""
 
     def moves(self):
-        moves = [(self.take_next,)] if self.queues.immediate or self.queues.ready else []
+        moves = [(self.take_next,)] if self.queues.immediate or self.queues.ready or self.queues.ranked.size else []
         moves += [(self.begin_spawned, each) for each in self.spawned]
         return moves + [(self.go_on, each) for each in self.running if self.can_go_on(each)]
 
@@ -58,6 +58,8 @@ class Worker:
             if (request := table.requests.get(attempt)) is None:
                 request = self.module.RequestState(table, attempt, route)
                 self.held[attempt] = Held()
+                # CONTEXT is the first frame on every link.
+                table.on_rank(request, self.world.by_attempt[attempt].priority, self.world.by_attempt[attempt].group)
             held, edge = self.held[attempt], self.world.plan.edges[number]
             if kind == frames.CANCEL:
                 table.on_cancel(request, peer)
@@ -72,7 +74,13 @@ class Worker:
                 table.on_stream(request, kind == frames.END and amount == FINISHED)
 
     def take_next(self):
-        step, request = (self.queues.immediate or self.queues.ready).popleft()
+        queues = self.queues
+        assert not (queues.ready and queues.ranked.size)
+        if queue := queues.immediate or queues.ready:
+            step, request = queue.popleft()
+        else:
+            step, request = queues.ranked.pop()
+            assert all(request.priority <= each.priority for _, each in queues.ranked.items()), "a call was overtaken"
         if step.call.op is not OpKind.DEF:
             self.spawned.append((step, request))
             if step.call.op is OpKind.BATCH:

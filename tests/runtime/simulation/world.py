@@ -63,6 +63,7 @@ class World:
         self.sizes = rng.choice([[0], [0, 20 << 20], [20 << 20]])
         self.had_death = self.had_breakage = self.is_closed = self.is_staged = False
         self.ran_on, self.has_long_sequences = {}, seed % 4 == 1
+        self.has_priorities = seed % 3 == 0 and not self.is_ordered
         self.shared = SharedLimits(self.max_inflight)
         self.versions = {1: Version(self, 1)}
         self.current = self.versions[1]
@@ -158,7 +159,7 @@ class World:
 
     def discard(self):
         """The update has failed, or has been cancelled."""
-        self.seen.update(["an update undone while requests waited"] if self.current.table.parked else [])
+        self.seen.update(["an update undone while requests waited"] if self.current.table.parked.size else [])
         self.is_staged = False
         self.current.table.resume()
         self.tidy()
@@ -206,11 +207,23 @@ class World:
         failing_call = rng.randint(1, len(self.plan.calls)) if rng.random() < 0.15 else None
         self.requests.append(request := Request(next(self.ids), self.plan.streams and rng.random() < 0.7, failing_call))
         request.joined, request.since, request.version = None, self.now, self.version_of(sequence)
-        if error := (table := request.version.table).refusal(sequence):
+        if self.has_priorities:
+            request.priority, request.group = rng.choice([-1, 0, 0, 3]), rng.choice([0, 0, 1, 2])
+        error = (table := request.version.table).refusal(sequence)
+        may_displace = isinstance(error, aiodag.OverloadedError) and not (sequence and sequence.current)
+        if error and not (may_displace and table.outranks_another(request.priority)):
             table.fail(request, error)
-        else:
-            request.joined = sequence
-            table.submit(request, sequence)
+            return
+        request.joined, pending = sequence, table.pending.items()
+        table.submit(request, sequence)
+        self.seen.update(["a request that gave up its place"] if any(e.phase is phases.QUEUED for e in pending) else [])
+        if error:
+            waiting = [*table.queue.items(), *table.parked.items()]
+            table.shed()
+            for refused in (each for each in waiting if each.phase is phases.RELEASED):
+                assert refused.priority == max(each.priority for each in waiting), "a more urgent request was refused"
+                refused.joined = None if refused.joined and not refused.joined.refusal else refused.joined
+                self.seen.add("a request that was refused for a more urgent one")
 
     def version_of(self, sequence):
         if sequence and sequence.workers is None and sequence.current is None:
@@ -288,7 +301,7 @@ class World:
         table.check_invariants()
         version.pinged += table.router.windows.due
         table.router.windows.due.clear()
-        self.seen.update(["a full window"] if table.pending else [])
+        self.seen.update(["a full window"] if table.pending.size else [])
 
     def start(self, request):
         assert not request.outcomes and not request.delivered, "it ran again after the user had seen something"
@@ -354,4 +367,5 @@ class World:
         assert list(self.versions.values()) == [self.current] and not self.current.draining, "a drain never ends"
         assert not (table.admitted or table.queued or table.attempts or table.retry_queue.running or self.loads)
         for worker in self.workers.values():
-            assert worker.table.is_empty and not (worker.running or worker.states), "a worker still holds something"
+            is_empty = worker.table.is_empty and not worker.queues.priorities
+            assert is_empty and not (worker.running or worker.states), "a worker still holds something"

@@ -1,0 +1,40 @@
+"""`streamed` makes an input a stream. To the rest of the graph it is a generator, which the caller runs."""
+
+import inspect
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiodag.errors import GraphError
+from aiodag.graph.actors import Method
+from aiodag.graph.functions import Kind
+from aiodag.graph.nodes import Argument, CallNode, Node, add_call
+
+
+async def _items_of(iterable: Any) -> AsyncIterator[Any]:
+    """It only lends its signature."""
+    yield iterable
+
+
+class LiveMethod(Method):
+    """It stands for a method in the call that reads the caller's iterable. It has no actor."""
+
+    def __init__(self) -> None:
+        self.name = "streamed"
+        self.function = _items_of
+        self.kind = Kind.ASYNC_GENERATOR
+        self.signature = inspect.signature(_items_of)
+
+    def __repr__(self) -> str:
+        return "aiodag.streamed"
+
+
+def streamed(input: Node) -> CallNode:
+    """Makes an input a stream, which binds like a generator's. The caller passes any iterable or async iterable."""
+    if not (isinstance(input, Node) and isinstance(input._source, Argument)):
+        raise GraphError("streamed() takes an input, such as inp.audio. To make a stream in a method, write `yield`")
+    if input._path:
+        raise GraphError("streamed() takes a whole input. For a part of each item, write streamed(inp.name)[key]")
+    for call in input._block.calls:
+        if isinstance(call.method, LiveMethod) and call.args[0]._source == input._source:
+            return CallNode(input._block, call)
+    return add_call(input._block, LiveMethod(), (input,), {})
