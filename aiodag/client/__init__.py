@@ -1,5 +1,6 @@
-"""This package is the async HTTP client. It imports neither Ray nor torch."""
+"""This package has the HTTP clients. It imports neither Ray nor torch."""
 
 from aiodag.client.client import Client
+from aiodag.client.sync import SyncClient
 
-__all__ = ["Client"]
+__all__ = ["Client", "SyncClient"]

@@ -18,7 +18,9 @@ import msgspec
 
 from aiodag import errors
 from aiodag.client import wire
-from aiodag.client.retrying import may_have_run, pause_after
+from aiodag.client.retrying import backoff, may_have_run, pause_after
+from aiodag.client.sockets import LiveArgument, encode, is_live
+from aiodag.scheduling import priority
 
 _ERRORS: dict[int, type[Exception]] = {
     400: errors.InvalidInputError,
@@ -34,6 +36,9 @@ _ERRORS: dict[int, type[Exception]] = {
     503: errors.ClosedError,
     504: TimeoutError,
 }
+_HANDSHAKE_DETAILS = {401: "the API key is missing or wrong", 404: "there is no graph named {name!r}"}
+"""aiohttp does not give the body of a refused handshake."""
+_CLOSE_SECONDS = 0.2
 _IDLE_SECONDS = 4
 """Less than plain uvicorn keeps an idle connection, so that no request is sent into one that is being closed."""
 
@@ -83,17 +88,28 @@ class Client:
 
     async def execute(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Gives the graph's result or, for a stream, the list of its items."""
-        async with self._post(name, _encode(args, kwargs)) as response:
+        body, live = _encode(args, kwargs)
+        if live is not None:
+            items = [item async for item in self._over_socket(name, body, live, self._headers_now())]
+            return items if live.streams else items[0]
+        async with self._post(name, body, self._headers_now()) as response:
             if wire.STREAM_HEADER in response.headers:
                 return [item async for item in _items(response)]
             return wire.decode(await response.read())
 
     def stream(self, name: str, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        """Yields the graph's items. The request is sent at the first read, and leaving early cancels it."""
-        return self._stream(name, _encode(args, kwargs))
+        """Yields the graph's items. The request is sent at the first read, and leaving early cancels it.
 
-    async def _stream(self, name: str, body: bytes) -> AsyncGenerator[Any, None]:
-        async with self._post(name, body) as response:
+        An iterator or an async iterable among the arguments feeds a live input, over a WebSocket.
+        """
+        (body, live), headers = _encode(args, kwargs), self._headers_now()
+        return self._stream(name, body, headers) if live is None else self._over_socket(name, body, live, headers)
+
+    def _headers_now(self) -> dict[str, str]:
+        return self._headers | {wire.PRIORITY_HEADER: f"{given:d}"} if (given := priority.get()) else self._headers
+
+    async def _stream(self, name: str, body: bytes, headers: dict[str, str]) -> AsyncGenerator[Any, None]:
+        async with self._post(name, body, headers) as response:
             if wire.STREAM_HEADER not in response.headers:
                 yield wire.decode(await response.read())
                 return
@@ -101,16 +117,63 @@ class Client:
                 async for item in items:
                     yield item
 
+    async def _over_socket(
+        self, name: str, first: bytes, live: LiveArgument, headers: dict[str, str]
+    ) -> AsyncGenerator[Any, None]:
+        try:
+            async with self._open_socket(name, first, live, headers) as socket:
+                live.start(socket)
+                while "item" in (entry := await _next_entry(socket, live)):
+                    yield entry["item"]
+                if "error" in entry:
+                    raise _error(entry["error"]["status"], entry["error"], entry["started"])
+        finally:
+            await live.close()
+
     @contextlib.asynccontextmanager
-    async def _post(self, name: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._url}/graphs/{quote(name, safe='')}"
+    async def _open_socket(
+        self, name: str, first: bytes, live: LiveArgument, headers: dict[str, str]
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse[Any]]:
+        """Gives a socket whose request the server has accepted."""
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + self._retry_budget
+        for attempt in itertools.count():
+            try:
+                connect = self._open_session().ws_connect
+                socket = await connect(self._url_of(name), headers=headers, max_msg_size=0)
+            except aiohttp.WSServerHandshakeError as error:
+                detail = _HANDSHAKE_DETAILS.get(error.status, "the server did not open a WebSocket for {name!r}")
+                entry = {"error": {"status": error.status, "detail": detail.format(name=name)}, "started": False}
+            except aiohttp.ClientError as error:
+                raise ConnectionError(f"cannot reach {self._url}: {getattr(error, 'os_error', error)}") from None
+            else:
+                try:
+                    with contextlib.suppress(OSError, aiohttp.ClientError):  # It may have refused already.
+                        await socket.send_bytes(first)
+                    if "accepted" in (entry := await _next_entry(socket, live)):
+                        live.streams = entry["streams"]
+                        yield socket
+                        return
+                finally:
+                    await _close_soon(socket)
+            problem: Any = entry["error"]
+            if problem["status"] not in (429, 503) or loop.time() + (pause := backoff(attempt)) > give_up_at:
+                raise _error(problem["status"], problem, bool(entry["started"]))
+            await asyncio.sleep(pause)
+
+    def _url_of(self, name: str) -> str:
+        return f"{self._url}/graphs/{quote(name, safe='')}"
+
+    @contextlib.asynccontextmanager
+    async def _post(self, name: str, body: bytes, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self._url_of(name)
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + self._retry_budget
         try:
             for attempt in itertools.count():
                 # As a payload, because aiohttp warns about large plain bytes.
                 data = aiohttp.BytesIOPayload(io.BytesIO(body)) if len(body) > 2**20 else body
-                async with self._open_session().post(url, data=data, headers=self._headers) as response:
+                async with self._open_session().post(url, data=data, headers=headers) as response:
                     if response.status == 200:
                         yield response
                         return
@@ -135,11 +198,31 @@ class Client:
         return self._session
 
 
-def _encode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    try:
-        return wire.encode_arguments((args, kwargs))
-    except (TypeError, ValueError, OverflowError) as error:
-        raise errors.InvalidInputError(f"the arguments cannot be sent: {error}") from error
+def _encode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, LiveArgument | None]:
+    """Gives a body. If an argument is live, it gives a WebSocket's first message instead, and that argument."""
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    live = [LiveArgument(key, each) for key, each in given if is_live(each)]
+    if not live:
+        return encode((args, kwargs), "the arguments"), None
+    if len(live) > 1:
+        raise errors.InvalidInputError("a request can have one iterator among its arguments: pass the others as lists")
+    key = live[0].key
+    others = [each for at, each in enumerate(args) if at != key], {k: v for k, v in kwargs.items() if k != key}
+    return encode((*others, key), "the arguments"), live[0]
+
+
+async def _next_entry(socket: aiohttp.ClientWebSocketResponse[Any], live: LiveArgument) -> Any:
+    message = await socket.receive()
+    if message.type is aiohttp.WSMsgType.BINARY:
+        return wire.decode(message.data)
+    raise live.error or _cut_short("the WebSocket was cut short")
+
+
+async def _close_soon(socket: aiohttp.ClientWebSocketResponse[Any]) -> None:
+    """A server that is slowing this client will not read the close for long, so the connection is then dropped."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CLOSE_SECONDS):
+            await socket.close()
 
 
 async def _items(response: aiohttp.ClientResponse) -> AsyncGenerator[Any, None]:

@@ -24,8 +24,11 @@ def pause_after(response: aiohttp.ClientResponse, attempt: int) -> float | None:
     """Gives the seconds to wait before the next attempt, or None if there must be none."""
     if response.status not in (429, 503) or may_have_run(response):
         return None
-    backoff = _FIRST_PAUSE_SECONDS * (1 << min(attempt, _MOST_DOUBLINGS))
-    return max(backoff, _seconds(response.headers.get("retry-after", ""))) * _jitter.uniform(1, 1.5)
+    return backoff(attempt, _seconds(response.headers.get("retry-after", "")))
+
+
+def backoff(attempt: int, least: float = 0) -> float:
+    return max(_FIRST_PAUSE_SECONDS * (1 << min(attempt, _MOST_DOUBLINGS)), least) * _jitter.uniform(1, 1.5)
 
 
 def _seconds(retry_after: str) -> float:

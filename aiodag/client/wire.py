@@ -4,6 +4,7 @@ An array is extension type 1 and a tensor type 2. Each holds `[dtype, shape, row
 """
 
 import datetime
+import io
 import math
 import os
 import re
@@ -21,9 +22,11 @@ ARGUMENTS_HEADER = "aiodag-arguments"
 """With the value `split`, it says that a request's body is `[args, kwargs]`."""
 STREAM_HEADER = "aiodag-stream"
 """Says that a reply is a run of `{"item": ...}` maps, and then `{"end": true}` or `{"error": problem}`."""
+PRIORITY_HEADER = "request-priority"
 RETRY_HEADER = "x-should-retry"
 """With the value `false`, it says that a failed request may have run. OpenAI's SDK honours it too."""
 
+_PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
 _ARRAY = 1
 _TENSOR = 2
 _ARRAY_DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,9}\])?")
@@ -78,12 +81,21 @@ def _listed(array: Any) -> Any:
     return array.tolist()
 
 
+def as_png(image: Any) -> bytes:
+    if image.mode not in _PNG_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)  # The default takes four times as long.
+    return file.getvalue()
+
+
 def simplify(value: Any, by_alias: bool = True) -> Any:
     """Converts a value that msgspec cannot encode into one that it can. What is masked or missing becomes None."""
     if value is SKIP or _is(value, "pandas.api.typing", "NAType") or _is(value, "pandas.api.typing", "NaTType"):
         return None
     if hasattr(value, "model_dump"):
         return value.model_dump(by_alias=by_alias)
+    if _is(value, "PIL.Image", "Image"):
+        return as_png(value)
     if _is(value, "pandas", "Series") or _is(value, "pandas", "DataFrame"):
         return _labelled(value)
     if _is(value, "torch.masked", "MaskedTensor"):
