@@ -15,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aiodag import mistakes
 from aiodag.client import wire
 from aiodag_server.console import middleware as console_middleware
 from aiodag_server.http import docs
@@ -35,6 +36,7 @@ from aiodag_server.settings import Settings
 
 _tracker_of: weakref.WeakKeyDictionary[Any, InflightTracker] = weakref.WeakKeyDictionary()
 """`respond` keeps one tracker for each app, so that all of an app's replies share one budget."""
+_settings = mistakes.naming_keywords(Settings)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ERROR_REPLIES = {"v1": openai.error_reply, "v2": inference.error_reply}
 _API_MODULES = ("opentelemetry.trace", "opentelemetry.metrics")
@@ -142,14 +144,14 @@ def create_app(graphs: Any, **settings: Any) -> FastAPI:
 
     The settings are the flags of `aiodag serve`, such as `max_queued=64`, `api_key="..."` and `cors_origins=[...]`.
     """
-    return App(Service(graphs, Settings(**settings)))
+    return App(Service(graphs, _settings(**settings)))
 
 
 def router(graphs: Any, **settings: Any) -> APIRouter:
     """Return the routes and the lifespan of `create_app`, for `app.include_router`. The console is left out."""
     if settings.get("cors_origins"):
         raise ValueError("a router cannot answer CORS preflights: add Starlette's CORSMiddleware to your app")
-    return make_router(Service(graphs, Settings(**settings)))
+    return make_router(Service(graphs, _settings(**settings)))
 
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:

@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 
-from aiodag_server.http import admin, problems, prometheus
-from aiodag_server.http.arguments import json_or_text
+from aiodag_server.http import admin, problems, prometheus, sockets
+from aiodag_server.http.fields import json_or_text
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import endpoint, json_reply, problem_reply
@@ -36,6 +36,8 @@ def make_router(service: Service) -> APIRouter:
             response_class=Response,
             openapi_extra=_Operation(served),
         )
+
+    router.add_api_websocket_route("/graphs/{name}", sockets.endpoint(service))
 
     @router.get("/graphs", summary="List the graphs")
     async def list_graphs() -> Response:
@@ -114,11 +116,14 @@ def _operation(served: ServedGraph) -> dict[str, Any]:
             parameters[name]["example"] = value
     if arguments.raw_input is not None:
         bodies[formats.RAW] = _BINARY
+    if form := arguments.form_schema():
+        bodies[formats.FORM] = {"schema": form}
     result = served.result_schema()
     if served.dag.plan.streams:
         replies = {formats.EVENTS: {}, formats.LINES: {"schema": result}}
     else:
         replies = {formats.JSON: {"schema": result}}
+        replies |= {formats.PNG: _BINARY} if "contentMediaType" in result else {}
     return {
         "parameters": list(parameters.values()),
         "requestBody": {"content": bodies},

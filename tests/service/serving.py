@@ -39,7 +39,7 @@ class Server(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serving(app, **config):
     """Gives an HTTP session with the server, and its URL."""
-    server = Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5, **config))
+    server = Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5, **config))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         task = asyncio.create_task(server.serve([listener]))

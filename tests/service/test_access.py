@@ -35,7 +35,7 @@ async def server(request):
 
 
 async def test_every_route_but_the_probes_needs_the_key_and_says_so_in_its_protocols_shape(http):
-    routes = aiodag_server.router(shout).routes
+    routes = [each for each in aiodag_server.router(shout).routes if hasattr(each, "methods")]  # Not the WebSocket.
     assert {route.path for route in routes} > PROBES
     for route in routes:
         (method,), path = route.methods, route.path_format.format(name="shout", version=1)

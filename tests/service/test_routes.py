@@ -208,7 +208,8 @@ async def test_a_burst_past_the_queue_is_refused_at_once(http, journal):
     requests = [asyncio.create_task(send()) for _ in range(100)]
     await until(lambda: sum(each.done() for each in requests) == 90)
     for path in ("/graphs/wait", "/v2/models/wait/infer", "/v2/models/wait/generate"):
-        assert await status(http.post(path, data=b"it is refused unread")) == 429
+        assert await status(http.post(path, data=b"it is refused unread", headers={"request-priority": "0"})) == 429
+    assert await status(http.post("/v2/models/wait/generate", json={"text_input": "it might have been urgent"})) == 429
     journal.write("go")
     assert sorted(await asyncio.gather(*requests)) == [(200, None)] * 10 + [(429, "1")] * 90
 

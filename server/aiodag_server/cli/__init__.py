@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 import aiodag
-from aiodag import native
-from aiodag_server.errors import UsageError
+from aiodag import mistakes, native
+from aiodag_server.errors import UsageError, report_of
 from aiodag_server.running.targets import Target
 from aiodag_server.settings import Settings
 
@@ -74,7 +74,13 @@ def _errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        typer.echo(f"error: {error}", err=True)
+        is_in_users_code = isinstance(error, aiodag.GraphError) and mistakes.users_traceback(error)
+        typer.echo(report_of(error) if is_in_users_code else f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+    except BrokenPipeError:
+        raise  # Typer ends quietly then.
+    except Exception as error:
+        typer.echo(report_of(error), err=True)
         raise typer.Exit(1) from None
 
 
@@ -123,7 +129,7 @@ def serve(
         int, _flag("max-tensor-bytes", "The largest array or tensor in a request; a larger one gets a 413.", min=0)
     ] = Settings.max_tensor_bytes,
     body_timeout: Annotated[
-        float, _flag("body-timeout", "Seconds to send the headers, and again the body; slower gets a 408.")
+        float, _flag("body-timeout", "Seconds for the headers, the body, or a live item; slower gets a 408.")
     ] = Settings.body_timeout,
     stall_timeout: Annotated[
         float, _flag("stall-timeout", "Seconds that a reply may go unread before it is cancelled.")
@@ -151,6 +157,9 @@ def serve(
         bool, _flag("reload", "Update the graphs when a file of the TARGET changes, as SIGHUP does.")
     ] = False,
     admin_key: Annotated[str | None, _flag("admin-key", "The key for `aiodag scale`. Without it, nobody can.")] = None,
+    max_image_pixels: Annotated[
+        int, _flag("max-image-pixels", "Pixels of all the images in one request; more get a 413.", min=0)
+    ] = Settings.max_image_pixels,
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
     from aiodag_server.http.server import listening
@@ -179,6 +188,7 @@ def serve(
             cors_origins=cors_origin or (),
             metrics=metrics,
             admin_key=admin_key or None,
+            max_image_pixels=max_image_pixels,
         )
         listening.tls_context(tls_cert, tls_key)  # So that a wrong file is reported before anything slow.
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
@@ -209,15 +219,20 @@ def plan(
 @app.command()
 def call(
     name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
-    inputs: Annotated[list[str] | None, typer.Argument(help="One JSON body, or keyword=value pairs.")] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Argument(help="One JSON body, or keyword=value pairs. keyword=@FILE sends a file.")
+    ] = None,
     url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
     api_key: Annotated[str | None, _flag("api-key", "The server's API key.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a result of bytes to this file.")] = None,
+    priority: Annotated[int, typer.Option(help="A lower number goes first.")] = 0,
 ) -> None:
     """Call a served graph, and print its result or its items as they come."""
     from aiodag_server.cli.calling import run_call
 
     with _errors_as_messages(ConnectionError, PermissionError, TimeoutError):
-        run_call(url, name, inputs or [], api_key)
+        aiodag.priority.set(priority)
+        run_call(url, name, inputs or [], api_key, output)
 
 
 # A negative count must reach the check that names it, and not be taken for an option.

@@ -1,18 +1,20 @@
-"""Reads the API key from a request, and refuses the requests that lack it."""
+"""Refuses the requests that lack the API key, and the WebSockets that another site's page has opened."""
 
 from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import hashlib
 import hmac
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from fastapi import Depends, Request, Response
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiodag_server.http.problems import Problem
@@ -20,6 +22,10 @@ from aiodag_server.http.problems import Problem
 ErrorReply = Callable[[Problem], Response]
 
 PROBES = frozenset(("/healthz", "/readyz", "/health", "/v2/health/live", "/v2/health/ready"))
+
+SUBPROTOCOL = "aiodag"
+_KEY_SUBPROTOCOL = "aiodag.key."
+"""A browser can set no header on a WebSocket, so it offers this with the key in hexadecimal after it."""
 
 _ADMIN_PATH = re.compile(r"/graphs/[^/]+/actors/.+")
 _SCHEME = Depends(HTTPBearer(scheme_name="apiKey", description="The server's API key", auto_error=False))
@@ -73,7 +79,7 @@ class Guard:
             if is_open or self.admits(scope):
                 await app(scope, receive, send)
             elif scope["type"] == "websocket":
-                await send({"type": "websocket.close", "code": 1008})
+                await refuse_socket(scope, receive, send, _refusal(scope, error_reply_for(scope)))
             else:
                 await _refusal(scope, error_reply_for(scope))(scope, receive, send)
 
@@ -95,6 +101,11 @@ def _carries(scope: Scope, digest: bytes) -> bool:
             continue
         if hmac.compare_digest(hashlib.sha256(value.strip()).digest(), digest):
             return True
+    for offered in scope.get("subprotocols", ()):
+        if offered.startswith(_KEY_SUBPROTOCOL):
+            with contextlib.suppress(ValueError):
+                key = bytes.fromhex(offered.removeprefix(_KEY_SUBPROTOCOL))
+                return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), digest)
     return False
 
 
@@ -111,11 +122,44 @@ def _credentials(header: bytes, scope: Scope) -> bytes:
     return b""
 
 
-def _refusal(scope: Scope, error_reply: ErrorReply) -> Response:
+def missing_key() -> Problem:
     detail = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
-    reply = error_reply(Problem(401, detail, code="invalid_api_key"))
+    return Problem(401, detail, code="invalid_api_key")
+
+
+async def refuse_socket(scope: Scope, receive: Receive, send: Send, reply: Response) -> None:
+    """Answer the handshake with this reply. A server that cannot do so answers 403."""
+    if "websocket.http.response" not in scope.get("extensions", {}):
+        await send({"type": "websocket.close", "code": 1008})
+        return
+    await send({"type": "websocket.http.response.start", "status": reply.status_code, "headers": reply.raw_headers})
+    await send({"type": "websocket.http.response.body", "body": reply.body})
+
+
+def check_origin(scope: Scope, allowed: Sequence[str]) -> None:
+    """A browser lets any page open a WebSocket, and read what comes back. So the server must keep to CORS itself."""
+    headers = dict(scope["headers"])
+    if (origin := headers.get(b"origin", b"").decode("latin-1")) == "":
+        return
+    scheme, _, place = origin.lower().partition("://")
+    default_port = ":443" if scheme == "https" else ":80"
+    if place.removesuffix(default_port) == headers.get(b"host", b"").decode("latin-1").lower().removesuffix(
+        default_port
+    ):
+        return
+    app: Any = scope.get("app")
+    allowed = [*allowed, *getattr(getattr(getattr(app, "state", None), "aiodag_settings", None), "cors_origins", ())]
+    rules = [each for each in getattr(app, "user_middleware", ()) if each.cls is CORSMiddleware]
+    if {"*", origin}.isdisjoint(allowed) and not any(
+        CORSMiddleware(app, *each.args, **each.kwargs).is_allowed_origin(origin) for each in rules
+    ):
+        raise Problem(403, f"pages from {origin[:200]!r} may not open a WebSocket here: allow them with --cors-origin")
+
+
+def _refusal(scope: Scope, error_reply: ErrorReply) -> Response:
+    reply = error_reply(missing_key())
     reply.raw_headers.append((b"www-authenticate", b'Bearer realm="aiodag"'))
     # This makes a browser ask for a password, which a page that asks for the key itself does not want.
-    if scope["method"] == "GET" and all(name != b"x-requested-with" for name, _ in scope["headers"]):
+    if scope.get("method") == "GET" and all(name != b"x-requested-with" for name, _ in scope["headers"]):
         reply.raw_headers.append((b"www-authenticate", b'Basic realm="aiodag"'))
     return reply

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import parse_qs
 
 import msgspec
 import pydantic
@@ -13,15 +13,19 @@ from pydantic.fields import FieldInfo
 
 import aiodag
 from aiodag.client import wire
+from aiodag_server.http import fields
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.offloading import is_offloaded
-from aiodag_server.http.payloads import formats, large_msgpack, schemas
+from aiodag_server.http.payloads import formats, forms, images, large_msgpack, schemas
 from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.payloads.prepickling import prepickled
 from aiodag_server.http.problems import Problem
 
 _ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
 _MOST_ERRORS = 10
+_JSON_STARTS = (b"{", b"[", b'"')
+
+Parsed = tuple[list[Any], dict[str, Any]]
 
 
 class Arguments:
@@ -40,9 +44,33 @@ class Arguments:
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         self._takes_lists = any(map(_holds_list, self.schemas.values()))
         """This is true if an array that is sent in binary may have to be taken apart."""
-        required = [each for each in inputs if each.required]
-        takes_bytes = len(required) == 1 and _admits(self.schemas[required[0].name], "contentEncoding", "base64")
-        self.raw_input = required[0] if takes_bytes else None
+        self.takes_images = any(map(_holds_image, self.schemas.values()))
+        self.live = [each for each in inputs if each.is_live]
+        self._live_keys = {key for key, each in places if each.is_live}
+        self._item_validators = {each.name: _validator(each, decoder, of_item=True) for each in self.live}
+        of_bytes = [each for each in inputs if fields.takes_bytes(self._item_schema(each))]
+        candidates = [each for each in of_bytes if each.required] or of_bytes
+        self.raw_input = candidates[0] if len(candidates) == 1 else None
+        """A raw body is this input's value or, if it is live, its items."""
+        self.streams_raw_body = self.raw_input is not None and self.raw_input.is_live and not self.takes_images
+
+    def _item_schema(self, graph_input: Any) -> dict[str, Any]:
+        schema = self.schemas[graph_input.name]
+        return schema["items"] if graph_input.is_live else schema
+
+    def form_schema(self) -> dict[str, Any] | None:
+        """Return that of a form, if any input is a file."""
+
+        def as_part(schema: dict[str, Any]) -> dict[str, Any]:
+            if fields.takes_bytes(schema.get("items") or {}):
+                return {"type": "array", "items": as_part(schema["items"])}
+            return {"type": "string", "format": "binary"} if fields.takes_bytes(schema) else schema
+
+        named = {each.keyword or ("file" if self._inputs.bare else str(each.position)): each for each in self._inputs}
+        parts = {name: as_part(self.schemas[each.name]) for name, each in named.items()}
+        if all(parts[name] is self.schemas[each.name] for name, each in named.items()):
+            return None
+        return {"type": "object", "properties": parts, "required": [name for name in named if named[name].required]}
 
     def body_schema(self) -> dict[str, Any]:
         if self._inputs.bare:
@@ -64,15 +92,26 @@ class Arguments:
         """Say whether a large body is worth offloading. A file, or a few tensors in binary, only has to be copied."""
         media_type = formats.body_format(context.content_type)
         if media_type == formats.MSGPACK:
-            return self._takes_lists or large_msgpack.holds_many_values(body)
-        return media_type == formats.JSON
+            return self._takes_lists or self.takes_images or large_msgpack.holds_many_values(body)
+        return media_type != formats.RAW or self.takes_images
+
+    def is_raw(self, context: RequestContext, start: bytes) -> bool:
+        """curl gives a file and JSON the same label by default. So such a body is raw unless it begins like JSON."""
+        if formats.body_format(context.content_type) == formats.RAW:
+            return True
+        if self.raw_input is None or not formats.is_unlabelled(context.content_type):
+            return False
+        text = start[:4096].removeprefix(formats.BOM).strip()
+        return bool(text) and text[:1] not in _JSON_STARTS and text != b"null"
 
     def parse(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
         """Return the checked arguments that a request's body and query give."""
         media_type = formats.body_format(context.content_type)
         is_from_python_client = _ARGUMENTS_HEADER in context.headers
-        if media_type == formats.RAW or not body:
-            args, kwargs = self._from_undecoded(body, media_type)
+        if media_type == formats.RAW or not body or (self.raw_input is not None and self.is_raw(context, body)):
+            args, kwargs = self._from_undecoded(context, body)
+        elif media_type == formats.FORM:
+            args, kwargs = self._from_form(forms.parts_of(body, context.content_type))
         else:
             value = self._decoder.decode(body, media_type)
             if is_from_python_client:
@@ -99,61 +138,167 @@ class Arguments:
         except TypeError as error:
             raise Problem(422, str(error)[:1000]) from None
         errors: list[dict[str, str]] = []
-        count = len(args)
-        for key, validate in self._validators:
-            if key < count if type(key) is int else key in kwargs:
-                values: Any = args if type(key) is int else kwargs
-                try:
-                    values[key] = validate(values[key], by_name)
-                except pydantic.ValidationError as error:
-                    errors += self._field_errors(key, error)
+        count, token = len(args), images.begin_counting(self._decoder.max_pixels) if self.takes_images else None
+        try:
+            for key, validate in self._validators:
+                if key < count if type(key) is int else key in kwargs:
+                    values: Any = args if type(key) is int else kwargs
+                    try:
+                        values[key] = validate(values[key], by_name)
+                    except pydantic.ValidationError as error:
+                        field = key if type(key) is str else "body" if self._inputs.bare else self._positional[key].name
+                        errors += _field_errors(field, error)
+        finally:
+            if token is not None:
+                images.end_counting(token)
         if errors:
-            raise Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
-        if is_offloaded():
-            return [prepickled(each) for each in args], {name: prepickled(each) for name, each in kwargs.items()}
+            raise _invalid(errors)
+        if is_offloaded() and not self.takes_images:  # The memory of images has yet to be counted.
+            args = [each if key in self._live_keys else prepickled(each) for key, each in enumerate(args)]
+            return args, {key: each if key in self._live_keys else prepickled(each) for key, each in kwargs.items()}
         return args, kwargs
+
+    def around_live(
+        self, context: RequestContext, given: Parsed, live: Any, items: Any, by_name: bool = False
+    ) -> Parsed:
+        """Check the other arguments, and give them with `items` in the place of the input `live`."""
+        args, kwargs = given
+        is_positional = live.keyword is None or (live.position is not None and len(args) > live.position)
+        if is_positional:
+            args.insert(live.position, [])
+        else:
+            kwargs[live.keyword] = []
+        if self._keywords and (query := context.scope["query_string"]):
+            self._add_query(kwargs, query)
+        args, kwargs = self.checked(args, kwargs, by_name)
+        if is_positional:
+            args[live.position] = items
+        else:
+            kwargs[live.keyword] = items
+        return args, kwargs
+
+    def from_first_message(self, context: RequestContext, data: str | bytes, items: Any) -> tuple[Any, Any, Any]:
+        """Return a WebSocket's arguments, and the live input that `items` stands for. That is the one it leaves out."""
+        is_from_python_client = _ARGUMENTS_HEADER in context.headers
+        if isinstance(data, bytes) != is_from_python_client:
+            raise Problem(400, "the first message must be text: a JSON object of the other inputs, even if that is {}")
+        body, media_type = (data, formats.MSGPACK) if isinstance(data, bytes) else (data.encode(), formats.JSON)
+        value = self._decoder.decode(body, media_type)
+        if is_from_python_client or wire.ARGUMENTS_HEADER in context.scope["subprotocols"]:
+            args, kwargs, key = _from_triple(value)
+            missing = [each for each in self.live if key in (each.position, each.keyword)]
+            if not missing:
+                names = ", ".join(each.name for each in self.live) or "none"
+                raise Problem(422, f"argument {key!r} is an iterator, but these are the live inputs: {names}")
+        else:
+            if self._inputs.bare and not self.live:
+                value = [value]
+            if type(value) not in (dict, list):
+                raise Problem(422, f"the first message must be an object of the other inputs: ({self._inputs})")
+            args, kwargs = ([], value) if type(value) is dict else (value, {})
+            has_all_positions = len(args) >= len(self._positional)
+            missing = [
+                e for e in self.live if e.keyword not in kwargs and (e.position is None or not has_all_positions)
+            ]
+        if len(missing) > 1:
+            names = " and ".join(each.name for each in missing)
+            raise Problem(422, f"a WebSocket feeds one live input, so give all but one of {names} as lists")
+        if missing:
+            return *self.around_live(context, (args, kwargs), missing[0], items, is_from_python_client), missing[0]
+        if self._keywords and (query := context.scope["query_string"]):
+            self._add_query(kwargs, query)
+        return *self.checked(args, kwargs), None
+
+    def item_from_message(self, live: Any, data: str | bytes, number: int, is_from_python_client: bool) -> Any:
+        field, schema = f"{live.name}, item {number}", self._item_schema(live)
+        is_binary = isinstance(data, bytes) and not is_from_python_client
+        if is_binary and not (fields.takes_bytes(schema) or fields.is_untyped(schema)):
+            raise Problem(422, f"{field}: this input takes JSON in text messages, and this one is binary")
+        if isinstance(data, str) and schema.get("contentEncoding"):
+            raise Problem(422, f"{field}: this input takes bytes in binary messages, and this one is text")
+        value = data
+        try:
+            if isinstance(data, str):
+                value = self._decoder.decode(data.encode(), formats.JSON)
+            elif is_from_python_client:
+                value = self._decoder.decode(data, formats.MSGPACK)
+        except Problem as problem:
+            raise Problem(problem.status, f"{field}: {str(problem).replace('the body', 'the message')}") from None
+        return self.checked_item(live, value, field, is_from_python_client)
+
+    def checked_item(self, live: Any, value: Any, field: str, by_name: bool = False) -> Any:
+        if (validate := self._item_validators[live.name]) is None:
+            return value
+        token = images.begin_counting(self._decoder.max_pixels)
+        try:
+            return validate(value, by_name)
+        except pydantic.ValidationError as error:
+            raise _invalid(list(_field_errors(field, error))) from None
+        finally:
+            images.end_counting(token)
 
     def _resolve_aliases(self, kwargs: dict[str, Any]) -> None:
         for alias in self._aliases.keys() & kwargs.keys():
             if self._aliases[alias] not in kwargs and alias not in self._keywords:
                 kwargs[self._aliases[alias]] = kwargs.pop(alias)
 
-    def _field_errors(self, key: int | str, error: pydantic.ValidationError) -> Iterator[dict[str, str]]:
-        field = key if isinstance(key, str) else "body" if self._inputs.bare else self._positional[key].name
-        for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
-            path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
-            yield {"field": path, "detail": each["msg"][:1000]}
-
-    def _from_undecoded(self, body: bytes, media_type: str) -> tuple[list[Any], dict[str, Any]]:
+    def _from_undecoded(self, context: RequestContext, body: bytes) -> Parsed:
         """Return the arguments that a raw body or an empty one gives."""
-        if media_type == formats.RAW and self.raw_input is not None:
-            keyword = self.raw_input.keyword
-            return ([body], {}) if keyword is None else ([], {keyword: body})
+        if (raw := self.raw_input) is not None and (body or raw.required) and self.is_raw(context, body):
+            value = ([body] if body else []) if raw.is_live else body
+            return ([value], {}) if raw.keyword is None else ([], {raw.keyword: value})
         # An empty body passes whatever its type, because aiohttp, for one, labels it as raw.
         if body:
-            raise Problem(415, "a raw body needs a graph whose only required input is annotated as bytes")
+            label = context.content_type.decode("latin-1")[:100]
+            raise Problem(
+                415,
+                f"a body of type {label!r} is raw, and needs a graph with one input that is annotated as bytes: "
+                f"send {formats.JSON}, {formats.MSGPACK} or {formats.FORM}",
+            )
         if self._inputs.bare:
             raise Problem(400, "the body is empty, but it is this graph's argument")
         return [], {}
 
+    def _from_form(self, parts: dict[str, list[forms.Part]]) -> Parsed:
+        """An input without a name takes the part that is named by its position. A bare one takes any other part."""
+        unnamed = [each for each in self._positional if each.keyword is None]
+        others = [name for name in parts if name not in self._keywords and name not in self._aliases]
+        names = others[:1] if self._inputs.bare else [str(each.position) for each in unnamed]
+        args = [
+            fields.from_parts(name, parts.pop(name), self.schemas[each.name], self._decoder)
+            for name, each in zip(itertools.takewhile(parts.__contains__, names), unnamed, strict=False)
+        ]
+        return args, {
+            name: fields.from_parts(name[:100], each, self._schema_of(name), self._decoder)
+            for name, each in parts.items()
+            if not fields.is_left_blank(each, self._schema_of(name))
+        }
+
+    def _schema_of(self, keyword: str) -> dict[str, Any]:
+        return self.schemas.get(keyword if keyword in self._keywords else self._aliases.get(keyword, ""), {})
+
     def _add_query(self, kwargs: dict[str, Any], query: bytes) -> None:
-        for keyword, value in self._from_query(query):
+        for keyword, value in fields.from_query(query, self._schema_of):
             if keyword in kwargs:
                 raise Problem(422, f"{keyword!r} is given in both the body and the query")
             self._decoder.check_nesting(value)
             kwargs[keyword] = value
 
-    def _from_query(self, query: bytes) -> Iterator[tuple[str, Any]]:
-        try:
-            fields = parse_qs(query.decode(), keep_blank_values=True, errors="strict")
-        except UnicodeDecodeError as error:
-            raise Problem(400, f"the query's text is not UTF-8: {error}") from None
-        for keyword, texts in fields.items():
-            schema = self.schemas.get(keyword if keyword in self._keywords else self._aliases.get(keyword, ""), {})
-            if len(texts) > 1 or (_admits(schema, "type", "array") and not _admits(schema, "type", "string")):
-                yield keyword, texts
-            else:
-                yield keyword, texts[0] if _admits(schema, "type", "string") else json_or_text(texts[0])
+
+def _field_errors(field: Any, error: pydantic.ValidationError) -> Iterator[dict[str, str]]:
+    for each in error.errors(include_url=False, include_input=False)[:_MOST_ERRORS]:
+        path = ".".join(str(part)[:100] for part in (field, *each["loc"][1:]))
+        yield {"field": path, "detail": each["msg"][:1000]}
+
+
+def _invalid(errors: list[dict[str, str]]) -> Problem:
+    return Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
+
+
+def _from_triple(value: Any) -> Any:
+    if type(value) is not list or list(map(type, value)) not in ([list, dict, int], [list, dict, str]):
+        raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the first message must be [args, kwargs, key]")
+    return value
 
 
 def _from_pair(value: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -162,16 +307,11 @@ def _from_pair(value: Any) -> tuple[list[Any], dict[str, Any]]:
     return value[0], value[1]
 
 
-def json_or_text(text: str) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return text
-
-
-def _validator(graph_input: Any, decoder: Decoder) -> schemas.Validator | None:
+def _validator(graph_input: Any, decoder: Decoder, of_item: bool = False) -> schemas.Validator | None:
     """The first annotation converts the value, and the limits of the others must hold too."""
-    annotations = (graph_input.annotation, *graph_input.further_annotations)
+    annotations = [graph_input.annotation, *graph_input.further_annotations]
+    if graph_input.is_live and not of_item:  # In a body, a list stands for the stream.
+        annotations = [list[each] for each in annotations]  # type: ignore[valid-type]
     found = [validate for each in annotations if (validate := schemas.validator(each, decoder.check_size))]
     if len(found) < 2:
         return next(iter(found), None)
@@ -188,6 +328,8 @@ def _alias(annotation: Any) -> str | None:
 
 def _input_schema(graph_input: Any) -> dict[str, Any]:
     schema = schemas.json_schema(graph_input.annotation)
+    if graph_input.is_live:
+        return {"type": "array", "items": schema, "x-live": True}
     if graph_input.has_fixed_default:
         with contextlib.suppress(TypeError):  # JSON cannot show it.
             schema["default"] = msgspec.json.decode(formats.encode_json(graph_input.default))
@@ -201,5 +343,6 @@ def _holds_list(schema: Any) -> bool:
     return any(map(_holds_list, inner))
 
 
-def _admits(schema: dict[str, Any], key: str, value: str) -> bool:
-    return any(each.get(key) == value for each in schema.get("anyOf", [schema]))
+def _holds_image(schema: Any) -> bool:
+    inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+    return (isinstance(schema, dict) and schema.get("contentMediaType") == "image/*") or any(map(_holds_image, inner))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import re
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any, Literal, TypeVar
@@ -19,10 +20,20 @@ from aiodag_server.http.problems import Disconnected, Problem, problem_for
 
 REQUEST_ID = b"x-request-id"
 REQUEST_TIMEOUT = b"request-timeout"
+REQUEST_PRIORITY = b"request-priority"
+_MOST_PRIORITY = 2**63 - 1
+_MOST_READ_FOR_PRIORITY = 1 << 20
+"""While the queue is full, a body of up to this size is still read, in case it states a more urgent priority."""
 _LONGEST_ID = 200
 _LARGE_BODY_BYTES = 128 << 10
 
 Result = TypeVar("Result")
+
+
+def priority_in(header: bytes) -> int:
+    if not re.fullmatch(rb"[+-]?[0-9]{1,19}", header.strip()) or abs(int(header)) > _MOST_PRIORITY:
+        raise Problem(400, f"Request-Priority must be a whole number of at most 64 bits, not {header[:40]!r}")
+    return int(header)
 
 
 class RequestContext:
@@ -33,7 +44,10 @@ class RequestContext:
     reply_bytes = 0
     """The request counts for this many bytes in the budget for replies."""
     is_large = False
-    """This is true if the body is too large to be decoded and checked on the loop."""
+    """This is true if the body is too large to be decoded and checked on the loop, or may hold images."""
+    priority: int | None = None
+    """The client has asked for this."""
+    _check_silence: Callable[[float], None] | None = None
     _running = 0
     """Actors still hold this many of the request's graph runs. The runs are counted only for a large body."""
     _timeout: float | None = None
@@ -93,7 +107,26 @@ class RequestContext:
             self.metrics.add_failure(problem)
         return problem
 
-    def apply_timeout_header(self) -> None:
+    def apply_headers(self) -> None:
+        if REQUEST_PRIORITY in self.headers:
+            self.priority = priority_in(self.headers[REQUEST_PRIORITY])
+        if REQUEST_TIMEOUT in self.headers:
+            self._apply_timeout_header()
+
+    @property
+    def may_state_priority(self) -> bool:
+        """Say whether its body is worth reading for a priority, although the queue is full."""
+        announced = self.headers.get(b"content-length")
+        return self.priority is None and announced is not None and int(announced) <= _MOST_READ_FOR_PRIORITY
+
+    def take_priority(self, field: str, value: Any, is_also_an_input: bool) -> None:
+        """The header comes first. A graph's own input of that name may be of any type."""
+        if type(value) is int and abs(value) <= _MOST_PRIORITY:
+            self.priority = value if self.priority is None else self.priority
+        elif value is not None and not is_also_an_input:
+            raise Problem(400, f"{field}: it must be a whole number of at most 64 bits")
+
+    def _apply_timeout_header(self) -> None:
         """The Request-Timeout header can shorten the service's timeout, but cannot lengthen it."""
         header = self.headers[REQUEST_TIMEOUT]
         try:
@@ -112,17 +145,35 @@ class RequestContext:
     def drop_deadline(self) -> None:
         self._deadline = None
 
+    async def peek_body(self) -> bytes | None:
+        """Return the start of the body, which stays to be read. Return None if the rest cannot be taken in pieces."""
+        if self._received is not None or compression.is_used(self.headers.get(b"content-encoding", b"")):
+            return None
+        self.check_size(int(self.headers.get(b"content-length", 0)))
+        while self._received is None or (self._received.get("more_body") and not self._received.get("body")):
+            self._received = await self.wait(self._receive(), is_body=True)
+        return bytes(self._received["body"]) if self._received.get("more_body") else None
+
+    def leave_reading_to(
+        self, wait_for_disconnect: Receive, check_silence: Callable[[float], None]
+    ) -> tuple[Receive, Message | None]:
+        """A live input reads the connection from now on. Return what it reads with, and the message that was peeked."""
+        taken = self._receive, self._received
+        self._receive, self._received, self._check_silence = wait_for_disconnect, None, check_silence
+        return taken
+
     async def read_body(self) -> bytes:
         """Return the whole body, inflated. The limits on its size hold both before and after inflating."""
         headers, unchecked = self.headers, self.tracker.largest_unchecked_body
         is_compressed = b"content-encoding" in headers and compression.is_used(headers[b"content-encoding"])
         if (announced := int(headers.get(b"content-length", 0))) > unchecked:
             # Only bytes that arrive are counted, or a few idle connections could fill the budget.
-            self._check_size(announced)
+            self.check_size(announced)
             self.tracker.check_room(announced)
         chunks, size, has_more = [], 0, True
         while has_more:
             message = self._received or await self.wait(self._receive(), is_body=True)
+            self._received = None
             if message["type"] == "http.disconnect":
                 raise Disconnected
             chunks.append(message.get("body", b""))
@@ -136,19 +187,19 @@ class RequestContext:
         if is_compressed:
             del chunks, message  # Inflating takes a while, and these are a second copy.
             body = await compression.inflate(body, lambda size: self._hold_body(size, "once inflated, "))
-        self.is_large = len(body) >= _LARGE_BODY_BYTES
+        self.is_large = self.is_large or len(body) >= _LARGE_BODY_BYTES
         return body
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
         """Call a function whose work grows with the body. If the body is large, the call is offloaded under `wait`."""
         return await self.wait(offload(function, *args)) if self.is_large else call_user_code(function, *args)
 
-    def _check_size(self, size: int, when: str = "") -> None:
+    def check_size(self, size: int, when: str = "") -> None:
         if size > self.tracker.largest_body:
             raise Problem(413, f"{when}the body is larger than the limit of {self.tracker.largest_body} bytes")
 
     def _hold_body(self, size: int, when: str = "") -> None:
-        self._check_size(size, when)
+        self.check_size(size, when)
         self.hold(size)
 
     def hold(self, size: int) -> None:
@@ -202,6 +253,8 @@ class RequestContext:
 
     def check_client(self, now: float) -> None:
         """Interrupt the request if its client is too slow in sending the body or in reading the reply."""
+        if self._check_silence is not None:
+            self._check_silence(now)
         if self._awaited is None:
             return
         settings = self.tracker.settings

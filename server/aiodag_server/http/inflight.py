@@ -38,7 +38,9 @@ class InflightTracker:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.decoder = Decoder(settings.max_nesting, settings.max_tensor_bytes, settings.max_containers)
+        self.decoder = Decoder(
+            settings.max_nesting, settings.max_tensor_bytes, settings.max_containers, settings.max_image_pixels
+        )
         # A body that the whole budget cannot hold would be told to retry for ever.
         self.largest_body = min(settings.max_body_bytes, max(settings.max_queued_bytes, SMALL_BODY_BYTES - 1))
         self.largest_unchecked_body = min(self.largest_body, SMALL_BODY_BYTES - 1)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 import contextlib
 import math
-from collections import deque
 from collections.abc import AsyncIterator
 from time import perf_counter
 from typing import Any
@@ -14,9 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+import aiodag
 from aiodag import hosting
 from aiodag_server.errors import UsageError
-from aiodag_server.http.access import PROBES, Guard, route_path
+from aiodag_server.http.access import PROBES, Guard, refuse_socket, route_path
+from aiodag_server.http.context import REQUEST_PRIORITY, priority_in
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import problem_reply
 from aiodag_server.settings import Settings
@@ -32,39 +34,51 @@ class RequestGate:
         self._settings = settings
         self._others = others
         self._running = 0
-        self._waiting: deque[tuple[float, asyncio.Event]] = deque()
+        self._waiting: list[tuple[hosting.Rank, asyncio.Event]] = []
+        """They are sorted by rank."""
 
     def _publish(self) -> None:
         if self._others is not None:
-            self._others.write(self._running, len(self._waiting), self._waiting[0][0] if self._waiting else math.inf)
+            first = self._waiting[0][0] if self._waiting else hosting.LAST
+            self._others.write(self._running, len(self._waiting), first, -math.inf, False)
 
-    def _elsewhere(self) -> list[tuple[int, int, float]]:
+    def _elsewhere(self) -> list[tuple[int, int, hosting.Rank]]:
         return list(self._others.read()) if self._others else []
 
-    def _take(self, since: float) -> bool:
-        """A place is left for each other front end that has an older request waiting."""
+    def _take(self, rank: hosting.Rank) -> bool:
+        """A place is left for each other front end that has a request waiting which precedes this one."""
         with self._others or contextlib.nullcontext():
-            taken = self._running + sum(running + (first < since) for running, _, first in self._elsewhere())
+            taken = self._running + sum(running + (first < rank) for running, _, first in self._elsewhere())
             self._running += (has_room := taken < self._settings.max_inflight)
             self._publish()
         return has_room
 
-    async def enter(self) -> None:
-        if not self._waiting and self._take(math.inf):
+    def _refusal(self) -> Problem:
+        limits = f"max_inflight={self._settings.max_inflight}, max_queued={self._settings.max_queued}"
+        return Problem(429, f"the queue is full ({limits})")
+
+    async def enter(self, priority: int) -> None:
+        """A full queue refuses the least urgent request of this front end."""
+        if not self._waiting and self._take((priority, math.inf)):
             return
         if len(self._waiting) + sum(queued for _, queued, _ in self._elsewhere()) >= self._settings.max_queued:
-            limits = f"max_inflight={self._settings.max_inflight}, max_queued={self._settings.max_queued}"
-            raise Problem(429, f"the queue is full ({limits})")
-        self._waiting.append(entry := (perf_counter(), asyncio.Event()))
+            if not self._waiting or self._waiting[-1][0][0] <= priority:
+                raise self._refusal()
+            self._waiting.pop()[1].set()
+        entry = ((priority, perf_counter()), asyncio.Event())
+        bisect.insort(self._waiting, entry, key=lambda each: each[0])
         self._publish()
         try:
-            while self._waiting[0] is not entry or not self._take(entry[0]):
+            while not (self._waiting and self._waiting[0] is entry and self._take(entry[0])):
+                if entry not in self._waiting:
+                    raise self._refusal()
                 entry[1].clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS if self._others and self._waiting[0] is entry else None):
                         await entry[1].wait()
         finally:
-            self._waiting.remove(entry)
+            with contextlib.suppress(ValueError):
+                self._waiting.remove(entry)
             self._wake_first()
 
     def leave(self) -> None:
@@ -120,12 +134,20 @@ class LimitedApp:
             if self._state is None or self._stop_at < math.inf:
                 raise Problem(503, f"the server is {'starting' if self._state is None else 'stopping'}")
             scope["state"] = self._state.copy()
-            exchange.check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
+            exchange.check_size(int((headers := dict(scope["headers"])).get(b"content-length", 0)))
+            if REQUEST_PRIORITY in headers:  # Each request has a task, and so a context, of its own.
+                aiodag.priority.set(priority_in(headers[REQUEST_PRIORITY]))
             await exchange.run(self._app, scope, None if route_path(scope) in PROBES else self._gate)
         except Problem as problem:
-            if exchange.has_answered:
+            if scope["type"] == "websocket" and exchange.has_answered:
+                with contextlib.suppress(OSError, RuntimeError):  # It has closed meanwhile.
+                    await send({"type": "websocket.close", "code": 1008, "reason": str(problem)[:100]})
+            elif scope["type"] == "websocket":
+                await refuse_socket(scope, receive, send, problem_reply(problem))
+            elif exchange.has_answered:
                 raise
-            await problem_reply(problem)(scope, receive, send)
+            else:
+                await problem_reply(problem)(scope, receive, send)
         finally:
             self._requests -= 1
 
@@ -151,7 +173,7 @@ class _Exchange:
         try:
             async with asyncio.timeout(self._settings.timeout) as self._deadline:
                 if gate is not None:
-                    await gate.enter()
+                    await gate.enter(aiodag.priority.get())
                 try:
                     await app(scope, self._limited_receive, self._limited_send)
                 finally:

@@ -10,9 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import aiodag
+from aiodag.client import wire
 from aiodag_server.http import problems
 from aiodag_server.http.access import ErrorReply
-from aiodag_server.http.context import REQUEST_ID, REQUEST_TIMEOUT, RequestContext
+from aiodag_server.http.context import REQUEST_ID, REQUEST_PRIORITY, REQUEST_TIMEOUT, RequestContext
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics, is_usage
 from aiodag_server.http.offloading import offload
@@ -24,6 +25,7 @@ from aiodag_server.http.streaming import LargeReply, StreamReply, close_stream, 
 Handler = Callable[[RequestContext], Awaitable[Response]]
 
 _NO_ITEM = object()
+_NEVER_FILES = frozenset((dict, list, str, int, float))
 
 
 class Reply(Response):
@@ -41,8 +43,28 @@ def json_reply(value: Any, status: int = 200) -> Response:
     return Reply(status, formats.JSON, formats.encode_json(value))
 
 
+def _file_type(context: RequestContext, value: Any, media_type: str) -> str | None:
+    """Return the type under which a result is sent as a file, or None if it is to be encoded."""
+    wanted, names_a_format = formats.accepted_file(context.headers.get(b"accept", b""))
+    if not weights.is_image(value):
+        return wanted if isinstance(value, bytes | bytearray | memoryview) else None
+    if wanted not in (None, formats.PNG):
+        raise Problem(406, f"{wanted} was asked for, but an image is sent as {formats.PNG}", started=True)
+    return (
+        formats.PNG
+        if wanted or media_type == formats.RAW or (media_type == formats.JSON and not names_a_format)
+        else None
+    )
+
+
 async def result_reply(context: RequestContext, value: Any, media_type: str = formats.JSON) -> Response:
     """A large value is encoded in steps, and counts against the replies' budget while it waits for that."""
+    if type(value) not in _NEVER_FILES and (file_type := _file_type(context, value, media_type)):
+        context.reserve_reply(weights.size_of(value))
+        body = await context.wait(offload(wire.as_png, value)) if weights.is_image(value) else bytes(value)
+        reply = Reply(200, file_type, body)
+        reply.raw_headers.append(formats.NO_SNIFFING)
+        return reply
     if (chosen := encoding.BY_MEDIA_TYPE.get(media_type)) is None:  # The client asked for a stream's format.
         framing = formats.FRAMINGS[media_type]
         body = await _first_item(context, framing, value) + framing.end
@@ -78,8 +100,8 @@ async def answer(context: RequestContext, handle: Handler, error_reply: ErrorRep
     token = aiodag.request_id.set(context.request_id) if REQUEST_ID in context.headers else None
     reply: Any = None
     try:
-        if REQUEST_TIMEOUT in context.headers:
-            context.apply_timeout_header()
+        if REQUEST_TIMEOUT in context.headers or REQUEST_PRIORITY in context.headers:
+            context.apply_headers()
         reply = await context.tracker.track(context, handle(context))
         if type(reply) is not StreamReply:  # A stream is counted when it ends.
             if len(reply.body) >= SMALL_BODY_BYTES:
@@ -110,6 +132,10 @@ async def stream_reply(context: RequestContext, items: AsyncIterator[Any], frami
         first = await context.wait(anext(items, _NO_ITEM))
         if isinstance(items, ModelledStream):
             items = items.after_first_item()
+        if isinstance(first, bytes | bytearray | memoryview) and (
+            file_type := _file_type(context, first, formats.JSON)
+        ):
+            framing = formats.file_framing(file_type)
         if context.metrics is not None and is_usage(first):
             framing = dataclasses.replace(framing, item=context.metrics.timing_first_item(framing.item, context.since))
         elif context.metrics is not None and first is not _NO_ITEM:

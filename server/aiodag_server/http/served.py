@@ -15,9 +15,10 @@ from aiodag import hosting
 from aiodag_server.http.arguments import Arguments
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.inflight import InflightTracker
+from aiodag_server.http.live import LiveBody, LiveReader
 from aiodag_server.http.metrics import RequestMetrics
-from aiodag_server.http.offloading import STOP_ITERATION
-from aiodag_server.http.payloads import examples, schemas
+from aiodag_server.http.offloading import STOP_ITERATION, call_user_code
+from aiodag_server.http.payloads import examples, schemas, weights
 from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.payloads.formats import FRAMINGS
 from aiodag_server.http.payloads.results import Items, ModelledStream, ResultModel, modelled_result
@@ -29,6 +30,11 @@ Derived = TypeVar("Derived")
 
 def _no_longer_fits(error: TypeError) -> Problem:
     return Problem(422, f"the graph was updated while the request was read, and it no longer fits: {error}")
+
+
+def _hold_images(context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Decoded, they can take a thousand times the bytes of their body."""
+    context.hold(sum([weights.size_of(each) for each in [*args, *kwargs.values()] if not isinstance(each, LiveReader)]))
 
 
 class Interface:
@@ -80,13 +86,17 @@ class ServedGraph:
     async def handle(self, context: RequestContext) -> Response:
         """Serve one `POST /graphs/{name}`."""
         if self.tracker.draining or self.dag.is_full:
-            self.check_admission()
+            self.check_admission(context)
+        if context.plain_body is None and self.arguments.streams_raw_body:  # noqa: SIM102
+            if (start := await context.peek_body()) and self.arguments.is_raw(context, start):
+                return await self._handle_live_body(context)
         body = context.plain_body or await context.read_body()
         if context.held_bytes:
-            self._check_queue()  # It may have filled while a large body arrived.
+            self._check_queue(context)  # It may have filled while a large body arrived.
         interface = self._interface
         if interface.plan is not self.dag.plan or self.successor is not None:
             interface = self.interface
+        context.is_large = context.is_large or interface.arguments.takes_images
         try:
             if context.is_large and interface.arguments.is_slow_to_parse(context, body):
                 args, kwargs = await context.compute(interface.arguments.parse, context, body)
@@ -104,6 +114,21 @@ class ServedGraph:
             return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
         return await result_reply(context, await context.wait(outcome), context.reply_format)
 
+    async def _handle_live_body(self, context: RequestContext) -> Response:
+        """The graph reads the body while it arrives."""
+        arguments, streams, body = self.arguments, self.interface.streams, LiveBody(context)
+        try:
+            if not arguments.streams_raw_body:
+                raise Problem(422, "the graph was updated while the request was read, and it no longer takes a stream")
+            args, kwargs = call_user_code(arguments.around_live, context, ([], {}), arguments.raw_input, body)
+            outcome: Any = self.stream(context, args, kwargs) if streams else self.execute(context, args, kwargs)
+        except BaseException:
+            body.stop()
+            raise
+        if streams:
+            return await stream_reply(context, outcome, FRAMINGS[context.reply_format])
+        return await result_reply(context, await context.wait(outcome), context.reply_format)
+
     def execute(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
         """Every protocol starts its requests here or in `stream`."""
         interface = self._interface
@@ -111,10 +136,16 @@ class ServedGraph:
             interface = self.interface
         if not self.dag.is_open:
             raise self.not_running()
+        if interface.arguments.takes_images:
+            _hold_images(context, args, kwargs)
+        token = None if context.priority is None else aiodag.priority.set(context.priority)
         try:
             future: Any = self.dag.execute(*args, **kwargs)
         except TypeError as error:
             raise _no_longer_fits(error) from None
+        finally:
+            if token is not None:
+                aiodag.priority.reset(token)
         if context.held_bytes:
             context.hold_while_running(self.dag, future)
         if interface.result_model is None and not future.may_move:
@@ -125,10 +156,16 @@ class ServedGraph:
         interface = self.interface
         if not self.dag.is_open:
             raise self.not_running()
+        if interface.arguments.takes_images:
+            _hold_images(context, args, kwargs)
+        token = None if context.priority is None else aiodag.priority.set(context.priority)
         try:
             stream = self.dag.stream(*args, **kwargs)
         except TypeError as error:
             raise _no_longer_fits(error) from None
+        finally:
+            if token is not None:
+                aiodag.priority.reset(token)
         if context.held_bytes:
             context.hold_while_running(self.dag, stream)
         if interface.result_model is None and not hosting.may_move(stream):
@@ -144,15 +181,28 @@ class ServedGraph:
     def admit(self, context: RequestContext) -> None:
         """A protocol calls this when it has found a request's graph. From then on the request is in its metrics."""
         context.count_in(self.metrics)
-        self.check_admission()
+        self.tracker.check_open()
+        if not context.may_state_priority:
+            self._check_queue(context)
 
-    def check_admission(self) -> None:
+    def check_admission(self, context: RequestContext) -> None:
         """Refuse a request if the server is stopping or the queue is full. That is cheap while its body is unread."""
         self.tracker.check_open()
-        self._check_queue()
+        self._check_queue(context)
 
-    def _check_queue(self) -> None:
-        if not self.dag.is_full:
+    def check_room(self, context: RequestContext) -> None:
+        """A protocol calls this once it has read the request's priority, and before it converts the inputs."""
+        context.is_large = context.is_large or self.arguments.takes_images
+        self._check_queue(context)
+
+    def is_full(self, context: RequestContext) -> bool:
+        token = aiodag.priority.set(aiodag.priority.get() if context.priority is None else context.priority)
+        is_full = self.dag.is_full
+        aiodag.priority.reset(token)
+        return is_full
+
+    def _check_queue(self, context: RequestContext) -> None:
+        if not self.is_full(context):
             return
         if not self.dag.is_open:
             raise self.not_running()

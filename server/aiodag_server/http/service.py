@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import aiodag
-from aiodag import hosting
+from aiodag import hosting, mistakes
 from aiodag_server.http import front_ends
 from aiodag_server.http.access import Guard
 from aiodag_server.http.front_ends import Figures
@@ -42,7 +42,8 @@ class Service:
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
-            raise Problem(404, f"there is no graph named {name!r}; these are served: {', '.join(self.graphs)}")
+            close = mistakes.guess(name, self.graphs)
+            raise Problem(404, f"there is no graph named {name!r}{close}; these are served: {', '.join(self.graphs)}")
         return self.graphs[name]
 
     async def stats(self) -> dict[str, hosting.Stats]:

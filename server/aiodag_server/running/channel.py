@@ -8,8 +8,9 @@ import itertools
 import pickle
 import socket
 import struct
-import traceback
 from typing import Any
+
+from aiodag_server.errors import report_of
 
 _SIZE = struct.Struct("<Q")
 
@@ -72,5 +73,5 @@ class Channel:
     async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
             await self._send(number, None, await getattr(self._answerer, f"on_{method}")(*arguments))
-        except (Exception, SystemExit):
-            await self._send(number, None, ChannelError(traceback.format_exc()))
+        except (Exception, SystemExit) as error:
+            await self._send(number, None, ChannelError(report_of(error)))

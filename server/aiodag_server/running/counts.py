@@ -10,7 +10,9 @@ import math
 import mmap
 from typing import Any
 
-_CELLS = 3
+from aiodag.hosting import LAST, Rank
+
+_CELLS = 6
 _ROWS = 4096
 """Dags are numbered, and take their rows in turn. No service has this many open."""
 _BYTES, _CONNECTIONS, _APP, _FIRST_DAG = range(4)
@@ -80,10 +82,19 @@ class RequestCounts:
     def __exit__(self, *error: object) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, self._row)
 
-    def read(self) -> list[tuple[int, int, float]]:
+    def read(self) -> list[tuple[int, int, Rank]]:
+        """A row that has been cleared has no queue, so its rank is not read."""
         cells = self._cells
-        return [(int(cells[at]), int(cells[at + 1]), cells[at + 2] or math.inf) for at in self._others]
+        return [
+            (int(cells[at]), int(cells[at + 1]), (cells[at + 2], cells[at + 3]) if cells[at + 1] else LAST)
+            for at in self._others
+        ]
 
-    def write(self, admitted: int, queued: int, since: float) -> None:
+    def read_queues(self) -> list[tuple[float, bool]]:
+        return [(self._cells[at + 4], bool(self._cells[at + 5])) for at in self._others if self._cells[at + 1]]
+
+    def write(self, admitted: int, queued: int, first: Rank, worst: float, is_overfull: bool) -> None:
         cells, at = self._cells, self._own
-        cells[at], cells[at + 1], cells[at + 2] = admitted, queued, since
+        if queued:
+            cells[at + 2], cells[at + 3], cells[at + 4], cells[at + 5] = *first, worst, is_overfull
+        cells[at], cells[at + 1] = admitted, queued

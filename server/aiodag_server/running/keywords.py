@@ -7,6 +7,7 @@ from typing import Any
 
 import pydantic
 
+from aiodag import mistakes
 from aiodag_server.errors import UsageError
 
 
@@ -24,7 +25,10 @@ def call_with(function: Callable[..., Any], settings: Sequence[str]) -> Any:
         if not equals:
             raise UsageError(f"--set takes key=value, not {setting!r}")
         if (parameter := named.get(key := key.strip()) or named.get(key.replace("-", "_")) or rest) is None:
-            raise UsageError(f"--set {key}: {name} does not take that. It takes {', '.join(named) or 'no keywords'}")
+            close = mistakes.guess(key, named)
+            raise UsageError(
+                f"--set {key}: {name} does not take that{close}. It takes {', '.join(named) or 'no keywords'}"
+            )
         keywords[key if parameter is rest else parameter.name] = _convert(function, parameter, key, text)
     if missing := [key for key, each in named.items() if each.default is each.empty and key not in keywords]:
         raise UsageError(f"{name} needs {' '.join(f'--set {key}=...' for key in missing)}")

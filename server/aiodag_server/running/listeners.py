@@ -32,7 +32,9 @@ class Serving:
 class SiteServer:
     def __init__(self, site: Site, serving: Serving, listener: socket.socket, counts: Any = None) -> None:
         self.site = site
-        self.server = Server(site.app, serving.settings.body_timeout, serving.keep_alive)
+        self.server = Server(
+            site.app, serving.settings.body_timeout, serving.keep_alive, serving.settings.max_body_bytes
+        )
         self._tls = listening.tls_context(serving.tls_cert, serving.tls_key)
         self._drain_timeout = serving.settings.drain_timeout
         self._listener = listener

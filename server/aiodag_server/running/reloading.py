@@ -12,7 +12,7 @@ from typing import Any
 
 import aiodag
 from aiodag import hosting
-from aiodag_server.errors import UsageError
+from aiodag_server.errors import UsageError, report_of
 from aiodag_server.running import reimporting
 from aiodag_server.running.channel import ChannelError
 from aiodag_server.running.output import say
@@ -125,8 +125,8 @@ class Reloader:
             say("That start is given up for a newer version")
         except (UsageError, aiodag.GraphError, ChannelError) as error:
             logger.error("the update failed, and the old version goes on: %s", error)
-        except (Exception, SystemExit):
-            logger.exception("the update failed, and the old version goes on")
+        except (Exception, SystemExit) as error:
+            logger.error("the update failed, and the old version goes on\n%s", report_of(error))
         else:
             self._has_failed = False
             say(f"Updated after {time.monotonic() - started:.1f} s")

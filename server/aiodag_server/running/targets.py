@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from aiodag import mistakes
 from aiodag_server.errors import UsageError
 from aiodag_server.running.output import say
 
@@ -90,7 +91,7 @@ class Target:
             raise UsageError(f"a TARGET is module:name or file.py:name, not {target!r}")
         module = _import_file(Path(source), self.home[0]) if source.endswith(".py") else _import(source, self.folder)
         if not hasattr(module, name):
-            raise UsageError(f"{source} has nothing named {name!r}")
+            raise UsageError(f"{source} has nothing named {name!r}{mistakes.candidates(name, _targets_in(module))}")
         found = getattr(module, name)
         if inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
             raise UsageError(f"{name} is an async function: make it a flow, with @aiodag.flow")
@@ -107,6 +108,21 @@ class Target:
         return Loaded(dict(found) if isinstance(found, Mapping) else {name: found}, {})
 
 
+def _targets_in(module: ModuleType) -> list[str]:
+    """Gives the names of its graphs, flows and apps, of dicts of those, and of its own plain functions."""
+
+    def is_graph(thing: object) -> bool:
+        kinds = ("CallNode", "Whole", "MultiOutputNode", "Flow", "Dag")
+        return type(thing).__module__.startswith("aiodag.") and type(thing).__name__ in kinds
+
+    def is_target(thing: object) -> bool:
+        if inspect.isfunction(thing):
+            return thing.__module__ == module.__name__ and not inspect.iscoroutinefunction(thing)
+        return any(map(is_graph, thing.values())) if type(thing) is dict else is_graph(thing) or _is_app(thing)
+
+    return [name for name, each in vars(module).items() if not name.startswith("_") and is_target(each)]
+
+
 def _is_app(thing: object) -> bool:
     return (module := sys.modules.get("starlette.applications")) is not None and isinstance(thing, module.Starlette)
 
@@ -114,7 +130,8 @@ def _is_app(thing: object) -> bool:
 def _import_file(path: Path, folder: str) -> ModuleType:
     """Import it by its own name, because that is how the actors' processes will import it."""
     if not (file := Path(folder, path.name)).is_file():
-        raise UsageError(f"there is no file {path}")
+        others = [str(path.with_name(each.name)) for each in sorted(Path(folder).glob("*.py"))]
+        raise UsageError(f"there is no file {path}{mistakes.candidates(str(path), others)}")
     module = None if "." in path.stem else _import(path.stem, folder)
     if module is None or not file.samefile(getattr(module, "__file__", None) or folder):
         raise UsageError(f"{path} cannot be imported as {path.stem!r}, which means another module: rename it")
@@ -131,4 +148,5 @@ def _import(name: str, folder: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # It is one of the module's own imports, and the traceback shows which.
-        raise UsageError(f"there is no module {name!r} in {folder} or among the installed packages") from None
+        others = mistakes.candidates(name, sorted(each.stem for each in Path(folder).glob("*.py")))
+        raise UsageError(f"there is no module {name!r} in {folder} or among the installed packages{others}") from None

@@ -32,7 +32,8 @@ class _Allowance:
 
 
 class Decoder:
-    def __init__(self, max_nesting: int, max_tensor_bytes: int, max_containers: int) -> None:
+    def __init__(self, max_nesting: int, max_tensor_bytes: int, max_containers: int, max_pixels: int = 0) -> None:
+        self.max_pixels = max_pixels
         self._max_nesting = max_nesting
         self._max_tensor_bytes = max_tensor_bytes
         self._max_containers = max_containers

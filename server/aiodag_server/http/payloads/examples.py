@@ -156,7 +156,7 @@ def _strings(schema: Schema, name: str) -> Iterator[str]:
     if schema.get("format") in _BY_FORMAT:
         yield _BY_FORMAT[schema["format"]]
     elif "contentEncoding" in schema:
-        yield _PNG if re.search("image|photo|picture", name) else "aGk="
+        yield _PNG if re.search("image|photo|picture", name + schema.get("contentMediaType", "")) else "aGk="
     elif "contentSchema" in schema:
         yield json.dumps(_value(schema["contentSchema"], full=False))
     elif "pattern" in schema:

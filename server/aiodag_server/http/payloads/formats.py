@@ -1,5 +1,6 @@
 """Defines the formats of bodies and replies, and chooses among them by a request's headers."""
 
+import codecs
 import contextlib
 import functools
 import re
@@ -17,10 +18,18 @@ MSGPACK = wire.MEDIA_TYPE
 RAW = "application/octet-stream"
 EVENTS = "text/event-stream"
 LINES = "application/jsonl"
+FORM = "multipart/form-data"
+PNG = "image/png"
+BOM = codecs.BOM_UTF8
+NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+"""A browser must not take a file that holds a user's text for a page."""
 
 _ALIASES = {"application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK, "application/x-ndjson": LINES}
 # What curl, urllib and fetch send when they are not told a type.
 _UNLABELLED = ("", "application/x-www-form-urlencoded", "text/plain")
+_STRUCTURED = (JSON, MSGPACK, RAW, EVENTS, LINES)
+_FILE_TYPE = re.compile(r"(image|audio|video)/(?!.*(svg|xml))[a-z0-9][a-z0-9.+-]{0,126}|application/pdf")
+"""SVG and other XML can hold scripts, which a browser would run as the server's own."""
 
 encode_json = msgspec.json.Encoder(enc_hook=wire.simplify).encode
 
@@ -35,11 +44,29 @@ def body_format(content_type: bytes) -> str:
     name = _media_type(content_type.decode("latin-1"))
     if name == JSON or name in _UNLABELLED or name.endswith("+json"):
         return JSON
-    if name == RAW or name.startswith(("image/", "audio/")):
-        return RAW
-    if name == MSGPACK:
-        return MSGPACK
-    raise Problem(415, f"a body of type {name!r} cannot be read: send {JSON}, {MSGPACK} or {RAW}")
+    return name if name in (MSGPACK, FORM) else RAW
+
+
+def is_unlabelled(content_type: bytes) -> bool:
+    return _media_type(content_type.decode("latin-1")) in _UNLABELLED
+
+
+def _qualities(accept: bytes) -> dict[str, float]:
+    qualities: dict[str, float] = {}
+    for entry in accept.decode("latin-1").split(","):
+        with contextlib.suppress(ValueError):
+            quality = re.search(r";\s*q\s*=([^;]*)", entry, re.IGNORECASE)
+            qualities.setdefault(_media_type(entry), float(quality[1]) if quality else 1.0)
+    return qualities
+
+
+@functools.lru_cache(256)
+def accepted_file(accept: bytes) -> tuple[str | None, bool]:
+    """Return the one type of file that `accept` wants most, if there is one, and whether it names a format instead."""
+    qualities = _qualities(accept)
+    files = [name for name, each in qualities.items() if each > 0 and _FILE_TYPE.fullmatch(name)]
+    structured = max([qualities.get(name, 0.0) for name in _STRUCTURED])
+    return files[0] if len(files) == 1 and qualities[files[0]] > structured else None, structured > 0
 
 
 @functools.lru_cache(256)
@@ -49,12 +76,8 @@ def reply_format(accept: bytes, content_type: bytes) -> str:
     If it names none, a MessagePack body is answered in MessagePack, and any other body in JSON.
     """
     usual = MSGPACK if _media_type(content_type.decode("latin-1")) == MSGPACK else JSON
-    qualities: dict[str, float] = {}
-    for entry in accept.decode("latin-1").split(","):
-        with contextlib.suppress(ValueError):
-            quality = re.search(r";\s*q\s*=([^;]*)", entry, re.IGNORECASE)
-            qualities.setdefault(_media_type(entry), float(quality[1]) if quality else 1.0)
-    named = {name: each for name, each in qualities.items() if name in (JSON, MSGPACK, RAW, EVENTS, LINES)}
+    qualities = _qualities(accept)
+    named = {name: each for name, each in qualities.items() if name in _STRUCTURED}
     # A wildcard stands for the usual format, and loses a tie with one that is named.
     named.setdefault(usual, qualities.get("application/*", qualities.get("*/*", 0.0)))
     best = max(named, key=named.__getitem__)
@@ -120,6 +143,11 @@ FRAMINGS = {
     RAW: Framing(_stream_headers(RAW), _raw, b"", lambda problem: b"", aborts=True, item_format=RAW),
 }
 FRAMINGS[JSON] = FRAMINGS[EVENTS]
+
+
+def file_framing(media_type: str) -> Framing:
+    """Return the framing of a stream whose items are the pieces of one file."""
+    return replace(FRAMINGS[RAW], headers=[*_stream_headers(media_type), NO_SNIFFING])
 
 
 def data_events(end: bytes, error: Callable[[Problem], Any]) -> Framing:

@@ -17,7 +17,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 from aiodag.client import wire
 from aiodag_server.http.offloading import is_offloaded, pause, slices
-from aiodag_server.http.payloads import arrays
+from aiodag_server.http.payloads import arrays, images
 
 logger = logging.getLogger("aiodag.server")
 
@@ -99,6 +99,8 @@ def _taught(element_type: Any, check_size: Callable[[int], None], schema: Any, _
         return _before(_few_fields, schema)  # So would a million unknown fields.
     if kind == "bytes":
         return _before(_from_base64, schema)
+    if kind == "is-instance" and images.is_image_class(schema["cls"]):
+        return core_schema.no_info_plain_validator_function(_to_image, ref=schema.get("ref"))
     if kind == "is-instance" and (convert := _converter(schema["cls"], element_type)):
         return core_schema.no_info_plain_validator_function(
             functools.partial(_sized, convert, check_size), ref=schema.get("ref")
@@ -163,6 +165,12 @@ def _converter(cls: Any, element_type: Any) -> Callable[[Any], Any] | None:
     return arrays.to_tensor if (cls.__module__, cls.__name__) == ("torch", "Tensor") else None
 
 
+def _to_image(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("data:"):
+        value = value.partition(",")[2]
+    return images.open_image(_from_base64(value))
+
+
 def _from_base64(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -186,6 +194,8 @@ class _Generator(GenerateJsonSchema):
         return {"type": "string", "contentEncoding": "base64"}
 
     def is_instance_schema(self, schema: Any) -> dict[str, Any]:
+        if images.is_image_class(schema["cls"]):
+            return {"type": "string", "contentEncoding": "base64", "contentMediaType": "image/*"}
         if _converter(schema["cls"], None):
             return {"type": "array", "items": {}, "format": "tensor", "description": "nested lists of numbers"}
         return {}

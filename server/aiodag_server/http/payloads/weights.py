@@ -30,10 +30,17 @@ def weight_of(value: Any, limit: float, array_cost: float) -> float:
                 for part in parts:
                     if type(part) not in _NUMBERS:
                         pending.append(part)
+        elif is_image(value):  # It is compressed, in any format. Pickling it is only a copy.
+            total += 3.0 * value.width * value.height if array_cost else 1.0
         else:
             shape = _shape(value)
             total += 1.0 if shape is None else array_cost * sum(itertools.accumulate(shape, operator.mul))
     return total
+
+
+def is_image(value: Any) -> bool:
+    """An image can exist only once Pillow has been imported."""
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def _shape(value: Any) -> list[int] | None:
@@ -66,6 +73,8 @@ def size_of(value: Any, samples: int = 1024) -> int:
     """Estimate a value's size in bytes. A long container is judged by its first entries."""
     if (shape := _shape(value)) is not None:
         return 100 + int(math.prod(shape) * getattr(getattr(value, "dtype", None), "itemsize", 8))
+    if is_image(value):
+        return int(4 * value.width * value.height)
     if (parts := _parts(value)) is None and hasattr(value, "__dict__"):
         parts = vars(value).values()
     if not (parts and samples):

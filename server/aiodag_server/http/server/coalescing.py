@@ -36,6 +36,10 @@ class CoalescingTransport:
             if not self.is_closing():
                 self._transport.write(held)
 
+    def unwrap(self) -> asyncio.Transport:
+        self.flush()
+        return self._transport
+
     def close(self) -> None:
         self.flush()
         self._transport.close()

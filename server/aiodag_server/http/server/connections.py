@@ -18,6 +18,8 @@ from aiodag_server.http.server.accepting import Acceptor
 from aiodag_server.http.server.coalescing import CoalescingTransport
 from aiodag_server.http.server.http10 import serve_without_chunks
 from aiodag_server.http.server.refusals import refusal
+from aiodag_server.http.server.sockets import SocketConnection
+from aiodag_server.http.streaming import KEEP_ALIVE_SECONDS
 
 MAX_HEADER_BYTES = 64 << 10
 _MOST_PIPELINED = 128
@@ -61,6 +63,9 @@ class _Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
+                if self._asks_for_a_socket():
+                    self._hand_over(data[upgrade.args[0] :])
+                    return
                 data = self._declining_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
                 if self._reads:
@@ -71,6 +76,17 @@ class _Connection(HttpToolsProtocol):
         elif (cycle := self.cycle) is not None and cycle.more_body and not cycle.keep_alive:
             # Closing on a client that is still sending would reset the connection, and lose it an early refusal.
             self._is_lingering = cycle.keep_alive = True
+
+    def _asks_for_a_socket(self) -> bool:
+        is_free = self.cycle is None or self.cycle.response_complete
+        return is_free and self.parser.get_method() == b"GET" and self._get_upgrade() == b"websocket"
+
+    def _hand_over(self, rest: bytes) -> None:
+        coalescing: Any = self.transport
+        self.transport = coalescing.unwrap()
+        self.handle_websocket_upgrade()
+        if rest and not self.transport.is_closing():
+            self.transport.get_protocol().data_received(rest)
 
     def _declining_upgrade(self) -> bytes:
         """Start a new parser, and return the request's head without its offer to upgrade.
@@ -155,10 +171,14 @@ class _Connection(HttpToolsProtocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, header_timeout: float, keep_alive: float) -> None:
+    def __init__(self, app: ASGIApp, header_timeout: float, keep_alive: float, largest_message: int = 16 << 20) -> None:
         config = uvicorn.Config(
             app,
             ws="none",
+            ws_max_size=None,  # type: ignore[arg-type]
+            ws_ping_interval=KEEP_ALIVE_SECONDS,
+            ws_ping_timeout=None,  # The answer of a client that is being slowed waits behind its items.
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -167,6 +187,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         config.load()
+        config.ws_protocol_class = functools.partial(SocketConnection, largest_message)  # type: ignore[assignment]
         config.app = ""  # Only `loaded_app` is used from now on, and a reload must be able to free it.
         super().__init__(config)
         self._header_timeout = header_timeout
@@ -203,11 +224,13 @@ class Server(uvicorn.Server):
                 keep_alive = min(keep_alive, _OVERLOADED_KEEP_ALIVE_SECONDS)
             for connection in self._connections():
                 connection.check_time(now, self._header_timeout, keep_alive)
+            for each in [each for each in self.server_state.connections if isinstance(each, SocketConnection)]:
+                each.probe()
         return await super().on_tick(counter)
 
     async def flush(self) -> None:
         """Wait until the replies that slow readers have not taken yet are sent."""
-        while any(each.transport.get_write_buffer_size() for each in self._connections()):
+        while any(each.transport.get_write_buffer_size() for each in self.server_state.connections):
             await asyncio.sleep(0.05)
 
     def _connections(self) -> list[_Connection]:

@@ -152,13 +152,18 @@ class Inference:
         body = await json_object(context, await context.read_body())
         request, inputs = converted(without_nulls(body), _TextRequest), _inputs(served)
         _set_deadline(context, request.parameters)
+        _set_priority(served, context, request.parameters.get("priority", body.get("priority")))
         fields, parameters = without_nulls(body), without_nulls(request.parameters)
         for name in fields.keys() & parameters.keys() & inputs.keys():
             if fields[name] != parameters[name]:
                 raise Problem(400, f"{name}: it is given twice, as a field and as a parameter")
         nulls = {name: None for name in body | request.parameters if name in inputs and inputs[name].required}
         given = nulls | parameters | fields
-        values = {k: v for k, v in given.items() if k in inputs or k not in ("id", "parameters", "stream", "timeout")}
+        values = {
+            k: v
+            for k, v in given.items()
+            if k in inputs or k not in ("id", "parameters", "stream", "timeout", "priority")
+        }
         if "text_input" not in inputs:
             others = [name for name, each in inputs.items() if each.required and name not in values]
             if "text_input" not in values:
@@ -179,6 +184,7 @@ async def _start_inference(
     for part in parts:
         _refuse_unsupported(part.parameters or {})
     _set_deadline(context, request.parameters)
+    _set_priority(served, context, request.parameters.get("priority"))
     values = await _read_inputs(served, request, binary)
     for name in (without_nulls(request.parameters).keys() & served.keywords).difference(_OWN_PARAMETERS):
         if name in values:
@@ -238,6 +244,11 @@ def _set_deadline(context: RequestContext, parameters: dict[str, Any]) -> None:
         if type(microseconds) is not int or not 0 < microseconds < 2**63:
             raise Problem(400, "parameters.timeout: it must be a whole number of microseconds")
         context.shorten_deadline(microseconds / 1e6)
+
+
+def _set_priority(served: ServedGraph, context: RequestContext, value: Any) -> None:
+    context.take_priority("parameters.priority", value, "priority" in served.keywords)
+    served.check_room(context)
 
 
 async def _split(context: RequestContext, body: bytes) -> tuple[_Request, memoryview]:

@@ -117,11 +117,13 @@ class OpenAI:
         """Return the model's name, its graph and the body."""
         self._service.tracker.check_open()
         able = [served for served in self._models.values() if needed in served.keywords]
-        if able and all(served.dag.is_full for served in able):
+        if able and not context.may_state_priority and all(served.is_full(context) for served in able):
             able[0].admit(context)  # Whichever the body names, it need not be read.
         body = await json_object(context, await context.read_body())
         model, served = self._find(body.get("model"), needed)
         context.count_in(served.metrics)
+        context.take_priority("priority", body.get("priority"), "priority" in served.keywords)
+        served.check_room(context)
         return model, served.derive(Fields), body
 
     async def _chat(self, context: RequestContext) -> Response:
