@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import aiodag
+from tests.service import media_graphs
 from tests.service.graphs import Worker, all_graphs, graph, holding
 from tests.support import Journal
 
@@ -103,21 +104,26 @@ def console_graphs():
 
     with aiodag.InputNode() as inp:
         fan = back.join.bind(*(front.light.bind(inp) for _ in range(5)), inp)
-    return all_graphs() | {
-        "typed": typed,
-        "words": words,
-        "chat": chat,
-        "nested": nested,
-        "fan": fan,
-        "long": chain(*[front.light, back.light] * 16),
-        "narrow": aiodag.compile(chain(front.light, back.remote), max_inflight=2),
-        "remote": chain(front.light, back.remote),
-        "threaded": chain(front.light, back.threaded),
-        # In a process, so that they do not block the server.
-        "heavy": aiodag.compile(chain(apart.heavy), launcher="local"),
-        "block": aiodag.compile(chain(apart.block), launcher="local"),
-        "markup": graph(marked_up.light),
-    }
+    media = {name: media_graphs.served[name] for name in ("flip", "halves", "describe", "measure", "shout")}
+    return (
+        all_graphs()
+        | media
+        | {
+            "typed": typed,
+            "words": words,
+            "chat": chat,
+            "nested": nested,
+            "fan": fan,
+            "long": chain(*[front.light, back.light] * 16),
+            "narrow": aiodag.compile(chain(front.light, back.remote), max_inflight=2),
+            "remote": chain(front.light, back.remote),
+            "threaded": chain(front.light, back.threaded),
+            # In a process, so that they do not block the server.
+            "heavy": aiodag.compile(chain(apart.heavy), launcher="local"),
+            "block": aiodag.compile(chain(apart.block), launcher="local"),
+            "markup": graph(marked_up.light),
+        }
+    )
 
 
 served = console_graphs()

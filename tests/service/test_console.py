@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import copy
+import io
 import itertools
 import json
 import os
 import re
 import shutil
 import signal
+import wave
 from urllib.parse import urlsplit
 
 import pytest
@@ -21,6 +23,7 @@ from tests.loadtest.known import Command
 from tests.runtime.versions import Holder, one_stage
 from tests.service.console_graphs import MARKUP, Stage, chain, typed, words
 from tests.service.graphs import shout
+from tests.service.media_graphs import digest, picture
 from tests.service.serving import serve_command, serving, session_with, stats, status
 from tests.support import PATIENCE, ROOT, until
 
@@ -215,6 +218,52 @@ async def test_the_form_sends_every_kind_of_input(page, show):
     await show("summarize")
     await page.set_input_files("[name=scan]", {"name": "a.bin", "mimeType": "image/png", "buffer": bytes(range(256))})
     assert await send(page, title="a") == '{\n  "title": "a",\n  "size": 256\n}'
+
+
+async def test_files_are_sent_and_an_image_or_a_sound_is_shown(page, show):
+    def file(content):
+        return {"name": 'a "b".png', "mimeType": "image/png", "buffer": content}
+
+    await show("flip")
+    await page.set_input_files("[type=file]", file(picture("JPEG")))
+    assert "image/png" in await send(page)
+    await expect(page.locator("#media img")).to_have_js_property("naturalWidth", 40)
+    with wave.open(sound := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 8000, 0, "NONE", ""))
+        writer.writeframes(bytes(32_000))
+    await show("halves")
+    await page.set_input_files("[type=file]", file(sound.getvalue()))
+    await send(page)
+    await expect(page.locator("#media > *")).to_have_js_property("duration", 2)
+    await show("describe")
+    await page.set_input_files("[name=file]", file(b""))
+    await page.set_input_files("[name=extras]", [file(b"a"), file(b"b")])
+    assert json.loads(await send(page))["extras"] == [digest(b"a"), digest(b"b")]
+
+
+async def test_live_input_is_sent_from_files_or_line_by_line(page, show):
+    await show("measure")
+    await page.set_input_files("[type=file]", {"name": "a", "mimeType": "audio/wav", "buffer": bytes(3_000_000)})
+    assert await send(page) == "3000000"
+    await show("shout")
+    await page.check("[name='keep open']")
+    await send(page, "2 items", words="one\ntwo")
+    await page.fill("[name=words]", "<b>")
+    await page.press("text=Send more", "Enter")
+    await expect(page.locator("#output")).to_contain_text("<B>!")
+    await page.press("text=End input", "Enter")
+    await expect(page.locator("#progress")).to_contain_text("Done")
+
+
+async def test_a_browsers_own_form_is_taken_with_the_controls_that_were_left_empty(page, server):
+    await page.goto(f"{server[1]}/healthz")
+    controls = "<input type=file name=file><input type=file name=extras><input name=note><input name=count type=number>"
+    await page.set_content(f"<form method=post enctype=multipart/form-data action=/graphs/describe>{controls}</form>")
+    await page.set_input_files("[name=file]", {"name": '../"猫";.txt', "mimeType": "text/plain", "buffer": b"\r\n"})
+    async with page.expect_navigation() as reply:
+        await page.evaluate("document.forms[0].submit()")
+    text = await (await reply.value).text()
+    assert json.loads(text) == {"file": digest(b"\r\n"), "note": "", "count": 1, "extras": []}
 
 
 async def test_errors_are_shown_after_the_items_that_came_before(page, show):

@@ -1,7 +1,10 @@
 // Talks to the server. URLs are relative, so that the app can be mounted under any prefix.
 
+import { base64Of } from "./controls.js";
+
 const KEY_ITEM = `aiodag key ${new URL(".", location.href).pathname}`;
 const READ_TIMEOUT_MS = 5000;
+const MOST_UNSENT_BYTES = 1 << 20;
 
 export class Problem extends Error {
   constructor({ status, title, detail }) {
@@ -31,7 +34,7 @@ export const describe = (name) => read(pathOf(name));
 
 /** Yields the JSON text of the result, or of each item. `body` is the JSON of [args, kwargs]. */
 export async function* run(name, body, signal) {
-  const headers = { "content-type": "application/json", "aiodag-arguments": "split" };
+  const headers = { "content-type": "application/json", accept: "application/json", "aiodag-arguments": "split" };
   const response = await call(pathOf(name), { method: "POST", headers, body, signal });
   if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
     yield await response.text();
@@ -48,6 +51,49 @@ export async function* run(name, body, signal) {
     yield data;
   }
   throw new Error("the stream was cut short");
+}
+
+/** Does the same over a WebSocket, while it sends the messages of the `live` field. */
+export async function* runLive(name, first, live, signal) {
+  const url = new URL(pathOf(name), location.href);
+  url.protocol = url.protocol.replace("http", "ws");
+  // A browser can set no header here, so the key goes among the subprotocols.
+  const key = [...new TextEncoder().encode(sessionStorage.getItem(KEY_ITEM) ?? "")];
+  const offered = key.length ? [`aiodag.key.${key.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`] : [];
+  const socket = new WebSocket(url, ["aiodag", "aiodag-arguments", ...offered]);
+  const arrived = [];
+  let [wake, onEnded] = [() => {}, null];
+  const push = (entry) => (arrived.push(entry), wake());
+  const ended = new Promise((resolve) => (onEnded = () => resolve(false)));
+  socket.onopen = () => feed(socket, first, live.messages(ended)).catch(push);
+  socket.onmessage = ({ data }) => push(data);
+  socket.onclose = () => push(new Error("the WebSocket was refused or cut short"));
+  signal.addEventListener("abort", () => (arrived.unshift(signal.reason), wake()));
+  try {
+    for (;;) {
+      if (!arrived.length) await new Promise((resolve) => (wake = resolve));
+      const entry = arrived.shift();
+      if (entry instanceof Blob) yield `"${await base64Of(entry)}"`;
+      else if (typeof entry !== "string") throw entry;
+      else if (entry.startsWith('{"item":')) yield entry.slice('{"item":'.length, -1);
+      else if (entry.startsWith('{"error":')) throw new Problem(JSON.parse(entry).error);
+      else return;
+    }
+  } finally {
+    onEnded();
+    socket.close();
+  }
+}
+
+async function feed(socket, first, messages) {
+  socket.send(first);
+  for await (const message of messages) {
+    while (socket.bufferedAmount > MOST_UNSENT_BYTES && socket.readyState === WebSocket.OPEN)
+      await new Promise((resolve) => setTimeout(resolve, 20));
+    if (socket.readyState !== WebSocket.OPEN) return;
+    socket.send(message);
+  }
+  if (socket.readyState === WebSocket.OPEN) socket.send("");
 }
 
 async function* lines(body) {

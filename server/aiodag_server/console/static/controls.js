@@ -8,7 +8,8 @@ export function controlFor(name, schema, isNullable, sample) {
   const preset = schema.default ?? undefined;
   const choices = schema.enum ?? ("const" in schema ? [schema.const] : schema.type === "boolean" && [false, true]);
   if (choices) return choice(choices, schema.type, preset, isNullable);
-  if (schema.contentEncoding === "base64") return file();
+  if (schema.contentEncoding === "base64") return file(schema, false);
+  if (schema.items?.contentEncoding === "base64") return file(schema.items, true);
   if (schema.type === "integer" || schema.type === "number") return number(schema.type, preset);
   if (schema.type === "string") return text(preset, sample);
   const options = schema.anyOf ?? schema.oneOf ?? [schema];
@@ -24,16 +25,21 @@ function choice(choices, type, preset, isNullable) {
   return { control, hint: type ?? "choice", json: () => control.value, put };
 }
 
-function file() {
-  const control = element("input", { type: "file" });
+function file({ contentMediaType }, isList) {
+  const control = element("input", { type: "file", accept: contentMediaType ?? "" });
+  control.multiple = isList;
   return {
     control,
-    hint: "bytes",
-    json: async () => `"${await base64Of(control.files[0])}"`,
-    put(base64) {
+    hint: `${contentMediaType ? "image" : "bytes"}${isList ? ", one or more files" : ""}`,
+    async json() {
+      const texts = await Promise.all([...control.files].map(base64Of));
+      return JSON.stringify(isList ? texts : texts[0]);
+    },
+    put(value) {
       if (control.files.length) return; // A file that the user chose is the better example.
       const transfer = new DataTransfer();
-      transfer.items.add(new File([Uint8Array.from(atob(base64), (each) => each.charCodeAt(0))], "example"));
+      for (const base64 of [value].flat())
+        transfer.items.add(new File([Uint8Array.from(atob(base64), (each) => each.charCodeAt(0))], "example"));
       control.files = transfer.files;
     },
   };
@@ -111,7 +117,7 @@ function parsed(text) {
   }
 }
 
-function base64Of(file) {
+export function base64Of(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(file.size ? reader.result.slice(reader.result.lastIndexOf(",") + 1) : "");

@@ -6,28 +6,37 @@
 
 import { controlFor } from "./controls.js";
 import { element } from "./dom.js";
+import { LiveField } from "./live.js";
 
 let fieldCount = 0;
 
-/** The whole form. It reads as [args, kwargs]. */
+/** The whole form. It reads as [args, kwargs] or, with a live input, as [args, kwargs, the key of that input]. */
 export function argumentFields({ bare, input_schema: schema, query_schemas: queryKeywords, ...graph }) {
   const byKeyword = !bare && schema.type === "object";
   const split = ({ body, query }) => (byKeyword ? [[], body] : [bare ? [body] : body, query]);
   const [sampleArgs, sampleKwargs] = graph.full_example ? split(graph.full_example) : [[], {}];
 
   const items = bare ? [schema] : (schema.prefixItems ?? []);
+  // A socket feeds one live input. Any other is given as a list.
+  const named = byKeyword ? schema.properties : queryKeywords;
+  const [liveKey, liveSchema] = [...items.entries(), ...Object.entries(named)].find(([, each]) => each["x-live"]) ?? [];
+  const nameAt = (at) => (bare ? "input" : `inp[${at}]`);
+  const liveName = typeof liveKey === "number" ? nameAt(liveKey) : liveKey;
+  const live = liveSchema && new LiveField(liveName, liveSchema, `field-${fieldCount++}`);
   const positional = items.map((item, at) =>
-    field(bare ? "input" : `inp[${at}]`, item, bare || at < schema.minItems, sampleArgs[at]),
+    at === liveKey ? live : field(nameAt(at), item, bare || at < schema.minItems, sampleArgs[at]),
   );
   const required = Object.keys(queryKeywords).filter((name) => !("default" in queryKeywords[name]));
-  const keywords = objectFields(byKeyword ? schema : { properties: queryKeywords, required }, sampleKwargs);
+  const keywords = objectFields(byKeyword ? schema : { properties: queryKeywords, required }, sampleKwargs, liveKey, live);
   return {
+    live,
     elements: [...positional.map((each) => each.element), ...keywords.elements],
     async read() {
       const args = await Promise.all(positional.map((each) => each.read()));
       while (args.length && args.at(-1) === undefined) args.pop();
       const filled = args.map((text, at) => text ?? JSON.stringify(items[at].default ?? null));
-      return `[[${filled.join(",")}],${await keywords.read()}]`;
+      const others = filled.filter((_, at) => at !== liveKey);
+      return `[[${others.join(",")}],${await keywords.read()}${live ? `,${JSON.stringify(liveKey)}` : ""}]`;
     },
     fillInExample() {
       const [args, kwargs] = split(graph.example);
@@ -37,10 +46,10 @@ export function argumentFields({ bare, input_schema: schema, query_schemas: quer
   };
 }
 
-function objectFields({ properties, required = [] }, sample) {
+function objectFields({ properties, required = [] }, sample, liveKey, live) {
   const fields = Object.entries(properties).map(([name, schema]) => [
     name,
-    field(name, schema, required.includes(name), sample?.[name]),
+    name === liveKey ? live : field(name, schema, required.includes(name), sample?.[name]),
   ]);
   return {
     elements: fields.map(([, each]) => each.element),

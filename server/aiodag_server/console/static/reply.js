@@ -2,6 +2,7 @@
 
 import { byId, element } from "./dom.js";
 import { counted, duration } from "./format.js";
+import { keepMedia, Media } from "./media.js";
 
 const MOST_ITEMS = 2000;
 const MOST_CHARACTERS = 200_000;
@@ -24,12 +25,14 @@ export class Reply {
   #usage = {};
   #undrawn = [];
   #timer;
+  #media;
   /** The page follows the reply until the user takes over. */
   #following = new AbortController();
 
   constructor({ streams, input_schema: { properties = {} }, bare }) {
     const takes = (name) => !bare && name in properties;
     this.#streams = streams;
+    this.#media = new Media(streams);
     this.#isModel = streams && (takes("messages") || takes("prompt"));
     // Any graph may call its input `prompt`. Only pieces of one text bring their own spaces.
     this.#joinsAtASpace = this.#isModel && !isJoinChosen;
@@ -46,11 +49,12 @@ export class Reply {
     if (this.#joinsAtASpace && /^" |^".* "$/.test(json)) [byId("join").checked, this.#joinsAtASpace] = [true, false];
     this.#firstItemSeconds ??= this.#seconds();
     this.#count += 1;
-    if (this.#undrawn.push(json) > 2 * MOST_ITEMS) this.#undrawn.splice(0, MOST_ITEMS);
+    if (this.#undrawn.push(this.#media.take(json)) > 2 * MOST_ITEMS) this.#undrawn.splice(0, MOST_ITEMS);
   }
 
   end(outcome, problem = "") {
     clearTimeout(this.#timer);
+    this.#media.end();
     byId("problem").textContent = problem;
     byId("problem").hidden = problem === "";
     this.#draw(outcome);
@@ -104,6 +108,7 @@ export function forgetReplies() {
 }
 
 function clearReply() {
+  keepMedia(0);
   for (const id of ["output", "progress"]) byId(id).replaceChildren();
   for (const id of ["problem", "joining"]) byId(id).hidden = true;
 }

@@ -1,6 +1,6 @@
 // Sends what the form holds, and stops it.
 
-import { Problem, run } from "./api.js";
+import { Problem, run, runLive } from "./api.js";
 import { FieldError } from "./controls.js";
 import { byId } from "./dom.js";
 import { argumentFields } from "./fields.js";
@@ -47,7 +47,8 @@ export class Sender {
     const { signal } = this.#controller;
     const reply = new Reply(this.#graph);
     try {
-      for await (const json of run(this.#graph.name, await this.#fields.read(), signal)) reply.add(json);
+      const [{ name }, { live }, body] = [this.#graph, this.#fields, await this.#fields.read()];
+      for await (const json of live ? runLive(name, body, live, signal) : run(name, body, signal)) reply.add(json);
       reply.end("Done");
     } catch (error) {
       const isExplained = error instanceof Problem || error instanceof FieldError;
