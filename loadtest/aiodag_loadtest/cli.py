@@ -142,6 +142,15 @@ def main(
     json_path: Annotated[Path | None, _flag("Reports", "--json", "Write the report as JSON.", _writable)] = None,
     html_path: Annotated[Path | None, _flag("Reports", "--html", "Write it as a page with plots.", _writable)] = None,
     quiet: Annotated[bool, _flag("Reports", "--quiet", "Show no progress.")] = False,
+    file: Annotated[
+        list[str] | None,
+        _flag(
+            "Requests", "--file", "NAME=PATH sends a form with this file, and PATH alone a raw body. May be repeated."
+        ),
+    ] = None,
+    priority: Annotated[
+        int | None, _flag("Requests", "--priority", "Sent as Request-Priority. A lower number goes first.")
+    ] = None,
 ) -> None:
     """Put an HTTP server under load, and report its latency, goodput and failures."""
     with _errors_as_messages():
@@ -163,7 +172,8 @@ def main(
             seed=seed,
         )
         _check_together(load, objectives, sweep, max_rate)
-        plan = Plan(make_target(url, method, header or [], api_key, body, inputs, end_marker), load, objectives)
+        headers = [*(header or []), *([] if priority is None else [f"Request-Priority: {priority}"])]
+        plan = Plan(make_target(url, method, headers, api_key, body, inputs, end_marker, file or []), load, objectives)
         check_reachable(plan.target)
         status = _test(plan, sweep_steps if sweep else None, max_rate or math.inf, json_path, html_path, quiet)
     raise typer.Exit(status)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aiodag_loadtest.plan import UsageError
+from aiodag_loadtest.uploads import split_file_flag
 
 
 def read_scenario(path: Path, flags: Collection[str]) -> dict[str, Any]:
@@ -23,6 +24,9 @@ def read_scenario(path: Path, flags: Collection[str]) -> dict[str, Any]:
             raise UsageError(f"--scenario {path}: `{flag}` is not a flag{guesses}")
         if flag == "header":
             values[flag] = [str(each) for each in (value if isinstance(value, list) else [value])]
+        elif flag == "file":
+            files = map(split_file_flag, map(str, value if isinstance(value, list) else [value]))
+            values[flag] = [f"{name}={path.parent / file}" if name else str(path.parent / file) for name, file in files]
         elif flag == "shape" and isinstance(value, list):
             values[flag] = ",".join(map(str, value))
         elif flag == "inputs":

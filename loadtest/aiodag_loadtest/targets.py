@@ -4,15 +4,17 @@ import base64
 import json
 import re
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from yarl import URL
 
 from aiodag_loadtest.plan import Target, UsageError
+from aiodag_loadtest.uploads import with_files
 
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_NEGOTIATION_HEADERS = ("accept", "content-type")
+_NEGOTIATION_HEADERS = ("accept", "content-type", "request-priority")
 # Hiding a value such as "1" would garble every message, and keeps nothing secret.
 _SHORTEST_SECRET = 4
 _CONNECT_PATIENCE = 10
@@ -26,6 +28,7 @@ def make_target(
     body: str | None,
     inputs: Path | None,
     end_marker: bool | None,
+    files: Sequence[str] = (),
 ) -> Target:
     address = _parse_url(url)
     if not _TOKEN.fullmatch(method):
@@ -43,11 +46,13 @@ def make_target(
     private = [value for name, value in given.items() if name not in _NEGOTIATION_HEADERS]
     private += [value.rpartition(" ")[2] for value in private]
     private += [address.password or "", address.raw_query_string, *address.query.values()]
-    bodies = _bodies(body, inputs, method)
+    bodies, media_type = _bodies(body, inputs, method), "application/json"
+    if files:
+        bodies, media_type = with_files(files, bodies, has_fields=body is not None or inputs is not None)
     return Target(
         url=address.with_user(None),
         method=method,
-        headers=given if bodies == [None] else {"content-type": "application/json"} | given,
+        headers=given if bodies == [None] else {"content-type": media_type} | given,
         bodies=bodies,
         secrets=[each for each in private if len(each) >= _SHORTEST_SECRET or each == api_key != ""],
         # The Open Inference Protocol's streams just stop.

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import aiodag
 from aiodag_server.models import checkpoints, embedding_flow
 from aiodag_server.models.encoder_configs import read_embedding_config
-from aiodag_server.models.encoders import Embedder
+from aiodag_server.models.encoders import BATCH_TEXTS, Embedder
 from aiodag_server.models.hardware import choose_hardware
 from benchmarks.servers import server
 from benchmarks.turns import medians_in_turns
@@ -126,7 +126,20 @@ async def embeddings() -> dict[str, float]:
             "embeddings": lambda: _rate(32, texts, lambda text: send(batched.execute([text]))),
             "embeddings_baseline": lambda: _rate(32, texts, lambda text: send(unbatched.execute(text))),
         }
-        return await medians_in_turns(work, 3, 1)
+        return await medians_in_turns(work, 3, 1) | await _beside_bulk(batched)
+
+
+async def _beside_bulk(embed: aiodag.Dag) -> dict[str, float]:
+    """A query's own batch is filled up with the others' texts, so its latency is one batch more than its wait."""
+    bulk, latencies = [" ".join(TOPICS * 4)] * 1000, []
+    started, running = perf_counter(), embed.execute(bulk)
+    while not running.done():
+        await asyncio.sleep(0.01)
+        sent = perf_counter()
+        await embed.execute(["Where do bees go in winter?"])
+        latencies.append(perf_counter() - sent)
+    await running
+    return {"query": max(latencies) * 1e3, "query_baseline": (perf_counter() - started) * BATCH_TEXTS / len(bulk) * 1e3}
 
 
 async def main() -> dict[str, float]:

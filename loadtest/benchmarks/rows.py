@@ -112,6 +112,12 @@ ROWS = {
         Row("failures after a second, with one of two replicas broken", "%", "own.failed_percent", most=5),
         _own("a flow that computes, `--workers 2`", "/s", "front_ends", "one front end", least=1.7),
     ],
+    "live": [
+        _own("a chunk's round trip over a WebSocket, 3 stages", "µs", "chunk", "a POST", most=1),
+        Row("p99 of that, for 200 sockets at 10 chunks a second", "ms", "own.sockets_p99", most=100),
+        _own("an urgent request's longest latency, at five times the load", "ms", "urgent", "with no load", most=2),
+        _own("16 items through 4 replicas that sleep, with `spread()`", "ms", "spread", "without", least=3.5),
+    ],
     "overload": [
         Row("goodput, offered five times the peak", "/s", "own.goodput", {"the peak": "own.peak"}, 0.8),
         Row("longest latency", "ms", "own.longest", {"a full queue at the peak rate": "own.queue"}, most=1.5),
@@ -126,6 +132,7 @@ ROWS = {
         _own("tokens, 16 clients, 2 stages", "/s", "loaded", "`transformers serve`", least=1.2),
         _own("tokens, 1 client, 2 stages", "/s", "alone", "`generate()`", least=0.9),
         _own("embeddings, 32 clients", "/s", "embeddings", "unbatched", least=1.5),
+        _own("a query's longest latency beside 1,000 texts", "ms", "query", "one batch of them", most=3),
     ],
     "gpu": [
         _own("64 MB by CUDA IPC", "µs", "cuda_ipc", "through the host", least=10),

@@ -20,10 +20,16 @@ async def chat(messages: list[dict[str, str]], max_tokens: int = 8):
         yield word
 
 
+@aiodag.flow
+async def upload(file: bytes, size: int = 3):
+    if (len(file), aiodag.priority.get()) != (size, -2):
+        raise aiodag.InvalidInputError("another request was expected")
+
+
 worker = Worker.bind()
 with aiodag.InputNode() as inp:
     echo = worker.echo.bind(inp.text)
 with aiodag.InputNode() as inp:
     count = worker.count.bind(inp.fail)
 
-served = {"echo": echo, "count": count, "chat": chat}
+served = {"echo": echo, "count": count, "chat": chat, "upload": upload}

@@ -23,6 +23,16 @@ async def test_against_aiodag_serve(loadtest, tmp_path):
             report = (await loadtest(f"{url}/graphs/count", inputs=inputs, header=f"Accept: {accept}", **flags)).report
             assert (report["succeeded"], report["items"], report["failures"]) == (2, 6, {"stream_error": 2}), accept
 
+        async def files(succeeded, **flags):
+            report = (await loadtest(f"{url}/graphs/upload", rate=40, duration=0.1, **flags)).report
+            assert (report["sent"], report["succeeded"]) == (4, succeeded), flags
+
+        (tmp_path / "a b.wav").write_bytes(b"{\r\n")
+        (tmp_path / "upload.toml").write_text('file = "file=a b.wav"\npriority = -2')
+        await asyncio.gather(
+            files(4, file=tmp_path / "a b.wav", priority=-2),
+            files(2, scenario=tmp_path / "upload.toml", inputs=[{"size": 3}, {"size": 4}]),
+        )
         smoke, steady, spike, soak, chat = await asyncio.gather(
             scenario("smoke"),
             scenario("steady", warmup=0.1),
