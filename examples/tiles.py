@@ -1,45 +1,42 @@
-"""An image is cut into tiles, which are classified in batches and returned as one list. It needs Pillow.
+"""An uploaded picture is cut into tiles. Two replicas classify them in batches, and the labels are merged.
 
 aiodag serve examples/tiles.py:tiles
-curl localhost:8000/graphs/tiles -H 'content-type: image/jpeg' --data-binary @photo.jpg
+curl localhost:8000/graphs/tiles -F image=@photo.jpg
 """
 
-import io
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 
 import numpy
-from PIL import Image, ImageOps
+from PIL import Image
 
 import aiodag
 
 SIZE = 224
-MOST_PIXELS = 50_000_000
 MEAN, DEVIATION = numpy.float32([0.485, 0.456, 0.406]), numpy.float32([0.229, 0.224, 0.225])
 
 
 @aiodag.actor
-class Cutter:
-    def cut(self, image: bytes) -> Iterator[dict]:
-        try:
-            picture = Image.open(io.BytesIO(image))
-            if picture.width * picture.height > MOST_PIXELS:
-                raise aiodag.InvalidInputError(f"image: it has more than {MOST_PIXELS} pixels")
-            picture = ImageOps.exif_transpose(picture).convert("RGB")
-        except (OSError, Image.DecompressionBombError) as error:
-            raise aiodag.InvalidInputError(f"image: it cannot be read: {error}") from None
+class Pictures:
+    def cut(self, image: Image.Image) -> Iterator[dict]:
+        picture = image.convert("RGB")
         for y in range(0, picture.height, SIZE):
             for x in range(0, picture.width, SIZE):
                 yield {"x": x, "y": y, "pixels": numpy.asarray(picture.crop((x, y, x + SIZE, y + SIZE)))}
 
+    async def merge(self, labelled: AsyncIterator[dict]) -> dict:
+        tiles = [tile async for tile in labelled]
+        return {"labels": dict(Counter(tile["label"] for tile in tiles).most_common()), "tiles": tiles}
 
-@aiodag.actor(threads=2)
+
+@aiodag.actor(replicas=2)
 class Classifier:
     def __init__(self) -> None:
         from transformers import AutoModelForImageClassification
 
         self.model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").requires_grad_(False)
 
-    @aiodag.batch(max_size=16)
+    @aiodag.batch(max_size=4)
     def classify(self, tiles: list[dict]) -> list[dict]:
         import torch
 
@@ -51,5 +48,7 @@ class Classifier:
         ]
 
 
+pictures, classifier = Pictures.bind(), Classifier.bind()
 with aiodag.InputNode() as inp:
-    tiles = aiodag.whole(Classifier.bind().classify.bind(Cutter.bind().cut.bind(inp.image)))
+    labelled = classifier.classify.bind(pictures.cut.bind(inp.image)).spread()
+    tiles = pictures.merge.bind(aiodag.whole(labelled))

@@ -1,16 +1,21 @@
 """The examples, and the Python in the README and the docs, run as a user would run them."""
 
+import asyncio
 import json
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
+import wave
+from collections import Counter
 
 import openai
 import pytest
 import torch
+from PIL import Image
 
 import aiodag
 from aiodag.client import Client
@@ -87,30 +92,58 @@ async def test_the_operating_example_is_scaled_and_gets_new_weights(tmp_path):
                 assert (await client.execute("predict", text="hello"))["weights"] == "v2"
 
 
-def test_an_image_posted_with_curl_is_classified_tile_by_tile(tmp_path):
-    from PIL import Image
-
-    picture = Image.effect_mandelbrot((672, 448), (-2, -1, 1, 1), 50).convert("RGB")
+def test_an_uploaded_picture_is_classified_tile_by_tile(tmp_path, preload):
+    preload("transformers.models.resnet.modeling_resnet")
+    picture = Image.effect_mandelbrot((896, 672), (-2, -1, 1, 1), 50).convert("RGB")
     picture.save(tmp_path / "whole.png")
     picture.crop((224, 224, 448, 448)).save(tmp_path / "part.png")
     with serve_command(f"{ROOT}/examples/tiles.py:tiles", log=tmp_path / "log") as (_, url):
 
-        def post(name):
-            command = [
-                "curl",
-                "-s",
-                "-H",
-                "content-type: image/png",
-                "--data-binary",
-                f"@{name}",
-                f"{url}/graphs/tiles",
-            ]
-            return json.loads(subprocess.check_output(command, cwd=tmp_path))
+        def curl(path, *words):
+            return subprocess.check_output(["curl", "-s", *words, url + path], cwd=tmp_path, text=True)
 
-        tiles, (alone,) = post("whole.png"), post("part.png")
-        assert "image: it cannot be read" in post("log")["detail"]
-    assert [(each["x"], each["y"]) for each in tiles] == [(x, y) for y in (0, 224) for x in (0, 224, 448)]
-    assert (tiles[4]["label"], tiles[4]["score"]) == (alone["label"], pytest.approx(alone["score"], abs=1e-3))
+        merged = json.loads(curl("/graphs/tiles", "-Fimage=@whole.png"))
+
+        assert re.search(r"Classifier.*spread", json.loads(curl("/graphs/tiles"))["plan"])
+        (alone,) = json.loads(curl("/graphs/tiles", "-Fimage=@part.png"))["tiles"]
+        assert "not an image" in curl("/graphs/tiles", "-Fimage=@log")
+    tiles = merged["tiles"]
+    assert [(each["x"], each["y"]) for each in tiles] == [(x, y) for y in (0, 224, 448) for x in (0, 224, 448, 672)]
+    assert (tiles[5]["label"], tiles[5]["score"]) == (alone["label"], pytest.approx(alone["score"], abs=1e-3))
+    assert merged["labels"] == Counter(each["label"] for each in tiles)
+
+
+@pytest.mark.skipif(not shutil.which("flite"), reason="no flite, which speaks the sentences")
+async def test_speech_is_transcribed_while_it_arrives(tmp_path):
+    def spoken(text):
+        subprocess.run(["flite", "-voice", "slt", "-t", text, "-o", tmp_path / "speech.wav"], check=True)
+        with wave.open(str(tmp_path / "speech.wav")) as file:
+            return file.readframes(file.getnframes())
+
+    first, second, items = spoken("The weather is very nice today."), spoken("Please open the window."), []
+
+    async def microphone():
+        yield first
+        while not items:  # The second sentence is not spoken until the first has been heard.
+            yield bytes(2)
+            await asyncio.sleep(0.05)
+        yield second
+
+    with serve_command(f"{ROOT}/examples/transcription.py:transcribe", log=tmp_path / "log") as (_, url):
+        async with Client(url) as client:
+            async for item in client.stream("transcribe", audio=microphone()):
+                items.append((" ".join(re.findall(r"\w+", item["text"].lower())), item["is_final"]))
+    assert items[0] == ("the weather is very nice today", False)
+    assert items[-1] == ("the weather is very nice today please open the window", True)
+
+
+async def test_long_speech_is_cut_at_a_pause_and_none_of_it_is_lost():
+    transcribe, second = runpy.run_path(str(ROOT / "examples/transcription.py"))["transcribe"], 32_000
+    audio = b"\x10" * 22 * second + bytes(second // 10) + b"\x10" * 10 * second
+    chunks = [audio[at : at + 3001] for at in range(0, len(audio), 3001)]
+    items = [item async for item in transcribe(chunks, whisper=lambda segment, language: segment)]
+    finals = [item["text"] for item in items if item["is_final"]]
+    assert (b"".join(finals), len(finals[0])) == (audio, 22 * second + second // 20)
 
 
 async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_model(tmp_path):
