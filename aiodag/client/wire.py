@@ -27,6 +27,7 @@ RETRY_HEADER = "x-should-retry"
 """With the value `false`, it says that a failed request may have run. OpenAI's SDK honours it too."""
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "I;16B", "P", "RGB", "RGBA")
+_ORIENTATION = 0x0112
 _ARRAY = 1
 _TENSOR = 2
 _ARRAY_DTYPE = re.compile(r"[<>|][biufcSUMm]\d{1,9}(\[\w{1,9}\])?")
@@ -82,6 +83,10 @@ def _listed(array: Any) -> Any:
 
 
 def as_png(image: Any) -> bytes:
+    if image.getexif().get(_ORIENTATION, 1) != 1:  # The PNG has no such tag.
+        from PIL import ImageOps
+
+        image = ImageOps.exif_transpose(image)
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image.save(file := io.BytesIO(), "PNG", compress_level=1)  # The default takes four times as long.

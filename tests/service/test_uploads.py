@@ -7,7 +7,7 @@ import json
 import subprocess
 
 import aiohttp
-import httpx
+import httpx2
 import pytest
 import requests
 from PIL import Image
@@ -49,7 +49,7 @@ def described(file, note="", count=1, extras=()):
     return {"file": digest(file), "note": note, "count": count, "extras": [digest(each) for each in extras]}
 
 
-@pytest.mark.parametrize("library", [requests, httpx])
+@pytest.mark.parametrize("library", [requests, httpx2])
 @pytest.mark.parametrize("content", [CONTENT, b""])
 async def test_a_form_from_a_library_whatever_its_file_is_called(url, library, content, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -139,6 +139,7 @@ async def test_a_phones_photo_arrives_upright_by_every_way(http, url):
         assert await answer(http, "corner", data=picture(kind)) == (200, {"size": [40, 20], "is_red": True})
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 async def test_pixels_are_counted_before_they_are_decoded_and_over_the_whole_request(http):
     def blank(*size):
         Image.new("1", size).save(file := io.BytesIO(), "PNG")

@@ -137,13 +137,13 @@ class _Exchange:
 
     async def _serve(self, messages: _Messages) -> None:
         context, served = self._context, self._served
-        served.check_admission(context)
-        try:
+        try:  # A refusal waits for it. Otherwise a client's first send could fail, and it would not read why.
             first = await messages.take()
         except StopAsyncIteration:
             raise Problem(
                 400, "the first message must be a JSON object of the other inputs, even if that is {}"
             ) from None
+        served.check_admission(context)
         arguments = None
         while arguments is not served.arguments:  # An update may come meanwhile.
             arguments = served.arguments

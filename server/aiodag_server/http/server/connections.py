@@ -84,6 +84,7 @@ class _Connection(HttpToolsProtocol):
     def _hand_over(self, rest: bytes) -> None:
         coalescing: Any = self.transport
         self.transport = coalescing.unwrap()
+        self.scope["method"] = "GET"  # The base class would have noted it at the end of the headers.
         self.handle_websocket_upgrade()
         if rest and not self.transport.is_closing():
             self.transport.get_protocol().data_received(rest)
