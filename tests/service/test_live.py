@@ -251,7 +251,7 @@ async def test_a_silent_client_gets_408_and_a_full_queue_429(journal):
             async def was_refused_too():
                 async with http.get("/metrics") as response:
                     return any(
-                        '"refused"' in line and float(line.split()[-1]) >= 2
+                        '"overloaded"' in line and float(line.split()[-1]) >= 2
                         for line in (await response.text()).splitlines()
                     )
 

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Final
 
+from mypy_extensions import mypyc_attr
+
 from aiodag.clock import perf_counter
 from aiodag.observability.timeline import Slice
 from aiodag.protocol.messages import Heartbeat
@@ -35,6 +37,7 @@ class Resumption(Step):
             run.set_result(None)
 
 
+@mypyc_attr(weakrefs=True)
 class BatchSource:
     """The scheduler knows this much of a batcher."""
 
