@@ -17,7 +17,8 @@ POLL_SECONDS: Final = 0.001
 
 Rank: TypeAlias = tuple[float, float]
 """A rank is a request's priority, and the time at which it was made."""
-LAST: Final[Rank] = (math.inf, math.inf)
+LAST: Rank = (math.inf, math.inf)
+"""It is not `Final`, because mypyc would take such a tuple of floats for one that was never set."""
 
 
 class Others(Protocol):
