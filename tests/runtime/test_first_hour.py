@@ -72,7 +72,7 @@ async def test_a_misspelt_input_and_a_breakpoint(monkeypatch):
         lambda graph, future: future["text"],
         lambda graph, future: future.upper(),
         lambda graph, future: f"Context: {future}",
-        lambda graph, future: graph.execute(future),
+        lambda graph, future: graph.execute(future).result(),
     ],
 )
 async def test_a_missing_await_in_a_flow(misuse):

@@ -178,10 +178,13 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher
     async def have_forgotten():
         return not any([any(await kept_open.call(actor.remembered)) for actor in actors])
 
-    seen = set()
+    # Scheduling is the same on every launcher, so the others run fewer. Each death costs Ray a second or two.
+    least = SEEDS if launcher == "local" else SEEDS // 4
+    seen, wanted = set(), {"local": FEATURES, "ray": {"a retry"}, "inline": {"ordered"}}[launcher]
     async with compiled(keeper) as kept_open:
-        # Scheduling is the same on every launcher, so the others run fewer. Each death costs Ray a second or two.
-        for seed in range(SEEDS if launcher == "local" else SEEDS // 4):
+        for seed in range(3 * least):
+            if seed >= least and seen >= wanted:
+                break
             rng = random.Random(seed)
             specs, outputs = draw(rng)
             options = draw_options(rng, specs)
@@ -211,4 +214,4 @@ async def test_random_graphs_agree_with_sequential_evaluation(compiled, launcher
                 raise
             seen |= {"a graph inside an actor"} if is_held else set()
             seen |= {"ordered"} if options["ordered"] else set()
-    assert seen >= {"local": FEATURES, "ray": {"a retry"}, "inline": {"ordered"}}[launcher]
+    assert seen >= wanted

@@ -30,13 +30,13 @@ Parsed = tuple[list[Any], dict[str, Any]]
 
 class Arguments:
     def __init__(self, plan: aiodag.Plan, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._inputs = inputs = plan.inputs
-        self._positional = [each for each in inputs if each.position is not None]
+        self.decoder = decoder
+        self.inputs = inputs = plan.inputs
+        self.positional = [each for each in inputs if each.position is not None]
         self._keywords = {each.keyword: each for each in inputs if each.keyword is not None}
         self.schemas = {each.name: _input_schema(each) for each in inputs}
         validators = {each.name: _validator(each, decoder) for each in inputs}
-        places = [*enumerate(self._positional), *self._keywords.items()]
+        places = [*enumerate(self.positional), *self._keywords.items()]
         self._validators: list[tuple[Any, schemas.Validator]] = [
             (key, validate) for key, each in places if (validate := validators[each.name]) is not None
         ]
@@ -48,13 +48,13 @@ class Arguments:
         self.live = [each for each in inputs if each.is_live]
         self._live_keys = {key for key, each in places if each.is_live}
         self._item_validators = {each.name: _validator(each, decoder, of_item=True) for each in self.live}
-        of_bytes = [each for each in inputs if fields.takes_bytes(self._item_schema(each))]
+        of_bytes = [each for each in inputs if fields.takes_bytes(self.item_schema(each))]
         candidates = [each for each in of_bytes if each.required] or of_bytes
         self.raw_input = candidates[0] if len(candidates) == 1 else None
         """A raw body is this input's value or, if it is live, its items."""
         self.streams_raw_body = self.raw_input is not None and self.raw_input.is_live and not self.takes_images
 
-    def _item_schema(self, graph_input: Any) -> dict[str, Any]:
+    def item_schema(self, graph_input: Any) -> dict[str, Any]:
         schema = self.schemas[graph_input.name]
         return schema["items"] if graph_input.is_live else schema
 
@@ -66,25 +66,25 @@ class Arguments:
                 return {"type": "array", "items": as_part(schema["items"])}
             return {"type": "string", "format": "binary"} if fields.takes_bytes(schema) else schema
 
-        named = {each.keyword or ("file" if self._inputs.bare else str(each.position)): each for each in self._inputs}
+        named = {each.keyword or ("file" if self.inputs.bare else str(each.position)): each for each in self.inputs}
         parts = {name: as_part(self.schemas[each.name]) for name, each in named.items()}
         if all(parts[name] is self.schemas[each.name] for name, each in named.items()):
             return None
         return {"type": "object", "properties": parts, "required": [name for name in named if named[name].required]}
 
     def body_schema(self) -> dict[str, Any]:
-        if self._inputs.bare:
-            return self.schemas[self._positional[0].name]
-        if not self.query_schemas() and len(self._keywords) == len(self._inputs):
+        if self.inputs.bare:
+            return self.schemas[self.positional[0].name]
+        if not self.query_schemas() and len(self._keywords) == len(self.inputs):
             required = [name for name, each in self._keywords.items() if each.required]
             return {"type": "object", "properties": self.schemas, "required": required, "additionalProperties": False}
-        items = [self.schemas[each.name] for each in self._positional]
-        least = sum(each.required for each in self._positional)
+        items = [self.schemas[each.name] for each in self.positional]
+        least = sum(each.required for each in self.positional)
         return {"type": "array", "prefixItems": items, "minItems": least, "maxItems": len(items)}
 
     def query_schemas(self) -> dict[str, Any]:
         """Return the schemas of the keywords that have no place in the body."""
-        if len(self._keywords) == len(self._inputs):
+        if len(self._keywords) == len(self.inputs):
             return {}
         return {name: self.schemas[name] for name, each in self._keywords.items() if each.position is None}
 
@@ -113,17 +113,16 @@ class Arguments:
         elif media_type == formats.FORM:
             args, kwargs = self._from_form(forms.parts_of(body, context.content_type))
         else:
-            value = self._decoder.decode(body, media_type)
+            value = self.decoder.decode(body, media_type)
             if is_from_python_client:
                 args, kwargs = _from_pair(value)
-            elif self._inputs.bare:
+            elif self.inputs.bare:
                 args, kwargs = [value], {}
             elif type(value) in (dict, list):
                 args, kwargs = ([], value) if type(value) is dict else (value, {})
             else:
-                raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self._inputs})")
-        if self._keywords and (query := context.scope["query_string"]):
-            self._add_query(kwargs, query)
+                raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self.inputs})")
+        self.add_query(context, kwargs)
         # The Python client sends a model's fields under their own names.
         return self.checked(args, kwargs, by_name=is_from_python_client)
 
@@ -134,11 +133,11 @@ class Arguments:
         if self._aliases:
             self._resolve_aliases(kwargs)
         try:
-            self._inputs.match(args, kwargs)
+            self.inputs.match(args, kwargs)
         except TypeError as error:
             raise Problem(422, str(error)[:1000]) from None
         errors: list[dict[str, str]] = []
-        count, token = len(args), images.begin_counting(self._decoder.max_pixels) if self.takes_images else None
+        count, token = len(args), images.begin_counting(self.decoder.max_pixels) if self.takes_images else None
         try:
             for key, validate in self._validators:
                 if key < count if type(key) is int else key in kwargs:
@@ -146,7 +145,7 @@ class Arguments:
                     try:
                         values[key] = validate(values[key], by_name)
                     except pydantic.ValidationError as error:
-                        field = key if type(key) is str else "body" if self._inputs.bare else self._positional[key].name
+                        field = key if type(key) is str else "body" if self.inputs.bare else self.positional[key].name
                         errors += _field_errors(field, error)
         finally:
             if token is not None:
@@ -168,8 +167,7 @@ class Arguments:
             args.insert(live.position, [])
         else:
             kwargs[live.keyword] = []
-        if self._keywords and (query := context.scope["query_string"]):
-            self._add_query(kwargs, query)
+        self.add_query(context, kwargs)
         args, kwargs = self.checked(args, kwargs, by_name)
         if is_positional:
             args[live.position] = items
@@ -177,59 +175,10 @@ class Arguments:
             kwargs[live.keyword] = items
         return args, kwargs
 
-    def from_first_message(self, context: RequestContext, data: str | bytes, items: Any) -> tuple[Any, Any, Any]:
-        """Return a WebSocket's arguments, and the live input that `items` stands for. That is the one it leaves out."""
-        is_from_python_client = _ARGUMENTS_HEADER in context.headers
-        if isinstance(data, bytes) != is_from_python_client:
-            raise Problem(400, "the first message must be text: a JSON object of the other inputs, even if that is {}")
-        body, media_type = (data, formats.MSGPACK) if isinstance(data, bytes) else (data.encode(), formats.JSON)
-        value = self._decoder.decode(body, media_type)
-        if is_from_python_client or wire.ARGUMENTS_HEADER in context.scope["subprotocols"]:
-            args, kwargs, key = _from_triple(value)
-            missing = [each for each in self.live if key in (each.position, each.keyword)]
-            if not missing:
-                names = ", ".join(each.name for each in self.live) or "none"
-                raise Problem(422, f"argument {key!r} is an iterator, but these are the live inputs: {names}")
-        else:
-            if self._inputs.bare and not self.live:
-                value = [value]
-            if type(value) not in (dict, list):
-                raise Problem(422, f"the first message must be an object of the other inputs: ({self._inputs})")
-            args, kwargs = ([], value) if type(value) is dict else (value, {})
-            has_all_positions = len(args) >= len(self._positional)
-            missing = [
-                e for e in self.live if e.keyword not in kwargs and (e.position is None or not has_all_positions)
-            ]
-        if len(missing) > 1:
-            names = " and ".join(each.name for each in missing)
-            raise Problem(422, f"a WebSocket feeds one live input, so give all but one of {names} as lists")
-        if missing:
-            return *self.around_live(context, (args, kwargs), missing[0], items, is_from_python_client), missing[0]
-        if self._keywords and (query := context.scope["query_string"]):
-            self._add_query(kwargs, query)
-        return *self.checked(args, kwargs), None
-
-    def item_from_message(self, live: Any, data: str | bytes, number: int, is_from_python_client: bool) -> Any:
-        field, schema = f"{live.name}, item {number}", self._item_schema(live)
-        is_binary = isinstance(data, bytes) and not is_from_python_client
-        if is_binary and not (fields.takes_bytes(schema) or fields.is_untyped(schema)):
-            raise Problem(422, f"{field}: this input takes JSON in text messages, and this one is binary")
-        if isinstance(data, str) and schema.get("contentEncoding"):
-            raise Problem(422, f"{field}: this input takes bytes in binary messages, and this one is text")
-        value = data
-        try:
-            if isinstance(data, str):
-                value = self._decoder.decode(data.encode(), formats.JSON)
-            elif is_from_python_client:
-                value = self._decoder.decode(data, formats.MSGPACK)
-        except Problem as problem:
-            raise Problem(problem.status, f"{field}: {str(problem).replace('the body', 'the message')}") from None
-        return self.checked_item(live, value, field, is_from_python_client)
-
     def checked_item(self, live: Any, value: Any, field: str, by_name: bool = False) -> Any:
         if (validate := self._item_validators[live.name]) is None:
             return value
-        token = images.begin_counting(self._decoder.max_pixels)
+        token = images.begin_counting(self.decoder.max_pixels)
         try:
             return validate(value, by_name)
         except pydantic.ValidationError as error:
@@ -255,21 +204,21 @@ class Arguments:
                 f"a body of type {label!r} is raw, and needs a graph with one input that is annotated as bytes: "
                 f"send {formats.JSON}, {formats.MSGPACK} or {formats.FORM}",
             )
-        if self._inputs.bare:
+        if self.inputs.bare:
             raise Problem(400, "the body is empty, but it is this graph's argument")
         return [], {}
 
     def _from_form(self, parts: dict[str, list[forms.Part]]) -> Parsed:
         """An input without a name takes the part that is named by its position. A bare one takes any other part."""
-        unnamed = [each for each in self._positional if each.keyword is None]
+        unnamed = [each for each in self.positional if each.keyword is None]
         others = [name for name in parts if name not in self._keywords and name not in self._aliases]
-        names = others[:1] if self._inputs.bare else [str(each.position) for each in unnamed]
+        names = others[:1] if self.inputs.bare else [str(each.position) for each in unnamed]
         args = [
-            fields.from_parts(name, parts.pop(name), self.schemas[each.name], self._decoder)
+            fields.from_parts(name, parts.pop(name), self.schemas[each.name], self.decoder)
             for name, each in zip(itertools.takewhile(parts.__contains__, names), unnamed, strict=False)
         ]
         return args, {
-            name: fields.from_parts(name[:100], each, self._schema_of(name), self._decoder)
+            name: fields.from_parts(name[:100], each, self._schema_of(name), self.decoder)
             for name, each in parts.items()
             if not fields.is_left_blank(each, self._schema_of(name))
         }
@@ -277,11 +226,13 @@ class Arguments:
     def _schema_of(self, keyword: str) -> dict[str, Any]:
         return self.schemas.get(keyword if keyword in self._keywords else self._aliases.get(keyword, ""), {})
 
-    def _add_query(self, kwargs: dict[str, Any], query: bytes) -> None:
+    def add_query(self, context: RequestContext, kwargs: dict[str, Any]) -> None:
+        if not (self._keywords and (query := context.scope["query_string"])):
+            return
         for keyword, value in fields.from_query(query, self._schema_of):
             if keyword in kwargs:
                 raise Problem(422, f"{keyword!r} is given in both the body and the query")
-            self._decoder.check_nesting(value)
+            self.decoder.check_nesting(value)
             kwargs[keyword] = value
 
 
@@ -293,12 +244,6 @@ def _field_errors(field: Any, error: pydantic.ValidationError) -> Iterator[dict[
 
 def _invalid(errors: list[dict[str, str]]) -> Problem:
     return Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
-
-
-def _from_triple(value: Any) -> Any:
-    if type(value) is not list or list(map(type, value)) not in ([list, dict, int], [list, dict, str]):
-        raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the first message must be [args, kwargs, key]")
-    return value
 
 
 def _from_pair(value: Any) -> tuple[list[Any], dict[str, Any]]:

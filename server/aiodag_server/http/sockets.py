@@ -16,6 +16,7 @@ from aiodag.client import wire
 from aiodag_server.http import access
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.live import LiveReader
+from aiodag_server.http.messages import is_from_python_client, read_first, read_item
 from aiodag_server.http.metrics import is_usage
 from aiodag_server.http.offloading import call_user_code, offload
 from aiodag_server.http.payloads import formats, weights
@@ -92,7 +93,7 @@ class _Exchange:
         self._websocket = websocket
         self._served = served
         self._context = RequestContext(websocket.scope, websocket.receive, served.tracker, served.metrics)
-        self._is_from_python_client = wire.ARGUMENTS_HEADER.encode() in self._context.headers
+        self._is_from_python_client = is_from_python_client(self._context)
         self._framing = formats.FRAMINGS[formats.MSGPACK] if self._is_from_python_client else _JSON
 
     async def run(self) -> None:
@@ -147,8 +148,7 @@ class _Exchange:
         arguments = None
         while arguments is not served.arguments:  # An update may come meanwhile.
             arguments = served.arguments
-            read = arguments.from_first_message
-            args, kwargs, live = await self._compute(first, arguments, read, context, first, messages)
+            args, kwargs, live = await self._compute(first, read_first, arguments, context, first, messages)
         del first
         if live is None:
             await messages.aclose()
@@ -169,15 +169,15 @@ class _Exchange:
                 del item
 
     async def _item(self, messages: _Messages, data: str | bytes) -> Any:
-        read, number = self._arguments.item_from_message, messages.count - 1
-        item = await self._compute(data, self._arguments, read, self._live, data, number, self._is_from_python_client)
+        rest = self._live, data, messages.count - 1, self._is_from_python_client
+        item = await self._compute(data, read_item, self._arguments, *rest)
         if self._arguments.takes_images:
             messages.hold(weights.size_of(item))
         return item
 
-    async def _compute(self, data: str | bytes, arguments: Any, function: Callable[..., Any], *args: Any) -> Any:
+    async def _compute(self, data: str | bytes, function: Callable[..., Any], arguments: Any, *args: Any) -> Any:
         is_slow = len(data) >= _LARGE_MESSAGE or arguments.takes_images
-        return await offload(function, *args) if is_slow else call_user_code(function, *args)
+        return await offload(function, arguments, *args) if is_slow else call_user_code(function, arguments, *args)
 
     async def _send_item(self, item: Any) -> None:
         if self._is_from_python_client:
