@@ -64,4 +64,4 @@ def test_no_compiled_coroutine_waits_while_it_handles_an_exception():
                 waits = [each for handler in handlers for each in ast.walk(handler) if isinstance(each, ast.Await)]
                 waits += [each.context_expr for each in node.items] if isinstance(node, ast.AsyncWith) else []
                 found += [ast.unparse(each).partition("(")[0] for each in waits]
-    assert set(found) == {"asyncio.timeout", "asyncio.timeout_at", "self._producers"}
+    assert set(found) == {"asyncio.timeout", "asyncio.timeout_at"}

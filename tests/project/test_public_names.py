@@ -9,7 +9,7 @@ import aiodag_server
 
 ERRORS = "AiodagError ActorDiedError ClosedError CollectiveError GraphError InvalidInputError NodeError OverloadedError"
 WRITING = "actor attach barrier batch collective either flow whole InputNode MultiOutputNode ReduceOp SKIP State"
-RUNNING = "compile plan request_id Autoscale Dag Plan Stream TorchTensorType"
+RUNNING = "compile plan priority request_id streamed Autoscale Dag Plan Stream TorchTensorType"
 
 
 def public(thing):
@@ -19,7 +19,7 @@ def public(thing):
 def test_the_packages_export_exactly_these():
     assert sorted(aiodag.__all__) == sorted(f"{ERRORS} {WRITING} {RUNNING}".split())
     assert all(hasattr(aiodag, name) for name in aiodag.__all__)
-    assert aiodag.client.__all__ == ["Client"]
+    assert aiodag.client.__all__ == ["Client", "SyncClient"]
     assert aiodag_server.__all__ == ["create_app", "respond", "router"]
     rounds = ["allgather", "allreduce", "alltoall", "barrier", "broadcast", "reduce", "reducescatter"]
     assert sorted(aiodag.collective.__all__) == rounds

@@ -163,7 +163,10 @@ def test_keywords_are_converted_by_their_annotations():
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        (["weights=a", "sise=1"], "--set sise: build does not take that. It takes weights, size"),
+        (
+            ["weights=a", "sise=1"],
+            r"--set sise: build does not take that \(did you mean 'size'\?\). It takes weights, size",
+        ),
         (["weights=a", "size=big"], "--set size=big: Input should be a valid integer"),
         (["weights=a", "kind=b"], "--set kind=b: Input should be 'a'"),
         (["weights"], "takes key=value, not 'weights'"),
