@@ -45,12 +45,13 @@ def unknown_keyword(signature: inspect.Signature, keywords: Iterable[str]) -> st
 
 def naming_keywords(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """A call with a misspelt keyword then lists the right ones."""
-    signature = inspect.signature(function)
+    signature, name = inspect.signature(function), function.__qualname__.removesuffix(".__init__")
+    known = ", ".join(each for each in signature.parameters if each != "self")
 
     @functools.wraps(function)
     def checked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if mistake := unknown_keyword(signature, kwargs):
-            raise TypeError(f"{function.__name__}() {mistake}; it takes {', '.join(signature.parameters)}")
+            raise TypeError(f"{name}() {mistake}; it takes {known}")
         return function(*args, **kwargs)
 
     return checked

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 from aiodag.errors import GraphError
 from aiodag.graph.fields import EMPTY, Factory, constrained, default_of
 from aiodag.graph.flows import Flow
-from aiodag.graph.functions import is_async_iterator, item_annotation, resolve_annotation
+from aiodag.graph.functions import async_iterator_in, item_annotation, resolve_annotation
 from aiodag.graph.live import LiveMethod
 from aiodag.graph.nodes import Argument, BoundCall, Node, Whole, nodes_in
 from aiodag.mistakes import guess
@@ -102,14 +102,14 @@ def flow_inputs(flow: Flow) -> Inputs:
     inputs = []
     for position, each in enumerate(parameters):
         annotation = resolve_annotation(flow.function, each.annotation)
-        is_live = is_async_iterator(annotation)
+        iterator = async_iterator_in(annotation)
         inputs.append(
             Input(
                 position=None if each.kind is each.KEYWORD_ONLY else position,
                 keyword=None if each.kind is each.POSITIONAL_ONLY else each.name,
-                annotation=item_annotation(_unconstrained(annotation)) if is_live else constrained(annotation, each),
+                annotation=item_annotation(iterator) if iterator else constrained(annotation, each),
                 default=default_of(each),
-                is_live=is_live,
+                is_live=iterator is not None,
             )
         )
     return Inputs(inputs)

@@ -12,7 +12,7 @@ from aiodag.compiler.inputs import Inputs, flow_inputs, graph_inputs
 from aiodag.compiler.plan import FlowPlan, GraphPlan, Plan
 from aiodag.compiler.program import CLIENT, INPUT, Call, Edge, OpKind, Output, Program
 from aiodag.compiler.results import annotation_of
-from aiodag.compiler.spreading import check_spread, graph_for_one_item
+from aiodag.compiler.spreading import check_spread, graph_for_one_item, preceding
 from aiodag.compiler.streams import check_streams
 from aiodag.compiler.transports import choose_transports
 from aiodag.errors import GraphError
@@ -119,9 +119,13 @@ def _plan_graph(
     builder = EdgeBuilder(inputs, places, names)
     hints = next(nodes_in(graph))._block.hints
     hints_of = {each: [hint for source, hint in hints if source is each] for each in bound}
-    calls = tuple(
-        _wire_call(each, places, names[each.number], hints_of[each], builder, ordered, inputs) for each in bound
-    )
+    wired: list[Call] = []
+    for each in bound:
+        after = [call.number for call in each.after]
+        if each.is_spread and not _is_live(each):
+            after += preceding(wired, place_of.get(each.method.actor))
+        wired.append(_wire_call(each, after, places, names[each.number], hints_of[each], builder, ordered, inputs))
+    calls = tuple(wired)
     output = dataclasses.replace(_wire_output(graph, builder, names), keeps_skips=spread_name is not None)
     edges = choose_transports(builder.edges(), calls, actors)
     spread = {}
@@ -170,7 +174,7 @@ def _name_of(call: BoundCall, actors: Mapping[Actor, str]) -> str:
 def _with_short_window(program: Program) -> Program:
     """An item that waits at one replica cannot go to another that has become free."""
     size = batching.max_size if (batching := program.calls[0].batching) else 1
-    return dataclasses.replace(program, least_window=program.least_window and 2 * size)
+    return dataclasses.replace(program, least_window=program.least_window and 2 * size, has_fixed_window=True)
 
 
 def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
@@ -188,6 +192,7 @@ def _with_defaults(bound: BoundCall) -> inspect.BoundArguments | BoundCall:
 
 def _wire_call(
     bound: BoundCall,
+    after: Sequence[int],
     places: Sequence[int],
     name: str,
     hints: Sequence[Hint],
@@ -207,8 +212,8 @@ def _wire_call(
         raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
     if batching and reads.wholes:
         raise GraphError(f"{name} is batched, so it cannot take whole(): one slow stream would hold up the others")
-    for earlier in bound.after:
-        builder.wait_for(earlier.number, reads)
+    for earlier in after:
+        builder.wait_for(earlier, reads)
     # The input edge also tells an actor that a request exists and, by its order, which request is next.
     if place != CLIENT and (ordered or not (reads.needs or reads.maps)):
         builder.wait_for(INPUT, reads)

@@ -189,6 +189,8 @@ class Program:
     least_window: int
     """A replica is always given this many requests at once. At 0, it is given all that are admitted."""
     is_autoscaled: bool
+    has_fixed_window: bool = False
+    """The window never grows beyond the least."""
 
     @property
     def neighbours(self) -> set[int]:

@@ -24,6 +24,14 @@ def shown(prefix: str) -> str:
     return re.sub(r"%\d+/$", "", prefix)
 
 
+def preceding(earlier: Sequence[Call], place: int | None) -> list[int]:
+    """Gives the calls that must end before a call of the actor at `place` is spread.
+
+    The actor cannot keep that order itself, because it sees the items as other requests. Streams run side by side.
+    """
+    return [call.number for call in earlier if call.place == place and not (call.streams or call.wholes)]
+
+
 def check_spread(call: Call, calls: Sequence[Call], edges: Sequence[Edge], ordered: bool) -> None:
     if not call.maps:
         raise GraphError(

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from aiodag.errors import GraphError
+from aiodag.mistakes import naming_keywords
 
 MOST_REPLICAS = 1024
 """Each replica is a process, so a count with a few digits too many must be refused before any starts."""
@@ -34,3 +35,6 @@ class Autoscale:
             raise GraphError(f"Autoscale's target must be a number of requests above 0, not {self.target!r}")
         if not (type(self.down_after) in (int, float) and self.down_after >= 0):
             raise GraphError(f"Autoscale's down_after must be a number of seconds from 0, not {self.down_after!r}")
+
+
+Autoscale.__init__ = naming_keywords(Autoscale.__init__)  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 
 from aiodag.errors import GraphError
 from aiodag.graph.functions import kind_of
+from aiodag.mistakes import naming_keywords
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,6 +42,7 @@ def batch(method: Function, /) -> Function: ...
 def batch(
     max_size: int = 32, max_wait: float = 0.0, max_cost: float | None = None, cost: Callable[..., float] | None = None
 ) -> Callable[[Function], Function]: ...
+@naming_keywords
 def batch(
     max_size: Any = 32, max_wait: float = 0.0, max_cost: float | None = None, cost: Callable[..., float] | None = None
 ) -> Any:

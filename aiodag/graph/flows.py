@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from aiodag.errors import GraphError
 from aiodag.graph.fields import Factory, with_plain_defaults
-from aiodag.graph.functions import is_async_iterator, kind_of, resolve_annotation
+from aiodag.graph.functions import async_iterator_in, kind_of, resolve_annotation
 from aiodag.graph.stand_ins import StandIn, items_of
 from aiodag.mistakes import candidates
 
@@ -60,7 +60,7 @@ class Flow:
             return StandIn(value) if callable(value) and not hasattr(value, "execute") else value
         if type(value) is Factory:
             return value.make()
-        is_live = is_async_iterator(resolve_annotation(self.function, self.signature.parameters[name].annotation))
+        is_live = async_iterator_in(resolve_annotation(self.function, self.signature.parameters[name].annotation))
         return items_of(value) if is_live and value is not None else value
 
     def __reduce__(self) -> tuple[Any, ...]:

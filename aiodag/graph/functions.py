@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import types
 import typing
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from types import SimpleNamespace
@@ -53,10 +54,15 @@ def result_annotation(function: Callable[..., Any]) -> Any:
     return item_annotation(annotation) if kind_of(function).yields else annotation
 
 
-def is_async_iterator(annotation: Any) -> bool:
-    if typing.get_origin(annotation) is typing.Annotated:
-        annotation = typing.get_args(annotation)[0]
-    return (typing.get_origin(annotation) or annotation) in (AsyncIterator, AsyncIterable, AsyncGenerator)
+def async_iterator_in(annotation: Any) -> Any:
+    """Gives the async iterator's type if the annotation is one, perhaps annotated or optional. Otherwise gives None."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return async_iterator_in(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        others = [each for each in arguments if each is not type(None)]
+        return async_iterator_in(others[0]) if len(others) == 1 else None
+    return annotation if (origin or annotation) in (AsyncIterator, AsyncIterable, AsyncGenerator) else None
 
 
 def item_annotation(iterator: Any) -> Any:

@@ -74,6 +74,11 @@ class Node(Placeholder):
         return self
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("after", "spread"):
+            raise NoSuchAttributeError(
+                f"{name}() goes on the node that `method.bind(...)` returns, not on an input or a part. "
+                "An input becomes a stream with aiodag.streamed(inp.name)"
+            )
         raise NoSuchAttributeError(
             f"a node has no attribute {name!r}{guess(name, ('after', 'spread', 'with_type_hint'))}, because it has no "
             f"value until a request runs: pick a key with node[{name!r}], or pass the node to a method"

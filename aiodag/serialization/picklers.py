@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import io
 import pickle
+import pkgutil
 import sys
 import types
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import cloudpickle
@@ -17,6 +19,7 @@ from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID, _get_or_create
 from aiodag.serialization import arrays, exceptions, reloading, tensors
 
 _CachedFunction: Any = type(functools.cache(len))
+_PUBLIC_VARIABLES = {"aiodag_priority": "aiodag:priority", "aiodag_request_id": "aiodag:request_id"}
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -27,6 +30,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is types.CodeType:  # cloudpickle drops the file's name, without which a traceback has no lines.
             make, arguments = self.dispatch_table[types.CodeType](obj)
             return make, tuple(obj.co_filename if type(e) is str and e == "<dynamic-code>" else e for e in arguments)
+        if type(obj) is ContextVar and (name := _PUBLIC_VARIABLES.get(obj.name)):  # A script has imported it by name.
+            return pkgutil.resolve_name, (name,)
         if isinstance(obj, BaseException):
             return exceptions.reduce_exception(obj)
         return super().reducer_override(obj)

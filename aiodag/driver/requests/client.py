@@ -255,7 +255,7 @@ class BaseClient(abc.ABC):
         causes = (
             (table.queue.head(_MOST_LISTED), "room in max_inflight" if table.is_ready else "an actor to restart"),
             (table.parked.head(_MOST_LISTED), "the next version to start"),
-            (table.blocked, "an earlier request of its sequence"),
+            (table.blocked.head(_MOST_LISTED), "an earlier request of its sequence"),
             (table.pending.head(_MOST_LISTED), "a replica with room" if table.is_ready else "an actor to restart"),
             (table.retry_queue.waiting.values(), "its turn to run again"),
         )
@@ -289,7 +289,7 @@ class BaseClient(abc.ABC):
     def abort(self, *, cancel: bool) -> None:
         """Refuses new requests. The others are cancelled, or else fail with ClosedError."""
         table = self.table
-        requests = (*table.admitted, *table.queue.items(), *table.parked.items(), *table.blocked)
+        requests = (*table.admitted, *table.queue.items(), *table.parked.items(), *table.blocked.items())
         futures = [each.future for each in requests if cancel and each.future]
         table.abort(lambda: ClosedError("the request was cancelled" if cancel else "the graph was closed"))
         for future in futures:

@@ -7,8 +7,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import itertools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -16,48 +14,20 @@ from aiodag.clock import perf_counter
 from aiodag.compiler.plan import FlowPlan
 from aiodag.controller.connections import CLIENT_ID
 from aiodag.driver.requests.client import BaseClient
-from aiodag.driver.requests.futures import ResultFuture, running_flow
+from aiodag.driver.requests.flow_mistakes import check_awaited, explain_misuse
+from aiodag.driver.requests.futures import running_flow
 from aiodag.driver.requests.live import LiveInput, Sink
 from aiodag.driver.requests.phases import CANCELLING, RUNNING
 from aiodag.driver.requests.request import Request
 from aiodag.driver.requests.routing import Router
 from aiodag.driver.requests.table import ClientTable
-from aiodag.errors import ClosedError, InvalidInputError, NodeError
+from aiodag.errors import ClosedError, NodeError
 from aiodag.protocol.frames import Route
-from aiodag.serialization.failures import RemoteTraceback, can_be_raised, summarize, unsendable
+from aiodag.serialization.failures import can_be_raised, summarize, unsendable
 from aiodag.serialization.reloading import pinned_modules
 from aiodag.serialization.values import Packer, size_of, unpack
 from aiodag.transport.reactor import TURN_SECONDS
 from aiodag.transport.streams import Inbox, SizedWriter
-
-_MOST_SEARCHED = 64
-"""This many parts of a result are searched for a missing await."""
-
-
-def _check_awaited(result: Any) -> None:
-    parts = [result]
-    for part in itertools.islice(parts, _MOST_SEARCHED):
-        if (kind := type(part)) is ResultFuture or kind is types.CoroutineType:
-            raise TypeError(f"its result holds a {kind.__name__!r} object")
-        if kind is dict or kind is list or kind is tuple:
-            parts += itertools.islice(part.values() if kind is dict else part, _MOST_SEARCHED // 4)
-
-
-def _is_from_a_missing_await(error: Exception) -> bool:
-    """Python's message names the type that was misused. An actor's errors, and an inner flow's, pass as they are."""
-    is_own = not isinstance(error.__cause__, RemoteTraceback) and "lacks an await" not in (text := summarize(error))
-    is_misuse = isinstance(error, TypeError | AttributeError | NodeError | InvalidInputError)
-    return is_own and is_misuse and ("ResultFuture" in text or "'coroutine' object" in text)
-
-
-def _missing_await(plan: FlowPlan, cause: Exception) -> NodeError:
-    graph = next(iter(plan.graphs), "graph")
-    error = NodeError(
-        f"the flow {plan.name} lacks an await ({cause}). Write `result = await {graph}.execute(...)`, "
-        f"or `async for item in {graph}.stream(...)`"
-    )
-    error.__cause__ = cause
-    return error
 
 
 class FlowClient(BaseClient):
@@ -109,7 +79,7 @@ class LiveItems(Sink):
 
     def __init__(self, client: FlowClient, source: LiveInput) -> None:
         self.raised: Exception | None = None
-        """The body has been given this error of the iterable's. It must not pass part of the input for the whole."""
+        """The iterable has raised this. The request fails even if the body catches it, or does not read so far."""
         self._client = client
         self._writer = SizedWriter()
         self._writer.on_readers_closed = source.close
@@ -123,6 +93,7 @@ class LiveItems(Sink):
         await self._writer.wait_for_room()
 
     def end(self, error: Exception | None) -> None:
+        self.raised = error
         self._writer.inbox.end(error)
 
     def on_closed(self) -> None:
@@ -132,13 +103,7 @@ class LiveItems(Sink):
         return self
 
     async def __anext__(self) -> Any:
-        try:
-            return await self._reader.read()
-        except StopAsyncIteration:
-            raise
-        except Exception as error:
-            self.raised = error
-            raise
+        return await self._reader.read()
 
     async def aclose(self) -> None:
         self._reader.leave()
@@ -201,7 +166,7 @@ class FlowRequest(Request):
         self._values = []
         if not self.client.plan.streams:
             result = await call
-            _check_awaited(result)
+            check_awaited(result)
             if self._writer is not None:
                 self._writer.put(((result,), 0))
             return result
@@ -228,8 +193,8 @@ class FlowRequest(Request):
         if error is None and self.phase is RUNNING:
             self._result = task.result()
             table.on_ending(self)
-        elif isinstance(error, Exception) and _is_from_a_missing_await(error):
-            table.fail(self, _missing_await(self.client.plan, error))
+        elif isinstance(error, Exception) and (explained := explain_misuse(self.client.plan, error)):
+            table.fail(self, explained)
         elif isinstance(error, Exception) and can_be_raised(error):
             table.fail(self, error)
         elif error is not None:

@@ -1,6 +1,7 @@
 """`dag.execute` returns a ResultFuture. It stands apart because a compiled class cannot derive from asyncio's."""
 
 import asyncio
+import warnings
 from contextvars import ContextVar
 from typing import Any
 
@@ -21,7 +22,9 @@ class ResultFuture(asyncio.Future[Any]):
             self.request.cancel()
         return is_cancelled
 
-    def __format__(self, specification: str) -> str:
-        if running_flow.get() is not None:  # Its repr would pass for the result, as in a prompt.
-            raise TypeError("a ResultFuture cannot be turned into text")
-        return super().__format__(specification)
+    def __str__(self) -> str:
+        """This text could pass for the result, as in a prompt. It is no error, because a flow may just log it."""
+        if running_flow.get() is not None:
+            advice = "To use its result, write `result = await graph.execute(...)`"
+            warnings.warn(f"a flow has turned a ResultFuture into text. {advice}", RuntimeWarning, stacklevel=2)
+        return repr(self)

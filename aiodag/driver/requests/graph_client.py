@@ -41,6 +41,7 @@ class GraphClient(BaseClient):
         plan: GraphPlan = deployment.plan
         router = Router(deployment.number, endpoint.id, endpoint.loads, [each.least_window for each in plan.programs])
         router.autoscaled = [each.place for each in plan.programs if each.is_autoscaled]
+        router.windows.is_fixed = any(each.has_fixed_window for each in plan.programs)
         ids, endings = endpoint.request_ids, count_endings(plan)
         table = ClientTable[GraphRequest](
             router, ids, perf_counter, endings=endings, has_own_calls=bool(plan.spread), **limits

@@ -21,7 +21,7 @@ from aiodag.observability import tracing
 from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
 from aiodag.serialization.failures import summarize, unpack_failure, unreadable, unsendable
-from aiodag.serialization.values import Packed, Payload, detach, unpack
+from aiodag.serialization.values import Packed, Payload, detach, size_of, unpack
 from aiodag.transport.link import Link
 from aiodag.transport.reactor import Reactor
 from aiodag.transport.streams import BROKEN_OFF, Inbox, LinkInbox, LocalWriter
@@ -239,6 +239,8 @@ class GraphRequest(Request):
             raise frames.ProtocolError(f"a client does not take a frame of kind {kind} here")
 
     def on_value(self, number: int, _: int, payload: Payload) -> None:
+        if self.inbox is not None:
+            self.result_bytes += size_of(payload)
         try:
             parts = unpack(payload)
         except Exception as error:

@@ -10,7 +10,7 @@ import abc
 import asyncio
 import contextvars
 from collections.abc import AsyncIterable
-from typing import Any, NoReturn
+from typing import Any
 
 from aiodag.clock import perf_counter
 from aiodag.compiler.inputs import Input
@@ -63,9 +63,6 @@ class LiveInput:
             raise InvalidInputError(f"{name} is a stream of bytes. To send these as one item, pass them in a list")
         if not any(hasattr(iterable, each) for each in ("__aiter__", "__iter__", "__getitem__")):
             raise InvalidInputError(f"{name} is a stream, so it takes an iterable, not {type(iterable).__name__}")
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self._declared.name} was a stream when the request was made")
 
     def attach(self, sink: Sink) -> None:
         self._sink = sink

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from aiodag.driver.requests.client import BaseClient
+from aiodag.driver.requests.live import LiveInput
 from aiodag.driver.requests.phases import SequenceState
 from aiodag.driver.requests.request import Moved, Request
 from aiodag.errors import ClosedError, InvalidInputError
@@ -51,6 +52,9 @@ def _capture(old: Request, new: Request, target: BaseClient, sequence: SequenceS
     try:
         args, kwargs = old.arguments()
         values = target.inputs.match(args, kwargs)
+        for each, value in zip(target.inputs, values, strict=True):
+            if isinstance(value, LiveInput) and not each.is_live:
+                raise TypeError(f"{each.name} was a stream when the request was made")
     except Exception as error:
         cause = str(error) if isinstance(error, TypeError) else summarize(error)
         raise InvalidInputError(

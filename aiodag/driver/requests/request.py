@@ -45,6 +45,8 @@ class Request(RequestState, abc.ABC):
         self.reader: asyncio.Task[Any] | None = None
         """These are the tasks that made its stream, and that last read it."""
         self.on_release: tuple[Callable[[Any], object], ...] = ()
+        self.result_bytes = 0
+        """If it is read as a stream, its single result has this size."""
         self.live_inputs = _NO_LIVE_INPUTS
         """They are by the inputs' indexes."""
         self.successor: Request | None = None

@@ -12,6 +12,7 @@ from aiodag.driver.requests.client_calls import Attempt, Producer
 from aiodag.driver.requests.request import Request
 from aiodag.errors import ClosedError
 from aiodag.graph.skipping import SKIP
+from aiodag.serialization.values import size_of
 from aiodag.transport.streams import BROKEN_OFF, CAPACITY, CREDIT_BYTES, FINISHED, SKIPPED, BrokenOff, Skipped
 
 
@@ -26,8 +27,10 @@ class SpreadCall(Producer):
         """These items' results have not been passed on yet. None stands for a skipped item."""
         self._unreleased: dict[Request, None] = {}
         self._changed = asyncio.Event()
-        self._passed = self._largest = 0
-        """This many items' results have been passed on, and the largest item or result had this many bytes."""
+        self._measured = self._largest = 0
+        """The sizes of this many items' results are known, and the largest item or result had this many bytes."""
+        self._shared_bytes = 0
+        """The call's other arguments have this size. They go with every item."""
         self._is_wanted, self._is_at_work = True, False
 
     def start(self) -> None:
@@ -97,7 +100,7 @@ class SpreadCall(Producer):
                     if is_full:
                         await self.wait_for_room()
                 self._waiting.popleft()
-                self._passed += 1
+                self._measured += request is None or self.call.kind.yields
                 self._changed.set()
             if self._is_wanted and (error := sending.result()):
                 raise error
@@ -105,16 +108,19 @@ class SpreadCall(Producer):
             sending.cancel()
 
     def _has_room(self) -> bool:
-        """Every replica may have two batches. Beyond that, the limit grows to a stream's as the sizes become known."""
+        """Every replica may have two batches. As sizes become known, the others may go further past a slow item."""
         size = self.call.batching.max_size if self.call.batching else 1
         least = 2 * size * max(self._client.table.router.replicas(0), 1)
-        grown = min(least + self._passed, CAPACITY, CREDIT_BYTES // (self._largest or 1))
+        size_of_one = max(self._largest, self._shared_bytes, 1)
+        grown = min(least + self._measured, max(CAPACITY, 4 * least), CREDIT_BYTES // size_of_one)
         return len(self._waiting) < max(least, grown)
 
     async def _send_items(self) -> BaseException | None:
         """Gives what the stream was broken off with."""
         values, edges = self.attempt.values, self.attempt.plan.edges
         try:
+            if shared := [values[slot] for slot in self._slots if slot in values]:
+                self._shared_bytes = size_of(self.attempt.packer.snapshot(shared))
             while True:
                 # All are finished first, because the next item of one stream may be waiting for room on another.
                 for reader in self._readers:
@@ -147,6 +153,8 @@ class SpreadCall(Producer):
 
     def _on_release(self, request: Request) -> None:
         del self._unreleased[request]
+        if not self.call.kind.yields:
+            self._measured, self._largest = self._measured + 1, max(self._largest, request.result_bytes)
         self._changed.set()
 
 

@@ -92,7 +92,7 @@ class ClientTable(Generic[Request]):
         With `has_own_calls`, the client too must release an attempt that is cancelled, as a worker does.
         """
         self.actions: deque[tuple[Action, Any, Any]] = deque()
-        self.blocked: dict[Request, None] = {}
+        self.blocked: FairQueue[Request] = FairQueue()
         self.queue: FairQueue[Request] = FairQueue()
         self.parked: FairQueue[Request] = FairQueue()
         """While the table is paused, these wait for the next version."""
@@ -128,7 +128,7 @@ class ClientTable(Generic[Request]):
 
     @property
     def queued(self) -> int:
-        return self.queue.size + len(self.blocked) + self.parked.size
+        return self.queue.size + self.blocked.size + self.parked.size
 
     @property
     def first_rank(self) -> Rank:
@@ -138,7 +138,7 @@ class ClientTable(Generic[Request]):
     @property
     def worst_queued(self) -> float:
         """Gives the priority of the least urgent request that a full queue could refuse."""
-        return max([float(each.worst) if each.size else -math.inf for each in (self.queue, self.parked)])
+        return max([float(each.worst) if each.size else -math.inf for each in (self.queue, self.parked, self.blocked)])
 
     def has_room(self, priority: float = math.inf) -> bool:
         """Says whether a new request would be admitted at once."""
@@ -187,12 +187,15 @@ class ClientTable(Generic[Request]):
         worst = self.worst_queued
         if worst == -math.inf or (self.shared is not None and self.shared.worst_queued > worst):
             return False
-        request = (self.queue if self.queue.size and self.queue.worst == worst else self.parked).last()
-        sequence = request.sequence
-        refusal, is_alone = sequence.refusal if sequence else None, sequence is not None and not sequence.backlog
-        self._fail(request, self._overloaded())
-        if sequence is not None and is_alone:  # It never ran, so the states are as they were.
-            sequence.refusal = refusal
+        lines = [each for each in (self.queue, self.parked, self.blocked) if each.size and each.worst == worst]
+        request = max([each.last() for each in lines], key=lambda each: each.number)
+        if (sequence := request.sequence) is None:
+            self._fail(request, self._overloaded())
+            return True
+        # Only a sequence's last request can go and leave its states as they were. It cannot run before this one.
+        refusal = sequence.refusal
+        self._fail(sequence.backlog[-1] if sequence.backlog else request, self._overloaded())
+        sequence.refusal = refusal
         return True
 
     def submit(self, request: Request, sequence: SequenceState | None = None) -> None:
@@ -200,7 +203,8 @@ class ClientTable(Generic[Request]):
         if sequence is not None:
             request.sequence = sequence
             if sequence.current is not None:
-                request.phase, self.blocked[request] = BLOCKED, None
+                request.phase = BLOCKED
+                self.blocked.add(request, request.priority)
                 sequence.backlog.append(request)
                 return
             sequence.current = request
@@ -371,8 +375,7 @@ class ClientTable(Generic[Request]):
         if RUNNING <= phase < LOST:
             self._cancel_attempt(request, dead)
         elif phase is not LOST:
-            self.blocked.pop(request, None)
-            for waiting in (self.queue, self.parked, self.pending):
+            for waiting in (self.blocked, self.queue, self.parked, self.pending):
                 waiting.discard(request)
             self._release(request, has_attempt=False)
 
@@ -415,7 +418,7 @@ class ClientTable(Generic[Request]):
     def _continue_sequence(self, sequence: SequenceState) -> None:
         sequence.current = following = sequence.backlog.popleft() if sequence.backlog else None
         if following is not None:
-            del self.blocked[following]
+            self.blocked.discard(following)
             self._enqueue(following)
         elif sequence.has_ended and sequence in self.pinned:
             assert sequence.workers is not None
@@ -511,9 +514,12 @@ class ClientTable(Generic[Request]):
         """It spares the requests that wait for the next version."""
         # The latest go first, so that each gets this error, and not that of a sequence which an earlier one broke.
         parked = set(self.parked.items())
-        for request in reversed([*self.admitted, *self.queue.items(), *self.blocked]):
+        for request in reversed([*self.admitted, *self.queue.items(), *self._blocked_in_order()]):
             if request.sequence is None or request.sequence.current not in parked:
                 self._fail(request, make_error())
+
+    def _blocked_in_order(self) -> list[Request]:
+        return sorted(self.blocked.items(), key=lambda each: each.number)
 
     def share_limits(self, shared: SharedLimits | None) -> None:
         if self.shared is not None:
@@ -550,7 +556,7 @@ class ClientTable(Generic[Request]):
         withdrawn = self.parked.items()
         for sequence in [each.sequence for each in withdrawn if each.sequence is not None]:
             for request in sequence.backlog:
-                del self.blocked[request]
+                self.blocked.discard(request)
                 withdrawn.append(request)
             sequence.current = None
             sequence.backlog.clear()
@@ -578,13 +584,13 @@ class ClientTable(Generic[Request]):
         limit = self._max_inflight or sys.maxsize
         assert 0 <= self.room == (limit - len(self.admitted) if self.shared is None else 0)
         assert self.shared is None or self.shared.admitted <= limit
-        queue, pending = self.queue.items(), self.pending.items()
+        queue, pending, blocked = self.queue.items(), self.pending.items(), self.blocked.items()
         assert not self.parked.size or self.is_paused
         assert not (self.is_ready and queue and self.room > 0), "nothing is queued while there is room"
         assert self.admitted.keys() == {*pending, *retrying, *out}, "an admitted request is in one place"
         assert len(self.admitted) == len(pending) + len(retrying) + len(self.attempts), "and has one attempt"
         assert self._levels == Counter([each.level for each in out if each.level])
-        waiting = {BLOCKED: [*self.blocked], QUEUED: [*queue, *self.parked.items()], PENDING: [*pending, *retrying]}
+        waiting = {BLOCKED: blocked, QUEUED: [*queue, *self.parked.items()], PENDING: [*pending, *retrying]}
         for phase, requests in waiting.items():
             assert all(each.phase is phase and not each.holders for each in requests)
         for request in out:
@@ -593,4 +599,4 @@ class ClientTable(Generic[Request]):
             assert (request.error is not None) == (request.phase is FAILING)
         for request in [*queue, *self.admitted]:
             assert request.sequence is None or (request.sequence.current is request and not request.retries)
-        assert all(each.sequence and each.sequence.current and each in each.sequence.backlog for each in self.blocked)
+        assert all(each.sequence and each.sequence.current and each in each.sequence.backlog for each in blocked)

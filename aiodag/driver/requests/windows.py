@@ -24,6 +24,7 @@ class Windows:
         """The client must send each of these workers a Ping."""
         self.is_active = False
         """It is true while a Ping or a call of `end_rest` may be due."""
+        self.is_fixed = False
         self._least = [each or sys.maxsize for each in least]
         self._sizes: dict[int, int] = {}
         """These workers' windows are larger than the least."""
@@ -42,7 +43,7 @@ class Windows:
         self._least[place] = sys.maxsize
 
     def ask(self, worker: int, load: int) -> None:
-        if worker not in self._asked and worker not in self._resting:
+        if not (self.is_fixed or worker in self._asked or worker in self._resting):
             self._asked[worker] = load
             self.due.append(worker)
             self.is_active = True

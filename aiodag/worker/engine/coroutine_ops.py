@@ -26,7 +26,7 @@ class CoroutineOp(Op):
         if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
             self.skip(run)
         else:
-            self.scheduler.spawn(self._serve(run, has_had_turn=bool(self.scheduler.queues.priorities)))
+            self.scheduler.spawn(self._serve(run, has_had_turn=bool(run.group or self.scheduler.queues.priorities)))
 
     async def _serve(self, run: Run, has_had_turn: bool) -> None:
         if has_had_turn:
@@ -67,7 +67,7 @@ class CoroutineOp(Op):
         readers = graph.streams_of(run).readers[call.number] if call.maps or call.wholes else []
         for index, whole in enumerate(call.wholes):
             source = graph.program.source_names[graph.edges[whole.edge].source]
-            values[whole.slot] = WholeStream(readers[index], whole.part, run, activity, source)
+            values[whole.slot] = WholeStream(readers[index], whole.part, self, run, activity, source)
         for slot in self.last_uses:
             run.values.pop(slot, None)
         return values, readers

@@ -26,10 +26,12 @@ _CHECK_SECONDS: Final = 100e-6
 """The links may have been read this long before a method starts. A cancellation may have come since."""
 _QUICK_CHECK_SECONDS: Final = 400e-6
 """A method that is known to be quick allows this long. A read costs as much as several such calls."""
+_TURNS_TO_GIVE_WAY: Final = 12
+"""An urgent stream's item takes fewer turns of the loop than this to reach its method or its batch."""
 
 
 class Resumption(Step):
-    """A task waits in the queue with this, when a more urgent request is on the worker."""
+    """A task waits in the queue with this, when other requests may have to go first."""
 
     def run(self, run: Any) -> None:
         """It is given the future that the task awaits."""
@@ -65,6 +67,7 @@ class Scheduler:
         self.tasks: set[asyncio.Task[None]] = set()
         self._batch_due_at = self._beat_at = 0.0
         self._is_giving_way = self._has_given_way = False
+        self._turns_left = 0
         self.adopt_context()
 
     def adopt_context(self) -> None:
@@ -112,7 +115,11 @@ class Scheduler:
         while True:
             self.queues.rank_all()
             if not immediate and (source := self._due_batch(now)) is not None:
-                return self._run_batch(source) if not has_worked and self._may_start(source.next_priority()) else now
+                return (
+                    self._run_batch(source)
+                    if not has_worked and self._may_start(source.next_priority(), False)
+                    else now
+                )
             if not (immediate or ranked.size):
                 return now
             op, run = immediate[0] if immediate else ranked.first()
@@ -120,12 +127,15 @@ class Scheduler:
                 return now
             if immediate:
                 immediate.popleft()
-            elif self._may_start(ranked.best):
+            elif self._may_start(ranked.best, op.is_quick):
                 ranked.pop()
                 self.ranked_calls += 1
             else:
                 return now
+            tasks = len(self.tasks)
             op.run(run)
+            if not op.is_quick and (len(self.tasks) > tasks or isinstance(op, Resumption)):
+                self._give_way(1)  # Tasks that were all started now would be out of this queue's reach.
             now, has_worked = perf_counter(), True
 
     def _due_batch(self, now: float) -> BatchSource | None:
@@ -137,19 +147,29 @@ class Scheduler:
             return best
         return best if best.next_priority() == ranked.best and now > self._batch_due_at else None
 
-    def _may_start(self, priority: int) -> bool:
+    def _may_start(self, priority: int, is_quick: bool) -> bool:
         """A more urgent request's task may be about to run. So the loop turns before each piece of other work."""
+        if self._is_giving_way:
+            return False
         if priority <= self.queues.most_urgent or not self.tasks or self._has_given_way:
             self._has_given_way = False
             return True
-        if not self._is_giving_way:
-            self._is_giving_way = True
-            self.reactor.loop.call_soon(self._on_loop_turned)
+        self._has_given_way = True
+        self._give_way(1 if is_quick else _TURNS_TO_GIVE_WAY)
         return False
 
+    def _give_way(self, turns: int) -> None:
+        if not self._is_giving_way:
+            self._is_giving_way, self._turns_left = True, turns
+            self.reactor.loop.call_soon(self._on_loop_turned)
+
     def _on_loop_turned(self) -> None:
-        self._is_giving_way, self._has_given_way = False, True
-        self.reactor.wake()
+        self._turns_left -= 1
+        if self._turns_left:
+            self.reactor.loop.call_soon(self._on_loop_turned)
+        else:
+            self._is_giving_way = False
+            self.reactor.wake()
 
     def note_time(self, node: str, runs: list[Run], started: float, ended: float) -> None:
         if ended - started > HEARTBEAT_SECONDS and ended - self._beat_at > HEARTBEAT_SECONDS:

@@ -11,13 +11,15 @@ from aiodag.errors import ClosedError
 from aiodag.graph.skipping import SKIP
 from aiodag.transport.streams import BrokenOff, Reader
 from aiodag.worker.engine.activity import Activity
+from aiodag.worker.engine.ops import Op
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
 
 
 class WholeStream:
-    def __init__(self, reader: Reader, part: int, run: Run, activity: Activity, source: str) -> None:
+    def __init__(self, reader: Reader, part: int, op: Op, run: Run, activity: Activity, source: str) -> None:
         self._loop = asyncio.get_running_loop()
+        self._op = op
         self._run = run
         self._activity = activity
         self._wait = f"an item of {source}"
@@ -41,6 +43,8 @@ class WholeStream:
                 while (item := (await self._reader.read())[self._part]) is SKIP:
                     pass
                 self._fetched.append(item)
+                if turn := self._op.turn_for(self._run):
+                    await turn
             except StopAsyncIteration:
                 # A task that outlives the method must not take part of a stream for the whole.
                 if self._reader.has_missed_items and not self._is_closed:
