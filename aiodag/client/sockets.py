@@ -17,6 +17,16 @@ from aiodag.concurrency import close_iterable
 _TURN_SECONDS = 0.001
 _EXHAUSTED = object()
 _SENT_WHOLE = (str, bytes, bytearray, memoryview, list, tuple, set, frozenset, Mapping)
+_SIGNS_OF_A_VALUE = (
+    "tolist",
+    "keys",
+    "model_dump",
+    "__dataclass_fields__",
+    "__attrs_attrs__",
+    "__struct_fields__",
+    "_value_",
+)
+"""Arrays, mappings, records and flags can be iterable too."""
 
 
 def is_live(value: Any) -> bool:
@@ -25,7 +35,7 @@ def is_live(value: Any) -> bool:
         return True
     if isinstance(value, _SENT_WHOLE) or not isinstance(value, Iterable):
         return False
-    return not any(hasattr(value, each) for each in ("tolist", "keys", "model_dump", "__dataclass_fields__", "_value_"))
+    return not any(hasattr(value, each) for each in _SIGNS_OF_A_VALUE)
 
 
 def encode(value: Any, what: str) -> bytes:

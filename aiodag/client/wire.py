@@ -8,6 +8,7 @@ import io
 import math
 import os
 import re
+import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -82,11 +83,23 @@ def _listed(array: Any) -> Any:
     return array.tolist()
 
 
+def upright(image: Any) -> Any:
+    """Gives a copy that is turned as its EXIF data says."""
+    from PIL import ImageOps
+
+    image.load()
+    try:
+        return ImageOps.exif_transpose(image)
+    except (TypeError, ValueError, AttributeError, struct.error):  # Pillow cannot write a malformed tag back.
+        bare = image.copy()
+        bare.info.pop("exif", None)
+        bare.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+        return ImageOps.exif_transpose(bare)
+
+
 def as_png(image: Any) -> bytes:
     if image.getexif().get(_ORIENTATION, 1) != 1:  # The PNG has no such tag.
-        from PIL import ImageOps
-
-        image = ImageOps.exif_transpose(image)
+        image = upright(image)
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image.save(file := io.BytesIO(), "PNG", compress_level=1)  # The default takes four times as long.

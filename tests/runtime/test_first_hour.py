@@ -1,5 +1,6 @@
 """A newcomer's mistakes get messages that say what to write, and tracebacks that show where."""
 
+import dataclasses
 import subprocess
 import sys
 from collections.abc import AsyncIterator
@@ -23,6 +24,11 @@ class Model:
         breakpoint()
 
 
+@dataclasses.dataclass
+class Answer:
+    text: str
+
+
 def graph_of(bind):
     with aiodag.InputNode() as inp:
         return bind(inp)
@@ -36,6 +42,9 @@ def graph_of(bind):
         (lambda x: Model.bind().run(x), "write model.run.bind(...)"),
         (lambda x: Model.bind().run.bind(x).text, "node['text']"),
         (lambda x: Model.bind().run.bind(x).spred(), "did you mean 'spread'"),
+        (lambda x: x.audio.spread(), "aiodag.streamed(inp.name)"),
+        (lambda x: aiodag.batch(maxsize=2), "did you mean 'max_size'"),
+        (lambda x: aiodag.Autoscale(mx=2), "Autoscale() got an unexpected keyword argument 'mx' (did you mean 'max'"),
         (lambda x: Model.bind().rn.bind(x), "(did you mean 'run'?); these are: run, pause"),
         (lambda x: Model.bind().run.bind(txet=x), "did you mean 'text'"),
         (lambda x: Model.bind(wieghts=1), "did you mean 'weights'"),
@@ -71,7 +80,8 @@ async def test_a_misspelt_input_and_a_breakpoint(monkeypatch):
         lambda graph, future: {"answers": [future]},
         lambda graph, future: future["text"],
         lambda graph, future: future.upper(),
-        lambda graph, future: f"Context: {future}",
+        lambda graph, future: list(future),
+        lambda graph, future: Answer(future),
         lambda graph, future: graph.execute(future).result(),
     ],
 )
@@ -83,6 +93,21 @@ async def test_a_missing_await_in_a_flow(misuse):
     async with aiodag.compile(forgetful, launcher="inline") as dag:
         with pytest.raises(aiodag.NodeError, match=r"forgetful lacks an await.*`result = await model\.execute"):
             await dag.execute("a")
+
+
+async def test_other_wrong_uses_of_a_flows_graph():
+    @aiodag.flow(model=graph_of(Kit.bind().echo.bind))
+    async def careless(model, way):
+        if way == "text":
+            return f"{(future := model.execute(1))}"[:13], await future
+        return [lambda: model(1), lambda: list(model.stream(1))][way]()
+
+    async with aiodag.compile(careless, launcher="inline") as dag:
+        with pytest.warns(RuntimeWarning, match="result = await"):
+            assert await dag.execute("text") == ("<ResultFuture", 1)
+        for way in range(2):
+            with pytest.raises(aiodag.NodeError, match=r"misuses a graph.*async for item in model\.stream"):
+                await dag.execute(way)
 
 
 def test_a_plan_as_a_cells_value():

@@ -232,6 +232,30 @@ async def test_a_request_that_waits_takes_its_iterable_to_the_next_version(compi
         assert (first.closings, second.closings) == (1, 1)
 
 
+async def test_a_request_that_waits_is_refused_by_a_version_that_takes_no_stream(compiled, kits):
+    with aiodag.InputNode() as inp:
+        plain = kits[0].echo.bind(inp.audio)
+    async with compiled(chain(kits), max_inflight=1) as dag:
+        running, waiting = dag.execute(audio=(first := Microphone())), dag.execute(audio=(second := Microphone()))
+        updating = asyncio.create_task(dag.update(plain))
+        with pytest.raises(aiodag.InvalidInputError, match="audio was a stream"):
+            await waiting
+        first.say(None)
+        await asyncio.gather(running, updating)
+        assert second.closings == 1
+
+
+async def test_a_flows_live_input_may_be_optional_and_its_error_counts_although_it_is_not_read(compiled):
+    @aiodag.flow
+    async def first(audio: AsyncIterator[int] | None = None):
+        return audio and await anext(audio)
+
+    async with compiled(first) as dag:
+        assert [await dag.execute(), await dag.execute(iter([4]))] == [None, 4]
+        with pytest.raises(OSError, match="unplugged"):
+            await dag.execute(Microphone(1, OSError("unplugged")))
+
+
 @aiodag.actor
 class Typed:
     def one(self, chunk: bytes, other=None): ...

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import random
+import time
 
 import pytest
 
@@ -26,6 +27,7 @@ class Stage:
 
     def plain(self, value):
         self.journal.write(value)
+        time.sleep(0.0001)  # Quicker calls are started several at a time.
         if "gate" in str(value):
             self.journal.block_until("go")
         return value
@@ -45,6 +47,9 @@ class Stage:
     async def async_batch(self, values):
         return self.batch(values)
 
+    async def reader(self, values):
+        return [self.plain(each) async for each in values]
+
     def own_priority(self, *_):
         return aiodag.priority.get()
 
@@ -60,8 +65,8 @@ def after_the_gate(journal):
 
 
 async def let_go(journal):
-    await asyncio.sleep(0)  # The client flushes on the loop's next turn.
-    await asyncio.sleep(0)
+    for _ in range(8):  # A flow or a live input starts, and the client flushes, within this many turns of the loop.
+        await asyncio.sleep(0)
     journal.write("go")
 
 
@@ -89,6 +94,29 @@ async def test_it_also_overtakes_other_graphs_and_kinds_of_method(compiled, jour
         await let_go(journal)
         await asyncio.gather(*futures)
     assert after_the_gate(journal)[0] == "urgent"
+
+
+@pytest.mark.parametrize("method", ["plain", "coroutine", "batch", "reader"])
+async def test_an_urgent_stream_overtakes_the_items_of_others(compiled, journal, method):
+    with aiodag.InputNode() as inp:
+        items = aiodag.streamed(inp)
+        graph = getattr(Stage.bind(journal), method).bind(aiodag.whole(items) if method == "reader" else items)
+    async with compiled(graph) as dag:
+        bulk = [["gate" if (stream, item) == (2, 9) else "bulk" for item in range(40)] for stream in range(3)]
+        futures = [at(5, dag.execute, each) for each in bulk]
+        await until(lambda: any("gate" in each for each in journal.entries))
+        futures.append(dag.execute(["urgent"]))
+        await let_go(journal)
+        await asyncio.gather(*futures)
+    assert after_the_gate(journal)[0].startswith("urgent")
+
+
+async def test_a_script_may_import_the_variables_by_name(compiled, kits):
+    priority, request_id = aiodag.priority, aiodag.request_id
+    with aiodag.InputNode():
+        graph = kits[0].apply.bind(lambda _: (priority.get(), request_id.get()), 0)
+    async with compiled(graph) as dag:
+        assert await at(3, dag.execute) == (3, None)
 
 
 @pytest.mark.every_launcher
@@ -153,6 +181,20 @@ async def test_a_sequence_goes_on_after_its_request_has_made_way(compiled, journ
         assert await sequence.execute("step") == "step"
 
 
+@pytest.mark.parametrize("is_first_running", [True, False])
+async def test_a_sequence_with_several_requests_gives_up_its_last(compiled, journal, is_first_running):
+    graph = one_stage(Stage.bind(journal), "plain")
+    async with compiled(graph, max_inflight=1, max_queued=3) as dag, dag.sequence() as sequence:
+        running = (sequence if is_first_running else dag).execute("gate")
+        *steps, last = [sequence.execute(number) for number in range(3)]
+        urgent = at(-1, dag.execute, "urgent")
+        with pytest.raises(aiodag.OverloadedError):
+            await last
+        journal.write("go")
+        assert await asyncio.gather(running, urgent, *steps) == ["gate", "urgent", 0, 1]
+        assert await sequence.execute(2) == 2
+
+
 async def test_producers_that_wait_for_room_get_it_by_priority(compiled, journal):
     async with compiled(one_stage(Stage.bind(journal), "plain"), max_inflight=1) as dag:
         dag.execute("gate")
@@ -173,7 +215,7 @@ async def test_ordered_ignores_it(compiled, journal):
     assert after_the_gate(journal) == list(map(str, range(1, 8)))
 
 
-@pytest.mark.parametrize("method", ["plain", "batch"])
+@pytest.mark.parametrize("method", ["plain", "coroutine", "batch"])
 @pytest.mark.parametrize("is_one_flow", [True, False])
 async def test_a_flow_of_one_request_does_not_wait_behind_a_flow_of_a_thousand(compiled, journal, method, is_one_flow):
     async def each_text(step, texts: list[str]):

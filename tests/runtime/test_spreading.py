@@ -38,6 +38,18 @@ class Crops:
         journal.block_until("go")
         return item
 
+    def configure(self, setting):
+        self.setting = setting
+
+    def configured(self, item):
+        return getattr(self, "setting", None)
+
+    def first_is_slow(self, item, journal, shared=b""):
+        journal.write(item)
+        if item == 0:
+            journal.block_until("go")
+        return item
+
     def checked(self, item):
         if item == 5:
             raise ValueError("five")
@@ -77,6 +89,32 @@ async def test_each_replica_batches_its_share(compiled, kits):
     async with compiled(spread(kits[0], Crops.options(replicas=2).bind().sizes)) as dag:
         items, sizes, pids = zip(*await dag.execute(16), strict=True)
         assert items == tuple(range(16)) and max(sizes) > 1 and len(set(pids)) == 2
+
+
+async def test_it_follows_the_calls_that_were_bound_before_it_on_its_actor(compiled, kits, journal):
+    crops = Crops.bind()
+    with aiodag.InputNode() as inp:
+        crops.configure.bind(Crops.bind().gated.bind(inp.setting, journal))
+        graph = crops.configured.bind(aiodag.streamed(inp.items)).spread()
+    async with compiled(graph) as dag:
+        future = dag.execute(setting="a", items=[1, 2])
+        await until(lambda: journal.entries)
+        await dag.call(crops.configured, 0)
+        journal.write("go")
+        assert await future == ["a", "a"]
+
+
+@pytest.mark.parametrize(("shared_bytes", "ahead"), [(0, CAPACITY), (2 << 20, 4)])
+async def test_other_replicas_go_past_a_slow_item_as_far_as_memory_allows(compiled, journal, shared_bytes, ahead):
+    crops = Crops.options(replicas=2).bind()
+    with aiodag.InputNode() as inp:
+        graph = crops.first_is_slow.bind(aiodag.streamed(inp.items), journal, inp.shared).spread()
+    async with compiled(graph) as dag:
+        future = dag.execute(items=range(70), shared=bytes(shared_bytes))
+        await until(lambda: len(journal.entries) == ahead - 1)  # One waits behind the slow item.
+        journal.write("go")
+        assert await future == list(range(70))
+    assert journal.entries.index("go") == ahead - 1
 
 
 async def test_an_error_follows_the_items_before_it(compiled, kits):

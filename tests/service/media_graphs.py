@@ -45,6 +45,9 @@ class Media:
     def describe(self, file: bytes, note: str = "", count: int = 1, extras: list[bytes] | None = None):
         return {"file": digest(file), "note": note, "count": count, "extras": [digest(each) for each in extras or []]}
 
+    def tag(self, tags: list[str], options=None):
+        return [tags, options]
+
     def size(self, data: bytes | None = None):
         return None if data is None else len(data)
 
@@ -80,6 +83,12 @@ async def urgency(prompt: str = "") -> str:
     return str(aiodag.priority.get())
 
 
+@aiodag.flow
+async def dubbed(audio: AsyncIterator[bytes], journal: str, poster: Image.Image | None = None) -> None:
+    async for chunk in audio:
+        Journal(journal).write(chunk.decode())
+
+
 def digest(data):
     return hashlib.sha256(data).hexdigest()[:12]
 
@@ -93,7 +102,7 @@ def picture(kind="PNG", size=(40, 20), **options):
 
 
 def all_graphs():
-    media, graphs = Media.bind(), {"shout": shout, "urgency": urgency}
+    media, graphs = Media.bind(), {"shout": shout, "dubbed": dubbed, "urgency": urgency}
     with aiodag.InputNode() as inp:
         graphs["upper"] = media.upper.bind(aiodag.streamed(inp.audio), inp.suffix)
     with aiodag.InputNode() as inp:
@@ -104,6 +113,7 @@ def all_graphs():
         graphs["video"] = media.flip.bind(aiodag.streamed(inp.frames))
     return graphs | {
         "describe": graph(media.describe, "file", "note", "count", "extras"),
+        "tag": graph(media.tag, "tags", "options"),
         "size": graph(media.size, "data"),
         "corner": graph(media.corner, "image"),
         "sizes": graph(media.sizes, "images"),

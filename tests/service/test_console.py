@@ -251,7 +251,9 @@ async def test_live_input_is_sent_from_files_or_line_by_line(page, show):
     await page.fill("[name=words]", "<b>")
     await page.press("text=Send more", "Enter")
     await expect(page.locator("#output")).to_contain_text("<B>!")
+    await page.fill("[name=words]", "last")
     await page.press("text=End input", "Enter")
+    await expect(page.locator("#output")).to_contain_text("LAST!")
     await expect(page.locator("#progress")).to_contain_text("Done")
 
 

@@ -161,6 +161,22 @@ async def test_a_raw_body_is_read_while_it_arrives(url, journal):
     await journal.sees("cancelled")
 
 
+async def test_an_image_beside_it_does_not_hold_a_raw_body_back(url, journal):
+    head = f"POST /graphs/dubbed?journal={journal.path} HTTP/1.1\r\nhost: a\r\ncontent-type: audio/wav\r\n"
+    async with connection(url, f"{head}content-length: 5\r\n\r\nabc".encode()):
+        await journal.sees("abc")
+
+
+async def test_a_socket_counts_in_the_budget_as_the_items_that_it_has_sent():
+    app = app_of("create_app", {"upper": all_graphs()["upper"]}, launcher="inline", max_queued_bytes=MB)
+    async with serving(app) as (_, url), contextlib.AsyncExitStack() as sockets:
+        for _ in range(10):
+            await (socket := await sockets.enter_async_context(opened(url, "upper", {}))).send(bytes(100_000))
+            assert await received(socket) == bytes(100_000)
+        await socket.send(bytes(100_000))
+        assert (await problem(socket))[0] == 429
+
+
 async def test_in_a_whole_body_a_list_stands_for_the_stream(http):
     for options, expected in [
         ({"json": {"audio": ["YWI=", "Yw=="]}}, 3),
@@ -196,6 +212,8 @@ async def test_the_client_streams_both_ways_and_closes_its_iterable(url, journal
         for name, error, cause in [("measure", aiodag.InvalidInputError, "item 1"), ("x", aiodag.GraphError, "'x'")]:
             with pytest.raises(error, match=cause):
                 await client.execute(name, audio=iter([1]))
+        with pytest.raises(aiodag.InvalidInputError, match="audio: it is a stream, so give a list"):
+            await client.execute("measure", audio=b"abc")
         with pytest.raises(aiodag.InvalidInputError, match="live inputs: none"):
             await client.execute("same", data=iter([b"a"]))
 

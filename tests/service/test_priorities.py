@@ -35,11 +35,12 @@ async def test_each_protocol_has_its_field_and_the_header_comes_first(http):
 
 
 @pytest.mark.parametrize("wrong", ["high", 1.5, 2**63, True])
-async def test_a_wrong_priority_is_refused_by_name(http, wrong):
-    requests = [http.post(path, json=body) for path, body in routes(wrong).items()]
-    for request in (*requests, http.post("/graphs/urgency", headers={"request-priority": str(wrong)})):
-        async with request as response:
-            assert (response.status, "priority" in (await response.text()).lower()) == (400, True)
+async def test_a_wrong_header_is_refused_and_a_field_of_another_kind_still_passes(http, wrong):
+    async with http.post("/graphs/urgency", headers={"request-priority": str(wrong)}) as response:
+        assert (response.status, "Request-Priority" in await response.text()) == (400, True)
+    for path, body in routes(wrong).items():
+        async with http.post(path, json=body) as response:
+            assert f'"{2**63 - 1 if wrong == 2**63 else 0}"' in await response.text()
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import json
+import struct
 import subprocess
 
 import aiohttp
@@ -83,7 +84,7 @@ async def test_curl(url, tmp_path):
     [
         ([("note", "a")], 422, "missing argument 'file'"),
         ([("file", b"a"), ("nte", "a")], 422, "did you mean 'note'"),
-        ([("file", b"a"), ("file", b"b")], 422, "file: Input should be a valid bytes"),
+        ([("file", b"a"), ("file", b"b")], 422, "file: it takes one value, and the form has 2 parts"),
         ([("file", b"a"), ("count", "many")], 422, "count: Input should be a valid integer"),
         ([("file", b"a"), ("note", b"\xff")], 422, "note: it takes text"),
         ([("file", bytes(MB // 2)), ("extras", bytes(MB // 2))], 413, f"limit of {MB} bytes"),
@@ -120,6 +121,53 @@ async def test_a_raw_body_may_have_any_type_and_be_optional(http):
         assert await answer(http, "size", data=b"{abc", headers={"content-type": media_type}) == (200, 4)
     assert await answer(http, "size") == (200, None)
     assert (await answer(http, "urgency", data=b"a", headers={"content-type": "audio/wav"}))[0] == 415
+
+
+async def test_a_body_with_curls_default_label_is_a_file_only_if_it_cannot_be_arguments(http):
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    for file in (b"hello", b"{\x01\xff", b"\xff\xfe\x00\x01", bytes(9), b"x=1", b'\x89PNG\x1a{"prompt": 1}'):
+        assert await answer(http, "size", data=file, headers=headers) == (200, len(file))
+    arguments = '{"data": "aGk="}'
+    for mistyped in (
+        "data=aGk=",
+        "'{data:aGk=}'",
+        f"// a note\n{arguments}",
+        arguments[:-1],
+        arguments.encode("utf-16"),
+    ):
+        status, problem = await answer(http, "size", data=mistyped, headers=headers)
+        assert (status, "If it is a file, set Content-Type" in problem["detail"]) == (400, True), problem
+    assert await answer(http, "size", data=arguments, headers={"content-type": "text/json"}) == (200, 2)
+
+
+async def test_broken_json_in_a_form_is_not_taken_for_text(http):
+    assert await answer(http, "tag", data=form(("tags", '["a"]'), ("options", "[b] c"))) == (200, [["a"], "[b] c"])
+    assert await answer(http, "tag", data=form(("tags", "[draft] a"))) == (200, [["[draft] a"], None])
+    labelled = form(("tags", "a"))
+    labelled.add_field("options", "{b: 1}", content_type="application/json")
+    for data in (
+        form(("tags", '["a",]')),
+        form(("tags", b"['a']")),
+        form(("tags", "a"), ("options", '{"b"}')),
+        labelled,
+    ):
+        status, problem = await answer(http, "tag", data=data)
+        assert (status, "JSON" in problem["detail"]) == (400, True), problem
+
+
+async def test_an_image_counts_in_the_budget_before_it_is_decoded():
+    app = app_of("create_app", {"corner": all_graphs()["corner"]}, launcher="inline", max_queued_bytes=MB)
+    async with serving(app) as (http, _):
+        status, problem = await answer(http, "corner", data=picture(size=(1000, 1000))[:200])  # Decoding it would fail.
+        assert (status, "takes 4000000 bytes" in problem["detail"]) == (413, True), problem
+        for _ in range(3):
+            assert (await answer(http, "corner", data=picture(size=(500, 500))))[0] == 200
+
+
+async def test_a_photo_with_a_malformed_tag_arrives_upright(http):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 8) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")  # A resolution as text.
+    photo = picture("JPEG", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4))
+    assert await answer(http, "corner", data=photo) == (200, {"size": [20, 40], "is_red": False})
 
 
 async def test_a_phones_photo_arrives_upright_by_every_way(http, url):
@@ -169,6 +217,8 @@ async def test_what_is_no_image_is_refused(http, content, cause):
         ("image/svg+xml", False),
         ("text/html", False),
         ("image/*", False),
+        ("*/*, image/png;q=0.1", False),
+        ("text/html,image/webp,*/*;q=0.8", False),
         ("image/png, image/jpeg", False),
     ],
 )
@@ -189,6 +239,8 @@ async def test_an_image_result_is_a_png(http, url):
         base64.b64encode(png).decode(),
     )
     assert (await answer(http, "flip", data=picture(), headers={"accept": "image/jpeg"}))[0] == 406
+    async with http.post("/graphs/flip", data=picture(), headers={"accept": "image/webp,*/*"}) as response:
+        assert response.content_type == "image/png"
     async with Client(url) as client:
         assert await client.execute("flip", picture("JPEG")) == png
 
@@ -198,13 +250,15 @@ async def test_the_command_sends_and_saves_files(url, tmp_path):
         return await asyncio.to_thread(run_command, "call", f"--url={url}", *words, cwd=tmp_path, **options)
 
     (tmp_path / "a b.png").write_bytes(picture())
-    sent, saved, live, absent = await asyncio.gather(
+    sent, saved, live, absent, unmarked = await asyncio.gather(
         call("describe", "file=@a b.png", "note=@me", "extras=@a b.png", "extras=@a b.png"),
         call("flip", "@a b.png", "--output=flipped.png"),
-        call("measure", "audio=@-", input="x" * 100_000),
+        call("measure", "audio=@-", "audio=@a b.png", input="x" * 100_000),
         call("corner", "image=@absent.png"),
+        call("corner", "image=a b.png"),
     )
     assert json.loads(sent.stdout) == described(picture(), "@me", extras=[picture()] * 2)
     assert (saved.stdout, Image.open(io.BytesIO((tmp_path / "flipped.png").read_bytes())).size) == ("", (40, 20))
-    assert live.stdout == "100000\n"
+    assert live.stdout == f"{100_000 + len(picture())}\n"
+    assert "write @a b.png" in unmarked.stderr
     assert (absent.returncode != 0, "cannot read absent.png" in absent.stderr) == (True, True)

@@ -79,8 +79,8 @@ def _arguments(graph: Any, words: list[str]) -> tuple[list[Any], dict[str, Any]]
         keyword, equals, text = word.partition("=")
         if equals and keyword.isidentifier():
             value = _value(text, properties.get(keyword, {}))
-            are_files = text.startswith("@") and isinstance(value, list) and isinstance(kwargs.get(keyword), list)
-            kwargs[keyword] = kwargs[keyword] + value if are_files else value
+            is_further_file = keyword in kwargs and text.startswith("@") and not isinstance(value, str)
+            kwargs[keyword] = _joined(keyword, kwargs[keyword], value) if is_further_file else value
         elif word.lstrip().startswith(("{", "[", '"')):
             try:
                 args.append(msgspec.json.decode(word))
@@ -98,6 +98,19 @@ def _arguments(graph: Any, words: list[str]) -> tuple[list[Any], dict[str, Any]]
     ):
         return ([], args[0]) if isinstance(args[0], dict) else (args[0], {})
     return args, kwargs
+
+
+def _joined(keyword: str, earlier: Any, file: Any) -> Any:
+    async def in_turn() -> AsyncIterator[bytes]:
+        for pieces in (earlier, file):
+            async for piece in pieces:
+                yield piece
+
+    if isinstance(earlier, list) and isinstance(file, list):
+        return earlier + file
+    if isinstance(earlier, AsyncIterator) and isinstance(file, AsyncIterator):
+        return in_turn()
+    raise UsageError(f"{keyword} is given twice")
 
 
 def _opened(path: Path, mode: str) -> IO[bytes]:
@@ -130,6 +143,8 @@ def _file(path: Path, schema: dict[str, Any]) -> Any:
 def _value(text: str, schema: dict[str, Any]) -> Any:
     if text.startswith("@") and (content := _file(Path(text[1:]), schema)) is not None:
         return content
+    if takes_bytes(schema) and "anyOf" not in schema and "." in text and os.path.isfile(text):
+        raise UsageError(f"to send the file {text}, write @{text}")
     kinds = {each.get("type") for each in schema.get("anyOf", [schema])}
     value = json_or_text(text)
     fits = {list: "array", dict: "object", type(None): "null", bool: "boolean", int: "integer", float: "number"}

@@ -23,7 +23,6 @@ from aiodag_server.http.problems import Problem
 
 _ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
 _MOST_ERRORS = 10
-_JSON_STARTS = (b"{", b"[", b'"')
 
 Parsed = tuple[list[Any], dict[str, Any]]
 
@@ -44,7 +43,8 @@ class Arguments:
         self._aliases = {alias: name for name, each in self._keywords.items() if (alias := _alias(each.annotation))}
         self._takes_lists = any(map(_holds_list, self.schemas.values()))
         """This is true if an array that is sent in binary may have to be taken apart."""
-        self.takes_images = any(map(_holds_image, self.schemas.values()))
+        self.image_inputs = {name for name, schema in self.schemas.items() if _holds_image(schema)}
+        self.takes_images = bool(self.image_inputs)
         self.live = [each for each in inputs if each.is_live]
         self._live_keys = {key for key, each in places if each.is_live}
         self._item_validators = {each.name: _validator(each, decoder, of_item=True) for each in self.live}
@@ -52,7 +52,9 @@ class Arguments:
         candidates = [each for each in of_bytes if each.required] or of_bytes
         self.raw_input = candidates[0] if len(candidates) == 1 else None
         """A raw body is this input's value or, if it is live, its items."""
-        self.streams_raw_body = self.raw_input is not None and self.raw_input.is_live and not self.takes_images
+        self.streams_raw_body = (
+            (raw := self.raw_input) is not None and raw.is_live and raw.name not in self.image_inputs
+        )
 
     def item_schema(self, graph_input: Any) -> dict[str, Any]:
         schema = self.schemas[graph_input.name]
@@ -96,13 +98,12 @@ class Arguments:
         return media_type != formats.RAW or self.takes_images
 
     def is_raw(self, context: RequestContext, start: bytes) -> bool:
-        """curl gives a file and JSON the same label by default. So such a body is raw unless it begins like JSON."""
+        """curl gives a file and JSON the same label by default. So the start of such a body decides."""
         if formats.body_format(context.content_type) == formats.RAW:
             return True
         if self.raw_input is None or not formats.is_unlabelled(context.content_type):
             return False
-        text = start[:4096].removeprefix(formats.BOM).strip()
-        return bool(text) and text[:1] not in _JSON_STARTS and text != b"null"
+        return formats.looks_like_a_file(start, self._keywords)
 
     def parse(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
         """Return the checked arguments that a request's body and query give."""
@@ -113,7 +114,7 @@ class Arguments:
         elif media_type == formats.FORM:
             args, kwargs = self._from_form(forms.parts_of(body, context.content_type))
         else:
-            value = self.decoder.decode(body, media_type)
+            value = self._decoded(context, body, media_type)
             if is_from_python_client:
                 args, kwargs = _from_pair(value)
             elif self.inputs.bare:
@@ -125,6 +126,14 @@ class Arguments:
         self.add_query(context, kwargs)
         # The Python client sends a model's fields under their own names.
         return self.checked(args, kwargs, by_name=is_from_python_client)
+
+    def _decoded(self, context: RequestContext, body: bytes, media_type: str) -> Any:
+        try:
+            return self.decoder.decode(body, media_type)
+        except Problem as problem:
+            if self.raw_input is None or not formats.is_unlabelled(context.content_type):
+                raise
+            raise Problem(problem.status, f"{problem}. If it is a file, set Content-Type: {formats.RAW}") from None
 
     def checked(
         self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
@@ -146,7 +155,10 @@ class Arguments:
                         values[key] = validate(values[key], by_name)
                     except pydantic.ValidationError as error:
                         field = key if type(key) is str else "body" if self.inputs.bare else self.positional[key].name
-                        errors += _field_errors(field, error)
+                        if key in self._live_keys and error.errors()[0]["loc"] == (0,):
+                            errors.append({"field": field, "detail": "it is a stream, so give a list of its items"})
+                        else:
+                            errors += _field_errors(field, error)
         finally:
             if token is not None:
                 images.end_counting(token)

@@ -15,7 +15,7 @@ import aiodag
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.http.offloading import call_user_code, offload
-from aiodag_server.http.payloads import compression, formats
+from aiodag_server.http.payloads import compression, formats, images
 from aiodag_server.http.problems import Disconnected, Problem, problem_for
 
 REQUEST_ID = b"x-request-id"
@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 
 def priority_in(header: bytes) -> int:
     if not re.fullmatch(rb"[+-]?[0-9]{1,19}", header.strip()) or abs(int(header)) > _MOST_PRIORITY:
-        raise Problem(400, f"Request-Priority must be a whole number of at most 64 bits, not {header[:40]!r}")
+        raise Problem(400, f"Request-Priority must be a whole number between -2**63 and 2**63, not {header[:40]!r}")
     return int(header)
 
 
@@ -119,12 +119,10 @@ class RequestContext:
         announced = self.headers.get(b"content-length")
         return self.priority is None and announced is not None and int(announced) <= _MOST_READ_FOR_PRIORITY
 
-    def take_priority(self, field: str, value: Any, is_also_an_input: bool) -> None:
-        """The header comes first. A graph's own input of that name may be of any type."""
-        if type(value) is int and abs(value) <= _MOST_PRIORITY:
-            self.priority = value if self.priority is None else self.priority
-        elif value is not None and not is_also_an_input:
-            raise Problem(400, f"{field}: it must be a whole number of at most 64 bits")
+    def take_priority(self, value: Any) -> None:
+        """The header comes first. A field that is no whole number means something else to its sender or the graph."""
+        if type(value) is int and self.priority is None:
+            self.priority = max(-_MOST_PRIORITY, min(value, _MOST_PRIORITY))
 
     def _apply_timeout_header(self) -> None:
         """The Request-Timeout header can shorten the service's timeout, but cannot lengthen it."""
@@ -192,7 +190,10 @@ class RequestContext:
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:
         """Call a function whose work grows with the body. If the body is large, the call is offloaded under `wait`."""
-        return await self.wait(offload(function, *args)) if self.is_large else call_user_code(function, *args)
+        if not self.is_large:
+            return call_user_code(function, *args)
+        result: Result = await self.wait(offload(images.within_budget, self.hold, function, *args))
+        return result
 
     def check_size(self, size: int, when: str = "") -> None:
         if size > self.tracker.largest_body:
@@ -205,6 +206,10 @@ class RequestContext:
     def hold(self, size: int) -> None:
         """Count the request as `size` bytes in the budget for bodies, or raise a Problem if they do not fit."""
         if size >= SMALL_BODY_BYTES and size > self.held_bytes:
+            if size > (budget := self.tracker.settings.max_queued_bytes):
+                raise Problem(
+                    413, f"decoded, the request takes {size} bytes, which is past the limit of {budget} bytes"
+                )
             self.tracker.check_room(size - self.held_bytes)
             self.tracker.add_body_bytes(size - self.held_bytes)
             self.held_bytes = size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import parse_qs
@@ -14,6 +15,9 @@ from aiodag_server.http.payloads.forms import Part
 from aiodag_server.http.problems import Problem
 
 Schema = dict[str, Any]
+
+_JSON_START = re.compile(r"""\s*[\[{]\s*["'\[{]""")
+"""A text such as `[draft] title` does not match."""
 
 
 def json_or_text(text: str) -> Any:
@@ -60,9 +64,11 @@ def is_left_blank(parts: list[Part], schema: Schema) -> bool:
 def from_parts(name: str, parts: list[Part], schema: Schema, decoder: Decoder) -> Any:
     if len(parts) == 1 and not _takes_only_lists(schema):
         return _from_part(name, parts[0], schema, decoder)
+    if not (is_untyped(schema) or admits(schema, "type", "array")):
+        raise Problem(422, f"{name}: it takes one value, and the form has {len(parts)} parts of that name")
     element = next((each.get("items") or {} for each in schema.get("anyOf", [schema]) if "items" in each), {})
     if len(parts) == 1 and not takes_bytes(element) and parts[0].data.removeprefix(formats.BOM).lstrip()[:1] == b"[":
-        whole = _from_part(name, Part(parts[0].data, is_file=False), {}, decoder)
+        whole = _from_part(name, Part(parts[0].data, False, parts[0].is_json), {}, decoder)
         if type(whole) is list and (not admits(element, "type", "array") or all(type(each) is list for each in whole)):
             return whole
     return [_from_part(name, each, element, decoder) for each in parts]
@@ -82,7 +88,8 @@ def _from_part(name: str, part: Part, schema: Schema, decoder: Decoder) -> Any:
     try:
         return decoder.decode(part.data, formats.JSON)
     except Problem as problem:
-        if part.is_file or problem.status != 400 or "nested" in str(problem):
+        is_meant_as_json = part.is_file or part.is_json or _JSON_START.match(text)
+        if is_meant_as_json or problem.status != 400 or "nested" in str(problem):
             raise Problem(problem.status, f"{name}: {problem}") from None
         return text
 

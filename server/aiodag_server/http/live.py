@@ -33,6 +33,7 @@ class LiveReader(abc.ABC):
         self._context = context
         self._buffer: deque[str | bytes] = deque()
         self._bytes = 0
+        self._recent_sizes: deque[int] = deque(maxlen=_WINDOW_ITEMS)
         self._ending: Exception | type[Exception] | None = None
         self._room, self._gone = asyncio.Event(), asyncio.Event()
         self._waiter: asyncio.Future[None] | None = None
@@ -56,10 +57,11 @@ class LiveReader(abc.ABC):
         self._wake()
 
     def hold(self, size: int) -> None:
-        """Count a large item in the budget for bodies. The items on their way are taken to be of its size."""
-        if size > self._context.tracker.largest_unchecked_body:
-            budget = self._context.tracker.settings.max_queued_bytes
-            self._context.hold(max(size, min(size + min(_WINDOW_ITEMS * size, _WINDOW_BYTES), budget // 4)))
+        """Count an item in the budget for bodies. The latest ones before it may still be on their way."""
+        if size > self._context.tracker.largest_unchecked_body or self._recent_sizes:
+            earlier = min(sum(self._recent_sizes), _WINDOW_BYTES)
+            self._recent_sizes.append(size)
+            self._context.hold(max(size, min(size + earlier, self._context.tracker.settings.max_queued_bytes // 4)))
 
     def end(self, ending: Exception | type[Exception] = StopAsyncIteration) -> None:
         if self._ending is None:

@@ -13,7 +13,7 @@ import gc
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -60,9 +60,11 @@ class _Job:
         self.pause_at = perf_counter() + _STEP_SECONDS
         return call_user_code(function, *args)
 
-    def wait_for_the_loop(self) -> None:
+    def wait_for_the_loop(self, callback: Callable[[], None] | None = None) -> None:
         turned = threading.Event()
         with contextlib.suppress(RuntimeError):  # The loop has closed, and so has cancelled this job.
+            if callback is not None:
+                self._loop.call_soon_threadsafe(callback)
             # Twice, so that the loop reads its sockets in between.
             self._loop.call_soon_threadsafe(self._loop.call_soon, turned.set)
         while self.is_wanted and not turned.wait(_LOOK_SECONDS):
@@ -94,6 +96,22 @@ async def offload(function: Callable[..., Result], *args: Any) -> Result:
             return await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, job.run, function, *args))
     finally:
         job.is_wanted = False
+
+
+def call_on_loop(function: Callable[..., object], *args: Any) -> None:
+    """Call it on the loop and wait, unless the job's request has ended by then. The caller must be under `offload`."""
+    job, outcome = _job.get(), Future[object]()
+    assert job is not None
+
+    def call() -> None:
+        if job.is_wanted:
+            try:
+                outcome.set_result(function(*args))
+            except Exception as error:
+                outcome.set_exception(error)
+
+    job.wait_for_the_loop(call)
+    outcome.result()
 
 
 def pause() -> None:

@@ -45,10 +45,10 @@ def json_reply(value: Any, status: int = 200) -> Response:
 
 def _file_type(context: RequestContext, value: Any, media_type: str) -> str | None:
     """Return the type under which a result is sent as a file, or None if it is to be encoded."""
-    wanted, names_a_format = formats.accepted_file(context.headers.get(b"accept", b""))
+    wanted, names_a_format = formats.accepted_file(accept := context.headers.get(b"accept", b""))
     if not weights.is_image(value):
         return wanted if isinstance(value, bytes | bytearray | memoryview) else None
-    if wanted not in (None, formats.PNG):
+    if wanted is not None and not formats.admits_png(accept):
         raise Problem(406, f"{wanted} was asked for, but an image is sent as {formats.PNG}", started=True)
     return (
         formats.PNG

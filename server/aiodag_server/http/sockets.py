@@ -19,7 +19,7 @@ from aiodag_server.http.live import LiveReader
 from aiodag_server.http.messages import is_from_python_client, read_first, read_item
 from aiodag_server.http.metrics import is_usage
 from aiodag_server.http.offloading import call_user_code, offload
-from aiodag_server.http.payloads import formats, weights
+from aiodag_server.http.payloads import formats, images, weights
 from aiodag_server.http.problems import Disconnected, Problem
 from aiodag_server.http.replies import problem_reply
 from aiodag_server.http.served import ServedGraph
@@ -57,6 +57,10 @@ def endpoint(service: Service) -> Callable[[WebSocket, str], Awaitable[None]]:
             await _Exchange(websocket, served).run()
 
     return run_over_socket
+
+
+async def _compute(is_slow: bool, hold: Callable[[int], None], function: Callable[..., Any], *args: Any) -> Any:
+    return await offload(images.within_budget, hold, function, *args) if is_slow else call_user_code(function, *args)
 
 
 class _Messages(LiveReader):
@@ -148,7 +152,8 @@ class _Exchange:
         arguments = None
         while arguments is not served.arguments:  # An update may come meanwhile.
             arguments = served.arguments
-            args, kwargs, live = await self._compute(first, read_first, arguments, context, first, messages)
+            is_slow = len(first) >= _LARGE_MESSAGE or arguments.takes_images
+            args, kwargs, live = await _compute(is_slow, context.hold, read_first, arguments, context, first, messages)
         del first
         if live is None:
             await messages.aclose()
@@ -170,14 +175,8 @@ class _Exchange:
 
     async def _item(self, messages: _Messages, data: str | bytes) -> Any:
         rest = self._live, data, messages.count - 1, self._is_from_python_client
-        item = await self._compute(data, read_item, self._arguments, *rest)
-        if self._arguments.takes_images:
-            messages.hold(weights.size_of(item))
-        return item
-
-    async def _compute(self, data: str | bytes, function: Callable[..., Any], arguments: Any, *args: Any) -> Any:
-        is_slow = len(data) >= _LARGE_MESSAGE or arguments.takes_images
-        return await offload(function, arguments, *args) if is_slow else call_user_code(function, arguments, *args)
+        is_slow = len(data) >= _LARGE_MESSAGE or self._live.name in self._arguments.image_inputs
+        return await _compute(is_slow, messages.hold, read_item, self._arguments, *rest)
 
     async def _send_item(self, item: Any) -> None:
         if self._is_from_python_client:

@@ -38,13 +38,13 @@ export class LiveField {
   /** Yields each message: a Blob, or JSON text. `ended` is resolved when the request has ended. */
   async *messages(ended) {
     try {
-      const clickOn = (button, isMore) => new Promise((resolve) => (button.onclick = () => resolve(isMore)));
-      for (let isMore = true; isMore; ) {
+      const clickOn = (button) => new Promise((resolve) => (button.onclick = () => resolve(button)));
+      for (let pressed = this.#more; [this.#more, this.#end].includes(pressed); ) {
         yield* this.#control.type === "file" ? this.#pieces() : this.#lines();
-        if (!this.#keepsOpen.checked) return;
+        if (!this.#keepsOpen.checked || pressed === this.#end) return;
         this.#control.value = "";
         this.#more.disabled = this.#end.disabled = false;
-        isMore = await Promise.race([clickOn(this.#more, true), clickOn(this.#end, false), ended]);
+        pressed = await Promise.race([clickOn(this.#more), clickOn(this.#end), ended]);
         this.#more.disabled = this.#end.disabled = true;
       }
     } finally {

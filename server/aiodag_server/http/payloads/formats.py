@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,12 +24,21 @@ BOM = codecs.BOM_UTF8
 NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 """A browser must not take a file that holds a user's text for a page."""
 
-_ALIASES = {"application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK, "application/x-ndjson": LINES}
+_ALIASES = {
+    "application/x-msgpack": MSGPACK,
+    "application/vnd.msgpack": MSGPACK,
+    "application/x-ndjson": LINES,
+    "text/json": JSON,
+}
 # What curl, urllib and fetch send when they are not told a type.
 _UNLABELLED = ("", "application/x-www-form-urlencoded", "text/plain")
 _STRUCTURED = (JSON, MSGPACK, RAW, EVENTS, LINES)
 _FILE_TYPE = re.compile(r"(image|audio|video)/(?!.*(svg|xml))[a-z0-9][a-z0-9.+-]{0,126}|application/pdf")
 """SVG and other XML can hold scripts, which a browser would run as the server's own."""
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_OBJECT_START = re.compile(rb"""'?\{\s*\\?["']?\w+\\?["']?\s*:""")
+"""A shell may have added or removed quotes."""
+_OTHER_JSON = re.compile(rb"""\A[{["]|\Anull\Z|\{\s*"\w+"\s*:""")
 
 encode_json = msgspec.json.Encoder(enc_hook=wire.simplify).encode
 
@@ -51,6 +60,15 @@ def is_unlabelled(content_type: bytes) -> bool:
     return _media_type(content_type.decode("latin-1")) in _UNLABELLED
 
 
+def looks_like_a_file(start: bytes, keywords: Container[str]) -> bool:
+    """Say no if the body could be arguments, however badly written. Those must never reach a graph as its file."""
+    text = start[:4096].replace(b"\0", b"").lstrip(BOM + codecs.BOM_UTF16).strip()
+    name, equals, _ = text.partition(b"=")
+    if _OBJECT_START.match(text) or (equals and name.decode("latin-1") in keywords):
+        return False
+    return bool(_CONTROL_BYTE.search(start, 0, 4096) or (start.strip() and not _OTHER_JSON.search(text)))
+
+
 def _qualities(accept: bytes) -> dict[str, float]:
     qualities: dict[str, float] = {}
     for entry in accept.decode("latin-1").split(","):
@@ -65,8 +83,17 @@ def accepted_file(accept: bytes) -> tuple[str | None, bool]:
     """Return the one type of file that `accept` wants most, if there is one, and whether it names a format instead."""
     qualities = _qualities(accept)
     files = [name for name, each in qualities.items() if each > 0 and _FILE_TYPE.fullmatch(name)]
-    structured = max([qualities.get(name, 0.0) for name in _STRUCTURED])
-    return files[0] if len(files) == 1 and qualities[files[0]] > structured else None, structured > 0
+    names_a_format = any(qualities.get(name, 0.0) > 0 for name in _STRUCTURED)
+    if len(files) != 1:
+        return None, names_a_format
+    wanted = qualities.pop(files[0])
+    # A wildcard loses a tie. A browser's page request, which also names HTML, wants no particular file.
+    is_first = all(each <= wanted if name.endswith("*") else each < wanted for name, each in qualities.items())
+    return files[0] if is_first else None, names_a_format
+
+
+def admits_png(accept: bytes) -> bool:
+    return any(_qualities(accept).get(name, 0.0) > 0 for name in (PNG, "image/*", "*/*"))
 
 
 @functools.lru_cache(256)

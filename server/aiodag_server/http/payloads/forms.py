@@ -18,6 +18,8 @@ _FILE_NAME = re.compile(rb';\s*filename\*?\s*=\s*(""\s*(;|$))?', re.IGNORECASE)
 class Part(NamedTuple):
     data: bytes
     is_file: bool
+    is_json: bool = False
+    """Its own Content-Type says so."""
 
 
 class _Collector:
@@ -30,7 +32,7 @@ class _Collector:
         self._count += 1
         if self._count > MOST_PARTS:
             raise Problem(413, f"the form has more than {MOST_PARTS} parts")
-        self._field, self._value, self._disposition = b"", b"", b""
+        self._field = self._value = self._disposition = self._type = b""
         self._pieces: list[bytes] = []
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
@@ -42,6 +44,8 @@ class _Collector:
     def on_header_end(self) -> None:
         if self._field.lower() == b"content-disposition":
             self._disposition = self._value
+        elif self._field.lower() == b"content-type":
+            self._type = self._value
         self._field = self._value = b""
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
@@ -54,7 +58,8 @@ class _Collector:
         data, file_name = b"".join(self._pieces), _FILE_NAME.search(self._disposition)
         # A browser sends this for a file control on which nothing was chosen.
         if not (file_name and file_name[1] and not data):
-            self.parts.setdefault(name.decode(errors="replace"), []).append(Part(data, file_name is not None))
+            part = Part(data, file_name is not None, b"json" in self._type.lower())
+            self.parts.setdefault(name.decode(errors="replace"), []).append(part)
 
     def on_end(self) -> None:
         self.has_ended = True

@@ -2,8 +2,11 @@
 
 import contextvars
 import io
+from collections.abc import Callable
 from typing import Any
 
+from aiodag.client import wire
+from aiodag_server.http.offloading import call_on_loop
 from aiodag_server.http.problems import Problem
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -14,6 +17,7 @@ _PILLOWS_LIMIT = 89_478_485
 
 _allowance: contextvars.ContextVar[list[int]] = contextvars.ContextVar("aiodag_pixels")
 """It holds the limit, and the pixels so far."""
+_hold: contextvars.ContextVar[Callable[[int], None] | None] = contextvars.ContextVar("aiodag_hold", default=None)
 
 
 def is_image_class(cls: Any) -> bool:
@@ -28,8 +32,14 @@ def begin_counting(most_pixels: int) -> contextvars.Token[list[int]]:
 end_counting = _allowance.reset
 
 
+def within_budget(hold: Callable[[int], None], function: Callable[..., Any], *args: Any) -> Any:
+    """Offload this in the place of `function`. Before an image is decoded, `hold` is told the bytes of all so far."""
+    _hold.set(hold)
+    return function(*args)
+
+
 def open_image(data: Any) -> Any:
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     if not isinstance(data, bytes | bytearray):
         raise ValueError("an image must be a file, or its bytes in base64")
@@ -41,7 +51,9 @@ def open_image(data: Any) -> Any:
         if allowance[1] > allowance[0]:
             size = f"an image of {image.width} by {image.height}"
             raise Problem(413, f"{size} takes the request past the limit of {allowance[0]} pixels")
-        return ImageOps.exif_transpose(image)
+        if hold := _hold.get():
+            call_on_loop(hold, 4 * allowance[1])
+        return wire.upright(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         limit = min(allowance[0], 2 * (Image.MAX_IMAGE_PIXELS or 0))
         raise Problem(413, f"an image is larger than the limit of {limit} pixels") from None

@@ -247,7 +247,7 @@ def _set_deadline(context: RequestContext, parameters: dict[str, Any]) -> None:
 
 
 def _set_priority(served: ServedGraph, context: RequestContext, value: Any) -> None:
-    context.take_priority("parameters.priority", value, "priority" in served.keywords)
+    context.take_priority(value)
     served.check_room(context)
 
 

@@ -122,7 +122,7 @@ class OpenAI:
         body = await json_object(context, await context.read_body())
         model, served = self._find(body.get("model"), needed)
         context.count_in(served.metrics)
-        context.take_priority("priority", body.get("priority"), "priority" in served.keywords)
+        context.take_priority(body.get("priority"))
         served.check_room(context)
         return model, served.derive(Fields), body
 
