@@ -25,7 +25,7 @@ async def test_against_aiodag_serve(loadtest, tmp_path):
 
         async def files(succeeded, **flags):
             report = (await loadtest(f"{url}/graphs/upload", rate=40, duration=0.1, **flags)).report
-            assert (report["sent"], report["succeeded"]) == (4, succeeded), flags
+            assert (report["succeeded"], sum(report["failures"].values())) == (succeeded, 4 - succeeded), flags
 
         (tmp_path / "a b.wav").write_bytes(b"{\r\n")
         (tmp_path / "upload.toml").write_text('file = "file=a b.wav"\npriority = -2')

@@ -73,7 +73,7 @@ async def tab():
         await page.add_init_script(HASTE)
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: urlsplit(request.url).hostname != "127.0.0.1" and faults.append(request.url))
+        page.on("request", lambda request: is_elsewhere(request.url) and faults.append(request.url))
         yield page, faults
 
 
@@ -95,6 +95,10 @@ def show(page, server):
         await expect(page.locator("nav [aria-current]")).to_have_text(name)
 
     return show
+
+
+def is_elsewhere(url):
+    return urlsplit(url.removeprefix("blob:")).hostname != "127.0.0.1"
 
 
 async def send(page, outcome="Done", **texts):

@@ -114,7 +114,12 @@ class Arguments:
         elif media_type == formats.FORM:
             args, kwargs = self._from_form(forms.parts_of(body, context.content_type))
         else:
-            value = self._decoded(context, body, media_type)
+            try:
+                value = self.decoder.decode(body, media_type)
+            except Problem as problem:
+                if self.raw_input is None or not formats.is_unlabelled(context.content_type):
+                    raise
+                raise Problem(problem.status, f"{problem}. If it is a file, set Content-Type: {formats.RAW}") from None
             if is_from_python_client:
                 args, kwargs = _from_pair(value)
             elif self.inputs.bare:
@@ -123,17 +128,10 @@ class Arguments:
                 args, kwargs = ([], value) if type(value) is dict else (value, {})
             else:
                 raise Problem(422, f"the body must be an object of keywords or an array of arguments: ({self.inputs})")
-        self.add_query(context, kwargs)
+        if context.scope["query_string"]:
+            self.add_query(context, kwargs)
         # The Python client sends a model's fields under their own names.
         return self.checked(args, kwargs, by_name=is_from_python_client)
-
-    def _decoded(self, context: RequestContext, body: bytes, media_type: str) -> Any:
-        try:
-            return self.decoder.decode(body, media_type)
-        except Problem as problem:
-            if self.raw_input is None or not formats.is_unlabelled(context.content_type):
-                raise
-            raise Problem(problem.status, f"{problem}. If it is a file, set Content-Type: {formats.RAW}") from None
 
     def checked(
         self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
