@@ -148,3 +148,9 @@ async def no_leaks(request):
         await asyncio.sleep(0.005)
     assert not left, f"left behind: {left}"
     assert not unhandled
+
+
+@pytest.fixture
+def in_processes(launcher):
+    if launcher == "inline":
+        pytest.skip("it kills actors or tells them by their pids, and inline actors share the test's own process")

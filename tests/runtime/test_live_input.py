@@ -207,6 +207,7 @@ async def test_a_flow_loses_no_item_to_a_timeout_and_cannot_hide_the_iterables_e
 
 
 @pytest.mark.parametrize("has_pulled", [False, True])
+@pytest.mark.usefixtures("in_processes")
 async def test_a_request_is_retried_only_until_an_item_has_been_pulled(compiled, has_pulled):
     with aiodag.InputNode() as inp:
         graph = Kit.bind().total.bind(aiodag.whole(aiodag.streamed(inp)))

@@ -85,6 +85,7 @@ async def test_it_combines_with_skips_pairs_generators_live_input_and_other_resu
         assert doubled == [10 * item for item in range(200) if item != 3 for _ in range(2)]
 
 
+@pytest.mark.usefixtures("in_processes")
 async def test_each_replica_batches_its_share(compiled, kits):
     async with compiled(spread(kits[0], Crops.options(replicas=2).bind().sizes)) as dag:
         items, sizes, pids = zip(*await dag.execute(16), strict=True)
@@ -154,6 +155,7 @@ async def test_a_cancelled_request_keeps_its_place_until_its_items_have_left_the
 
 
 @pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.usefixtures("in_processes")
 async def test_a_replicas_death_costs_only_its_items(compiled, kits, journal, retries):
     async with compiled(spread(kits[0], Crops.options(replicas=2).bind().gated, journal), retries=retries) as dag:
         future = dag.execute(12)
@@ -169,6 +171,7 @@ async def test_a_replicas_death_costs_only_its_items(compiled, kits, journal, re
         assert await dag.execute(3) == [0, 1, 2]
 
 
+@pytest.mark.usefixtures("in_processes")
 async def test_an_open_stream_follows_scaling_and_outlasts_an_update(compiled):
     crops, queue = Crops.bind(), asyncio.Queue()
 
