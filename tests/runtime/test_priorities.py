@@ -9,6 +9,7 @@ import pytest
 
 import aiodag
 from aiodag.scheduling import FairQueue
+from aiodag.transport.reactor import TURN_SECONDS
 from tests.support import idle, until
 
 
@@ -30,6 +31,7 @@ class Stage:
         time.sleep(0.0001)  # Quicker calls are started several at a time.
         if "gate" in str(value):
             self.journal.block_until("go")
+            time.sleep(2 * TURN_SECONDS)  # A stream's items follow each other until a turn's time is up.
         return value
 
     async def coroutine(self, value):
