@@ -28,7 +28,7 @@ class Stage:
 
     def plain(self, value):
         self.journal.write(value)
-        time.sleep(0.0001)  # Quicker calls are started several at a time.
+        time.sleep(0.0002)  # Quicker calls are started several at a time.
         if "gate" in str(value):
             self.journal.block_until("go")
             time.sleep(2 * TURN_SECONDS)  # A stream's items follow each other until a turn's time is up.

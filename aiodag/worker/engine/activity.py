@@ -10,11 +10,14 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterator
-from typing import Any
+from typing import Any, Final
 
 from aiodag.clock import perf_counter
 from aiodag.observability.timeline import MOST_SLICES, Slice, wall_clock_lead
 from aiodag.worker.engine.runs import Run
+from aiodag.worker.engine.table import Step
+
+_SHORT_STRETCH_SECONDS: Final = 100e-6
 
 
 class Label:
@@ -110,8 +113,9 @@ class Tracker:
 class Timed:
     """This is a coroutine for `create_task`. It counts the time between the inner one's awaits as busy."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], tracker: Tracker) -> None:
+    def __init__(self, coroutine: Coroutine[Any, Any, None], tracker: Tracker, step: Step | None) -> None:
         self._coroutine = coroutine
+        self._step = step
         self._tracker = tracker
 
     def send(self, value: Any) -> Any:
@@ -120,7 +124,9 @@ class Timed:
             return self._coroutine.send(value)
         finally:
             self._tracker.busy_since = 0.0
-            self._tracker.busy_seconds += perf_counter() - started
+            self._tracker.busy_seconds += (seconds := perf_counter() - started)
+            if (step := self._step) is not None:
+                step.short_stretches = step.short_stretches + 1 if seconds < _SHORT_STRETCH_SECONDS else 0
 
     def throw(self, *error: Any) -> Any:
         return self._coroutine.throw(*error)

@@ -26,7 +26,8 @@ class CoroutineOp(Op):
         if self.call.skipped_by and run.phase is ACTIVE and self.is_skipped(run) and not self.call.streams:
             self.skip(run)
         else:
-            self.scheduler.spawn(self._serve(run, has_had_turn=bool(run.group or self.scheduler.queues.priorities)))
+            has_had_turn = bool(run.group or self.scheduler.queues.priorities)
+            self.scheduler.spawn(self._serve(run, has_had_turn), self)
 
     async def _serve(self, run: Run, has_had_turn: bool) -> None:
         if has_had_turn:

@@ -95,7 +95,7 @@ class Op(Step):
     def turn_for(self, run: Run) -> asyncio.Future[None] | None:
         """A task calls this before user code. If other requests may have to go first, it must await what this gives."""
         self.scheduler.check_links(self.is_quick)
-        if run.priority <= self.scheduler.queues.most_urgent and (self.is_quick or not run.group):
+        if run.priority <= self.scheduler.queues.most_urgent and not (run.group and self.blocks_loop):
             return None
         turn: asyncio.Future[None] = self.reactor.loop.create_future()
         self.scheduler.queues.add(self.graph.resumption, turn, run.priority, run.group, False)

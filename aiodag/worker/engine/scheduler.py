@@ -134,7 +134,7 @@ class Scheduler:
                 return now
             tasks = len(self.tasks)
             op.run(run)
-            if not op.is_quick and (len(self.tasks) > tasks or isinstance(op, Resumption)):
+            if op.blocks_loop and (len(self.tasks) > tasks or isinstance(op, Resumption)):
                 self._give_way(1)  # Tasks that were all started now would be out of this queue's reach.
             now, has_worked = perf_counter(), True
 
@@ -186,8 +186,8 @@ class Scheduler:
     def is_check_due(self, now: float, before_quick_call: bool) -> bool:
         return now - self.reactor.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS)
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        timed: Any = Timed(coroutine, self.tracker)
+    def spawn(self, coroutine: Coroutine[Any, Any, None], step: Step | None = None) -> None:
+        timed: Any = Timed(coroutine, self.tracker, step)
         task = self.reactor.loop.create_task(timed, context=self.context.copy())
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

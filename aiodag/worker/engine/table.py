@@ -29,6 +29,7 @@ from aiodag.protocol import frames
 from aiodag.protocol.frames import Route
 from aiodag.scheduling import FairQueue
 
+_ENOUGH_STRETCHES: Final = 16
 CREDIT_BYTES: Final = 32 << 20
 """A call is held once so many bytes of its results wait for the receiver on its request's route."""
 
@@ -118,6 +119,13 @@ class Step:
         self.maps = bool(call.maps)
         self.is_quick = False
         """Its method took next to no time when it last ran."""
+        self.short_stretches = 0
+        """Its tasks have come to their next await promptly this many times in a row."""
+
+    @property
+    def blocks_loop(self) -> bool:
+        """Says whether its tasks compute between their awaits. Only then does the order in which they run matter."""
+        return not self.is_quick and self.short_stretches < _ENOUGH_STRETCHES
 
     def run(self, run: Any) -> None:
         """The scheduler calls it when the table has queued this call."""
