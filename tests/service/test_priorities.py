@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from aiodag_server.http.limiting import RequestGate
+from aiodag_server.settings import Settings
 from tests.service.media_graphs import all_graphs
 from tests.service.serving import app_of, serve_command, serving, session_with, stats, status
 from tests.support import ROOT, until
@@ -41,6 +43,23 @@ async def test_a_wrong_header_is_refused_and_a_field_of_another_kind_still_passe
     for path, body in routes(wrong).items():
         async with http.post(path, json=body) as response:
             assert f'"{2**63 - 1 if wrong == 2**63 else 0}"' in await response.text()
+
+
+async def test_the_queue_before_an_app_of_the_users_own_does_the_same():
+    gate, entered = RequestGate(Settings(max_inflight=1, max_queued=2), None), []
+
+    async def request(priority):
+        await gate.enter(priority)
+        entered.append(priority)
+        gate.leave()
+
+    await gate.enter(0)
+    tasks = [asyncio.create_task(request(priority)) for priority in (5, 3, 7, -1)]
+    await until(lambda: tasks[0].done() and tasks[2].done())
+    gate.leave()
+    await asyncio.wait(tasks)
+    assert entered == [-1, 3]
+    assert [tasks[0].exception().status, tasks[2].exception().status] == [429, 429]
 
 
 @pytest.mark.parametrize("workers", [1, 2])
