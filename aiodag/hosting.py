@@ -31,12 +31,14 @@ from aiodag.driver.requests.limits import LAST, Others, Rank
 from aiodag.errors import GraphError
 from aiodag.graph.autoscale import check_count
 from aiodag.launchers import modules
+from aiodag.scheduling import MOST_PRIORITY
 from aiodag.serialization import reloading
 from aiodag.transport.polling import configured_poll_seconds
 from aiodag.transport.reactor import Reactor
 
 __all__ = [
     "LAST",
+    "MOST_PRIORITY",
     "FrontEnd",
     "Host",
     "Others",

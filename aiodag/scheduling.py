@@ -10,9 +10,15 @@ from typing import Final, Generic, TypeVar
 priority: ContextVar[int] = ContextVar("aiodag_priority", default=0)
 """Set it around `execute` or `stream`. A lower number goes first. The request's methods find the same here."""
 
+MOST_PRIORITY: Final = 2**63 - 1
 _PLAIN: Final = (0, 0)
 
 Item = TypeVar("Item")
+
+
+def inner_group(owners_group: int, owner: int, has_others_out: bool) -> int:
+    """Gives the group of a request that is made for another. One that is out alone has none, and so takes no turns."""
+    return owners_group or (owner if has_others_out else 0)
 
 
 class FairQueue(Generic[Item]):

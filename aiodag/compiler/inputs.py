@@ -12,7 +12,7 @@ from aiodag.errors import GraphError
 from aiodag.graph.fields import EMPTY, Factory, constrained, default_of
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import async_iterator_in, item_annotation, resolve_annotation
-from aiodag.graph.live import LiveMethod
+from aiodag.graph.live import is_live
 from aiodag.graph.nodes import Argument, BoundCall, Node, Whole, nodes_in
 from aiodag.mistakes import guess
 
@@ -51,8 +51,6 @@ class Inputs:
         self._inputs = tuple(inputs)
         self._positions = sum(each.position is not None for each in self._inputs)
         self.bare = bare
-        self.live = tuple(index for index, each in enumerate(self._inputs) if each.is_live)
-        """These are the indexes of the inputs that are streams."""
 
     def __iter__(self) -> Iterator[Input]:
         return iter(self._inputs)
@@ -119,7 +117,7 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     """Infer the inputs from the parameters that they are bound to."""
     annotations: dict[int | str | None, list[Any]] = defaultdict(list)
     defaults: dict[int | str | None, list[Any]] = defaultdict(list)
-    live = {call: call.args[0]._source.key for call in calls if isinstance(call.method, LiveMethod)}
+    live = {call: call.args[0]._source.key for call in calls if is_live(call)}
     for key, annotation, default in _uses(calls):
         annotations[key].append(annotation)
         defaults[key].append(default)
@@ -140,12 +138,12 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
 
     def make_input(position: int | None, keyword: str | None) -> Input:
         known = [each for each in annotations.get(position if keyword is None else keyword, ()) if each is not Any]
-        is_live = any(_or_first(key) == (position if keyword is None else keyword) for key in live.values())
+        is_streamed = any(_or_first(key) == (position if keyword is None else keyword) for key in live.values())
         first = next(iter(known), Any)
         further = [each for each in known if each is not first and _unconstrained(each) == _unconstrained(first)]
         further = [each for each in further if get_origin(each) is Annotated]
         default = EMPTY if keyword is None else _agreed(defaults[keyword])
-        return Input(position, keyword, first, default, (*further,), is_live)
+        return Input(position, keyword, first, default, (*further,), is_streamed)
 
     positional = [make_input(position, None) for position in range(positions)]
     keywords = [make_input(None, key) for key in annotations if isinstance(key, str)]
@@ -171,7 +169,7 @@ def _check_live_only(live: Iterable[int | str | None], plain: Iterable[int | str
 
 def _bindings(calls: Sequence[BoundCall]) -> Iterator[tuple[BoundCall, inspect.Parameter, Any]]:
     """Yields each value that is bound to a method, with its parameter."""
-    for call in (each for each in calls if not isinstance(each.method, LiveMethod)):
+    for call in (each for each in calls if not is_live(each)):
         signature = call.method.signature
         for name, bound in signature.bind(*call.args, **call.kwargs).arguments.items():
             parameter = signature.parameters[name]

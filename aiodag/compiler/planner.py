@@ -24,7 +24,7 @@ from aiodag.graph.fields import is_field, with_plain_defaults
 from aiodag.graph.flows import Flow
 from aiodag.graph.functions import result_annotation
 from aiodag.graph.hints import Hint
-from aiodag.graph.live import LiveMethod
+from aiodag.graph.live import LiveMethod, is_live
 from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, Node, Whole, nodes_in
 
 
@@ -63,7 +63,7 @@ def _actors(target: Any) -> Iterator[Actor]:
         for inner in target.graphs.values():
             yield from _actors(inner)
     else:
-        yield from (call.method.actor for call in _bound_calls(target) if not isinstance(call.method, LiveMethod))
+        yield from (call.method.actor for call in _bound_calls(target) if not is_live(call))
 
 
 def _with_held(actors: Iterable[Actor], holders: tuple[Actor, ...]) -> set[Actor]:
@@ -111,7 +111,7 @@ def _plan_graph(
     """With `spread_name`, it is the graph for one item of the call that has this name."""
     bound = _bound_calls(graph)
     inputs = graph_inputs(bound, graph)
-    on_actors = {call: call.method.actor for call in bound if not (call.is_spread or _is_live(call))}
+    on_actors = {call: call.method.actor for call in bound if not (call.is_spread or is_live(call))}
     actors = {actor: name for actor, name in named.items() if actor in on_actors.values()}
     place_of = {actor: place for place, actor in enumerate(actors)}
     places = [CLIENT, *(place_of[on_actors[call]] if call in on_actors else CLIENT for call in bound)]
@@ -122,7 +122,7 @@ def _plan_graph(
     wired: list[Call] = []
     for each in bound:
         after = [call.number for call in each.after]
-        if each.is_spread and not _is_live(each):
+        if each.is_spread and not is_live(each):
             after += preceding(wired, place_of.get(each.method.actor))
         wired.append(_wire_call(each, after, places, names[each.number], hints_of[each], builder, ordered, inputs))
     calls = tuple(wired)
@@ -132,7 +132,7 @@ def _plan_graph(
     for each, call in zip(bound, calls, strict=True):
         if each.is_spread:
             check_spread(call, calls, edges, ordered)
-            spread[call.number] = _plan_graph(graph_for_one_item(each, call, call.hints), named, held, False, call.name)
+            spread[call.number] = _plan_graph(graph_for_one_item(each, call), named, held, False, call.name)
     check_streams(calls, edges)
     feeders = _feeders(calls, edges, output)
     programs = [
@@ -159,14 +159,10 @@ def _plan_graph(
     )
 
 
-def _is_live(call: BoundCall) -> bool:
-    return isinstance(call.method, LiveMethod)
-
-
 def _name_of(call: BoundCall, actors: Mapping[Actor, str]) -> str:
     if call.is_spread and isinstance(call.method, LiveMethod | ChoiceMethod | CollectiveMethod):
         raise GraphError(f"spread() goes on a call of an actor's method, not on {call.method.name}")
-    if _is_live(call):
+    if is_live(call):
         return f"streamed({describe(call.args[0])})"
     return f"{actors[call.method.actor]}.{call.method.name}"
 
@@ -206,7 +202,7 @@ def _wire_call(
     is_choice = isinstance(bound.method, ChoiceMethod)
     batching = bound.method.batching
     arguments = _with_defaults(bound)
-    args = () if _is_live(bound) else tuple(builder.template(value, reads) for value in arguments.args)
+    args = () if is_live(bound) else tuple(builder.template(value, reads) for value in arguments.args)
     kwargs = {keyword: builder.template(value, reads) for keyword, value in arguments.kwargs.items()}
     if batching and ordered:
         raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
@@ -238,7 +234,7 @@ def _wire_call(
         returns=bound.returns,
         collective=collective,
         collective_places=tuple(places[number] for number in collective.calls) if collective else (),
-        live_input=inputs.index(bound.args[0]._source) if _is_live(bound) else None,
+        live_input=inputs.index(bound.args[0]._source) if is_live(bound) else None,
     )
     if call.streams:
         builder.stream_sources.add(call.number)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from aiodag.compiler.program import Call, Edge, fill
 from aiodag.errors import GraphError
-from aiodag.graph.hints import Hint
 from aiodag.graph.nodes import BoundCall, CallNode, InputNode
 
 
@@ -51,12 +50,12 @@ def check_spread(call: Call, calls: Sequence[Call], edges: Sequence[Edge], order
             )
 
 
-def graph_for_one_item(bound: BoundCall, call: Call, hints: Sequence[Hint]) -> CallNode:
+def graph_for_one_item(bound: BoundCall, call: Call) -> CallNode:
     """Its inputs are the call's `varying_slots`. Constants stay with the actor."""
     with InputNode() as inp:
         values = {**call.constants, **{slot: inp[index] for index, slot in enumerate(call.varying_slots)}}
         args = [fill(each, values) for each in call.args]
         node: CallNode = bound.method.bind(*args, **{name: fill(each, values) for name, each in call.kwargs.items()})
     node._source.returns = bound.returns
-    node._block.hints += [(node._source, hint) for hint in hints]
+    node._block.hints += [(node._source, hint) for hint in call.hints]
     return node

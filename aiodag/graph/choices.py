@@ -6,7 +6,7 @@ from typing import Any
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.functions import Kind
-from aiodag.graph.live import LiveMethod
+from aiodag.graph.live import is_live
 from aiodag.graph.nodes import CallNode, Node, add_call, placeholders
 from aiodag.graph.skipping import first_not_skipped
 
@@ -32,8 +32,7 @@ def either(*options: Any) -> CallNode:
             raise GraphError(
                 f"either() takes nodes and constants, not a {type(each).__name__} that stands for or holds one"
             )
-    calls = [each for each in options if isinstance(each, CallNode)]
-    results = [each for each in calls if not isinstance(each._source.method, LiveMethod)]
+    results = [each for each in options if isinstance(each, CallNode) and not is_live(each._source)]
     if not results:
         raise GraphError("either() takes at least one result of a method: nothing else can be skipped")
     last = max(results, key=lambda node: node._source.number)

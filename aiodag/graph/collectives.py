@@ -11,7 +11,7 @@ from typing import Any
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Actor, Method
 from aiodag.graph.functions import Kind
-from aiodag.graph.live import LiveMethod
+from aiodag.graph.live import is_live
 from aiodag.graph.nodes import CallNode, Node, bind_call
 
 
@@ -55,7 +55,7 @@ def bind_collective(
         raise GraphError(f"{operation} takes a list with one node for each actor, not {nodes!r}")
     actors: list[Actor] = []
     for rank, node in enumerate(nodes):
-        if isinstance(node, CallNode) and isinstance(node._source.method, LiveMethod):
+        if isinstance(node, CallNode) and is_live(node._source):
             raise GraphError(f"{operation} takes results of actors' methods, but entry {rank} is a live input")
         if not isinstance(node, CallNode):
             raise GraphError(f"{operation} takes results of actors' methods, but entry {rank} is {type(node).__name__}")

@@ -7,7 +7,7 @@ from typing import Any
 from aiodag.errors import GraphError
 from aiodag.graph.actors import Method
 from aiodag.graph.functions import Kind
-from aiodag.graph.nodes import Argument, CallNode, Node, add_call
+from aiodag.graph.nodes import Argument, BoundCall, CallNode, Node, add_call
 
 
 async def _items_of(iterable: Any) -> AsyncIterator[Any]:
@@ -28,6 +28,10 @@ class LiveMethod(Method):
         return "aiodag.streamed"
 
 
+def is_live(call: BoundCall) -> bool:
+    return isinstance(call.method, LiveMethod)
+
+
 def streamed(input: Node) -> CallNode:
     """Makes an input a stream, which binds like a generator's. The caller passes any iterable or async iterable."""
     if not (isinstance(input, Node) and isinstance(input._source, Argument)):
@@ -35,6 +39,6 @@ def streamed(input: Node) -> CallNode:
     if input._path:
         raise GraphError("streamed() takes a whole input. For a part of each item, write streamed(inp.name)[key]")
     for call in input._block.calls:
-        if isinstance(call.method, LiveMethod) and call.args[0]._source == input._source:
+        if is_live(call) and call.args[0]._source == input._source:
             return CallNode(input._block, call)
     return add_call(input._block, LiveMethod(), (input,), {})

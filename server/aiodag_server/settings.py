@@ -34,14 +34,14 @@ class Settings:
         for name in ("timeout", "call_timeout", "body_timeout", "stall_timeout"):
             if (seconds := getattr(self, name)) is not None and not seconds > 0:
                 raise ValueError(f"{name} must be a number of seconds above 0, not {seconds}")
-        sizes: tuple[str, ...] = (
+        sizes = (
             "max_body_bytes",
             "max_queued_bytes",
             "max_tensor_bytes",
             "max_nesting",
             "max_containers",
+            "max_image_pixels",
         )
-        sizes += ("max_image_pixels",)
         for name in (*sizes, "drain_timeout"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(self, name)}: it must be 0 or more")

@@ -24,12 +24,11 @@ from aiodag.driver.requests.table import CANCEL, DROP_STATES, FAIL, RELEASE, STA
 from aiodag.errors import ClosedError, InvalidInputError, OverloadedError
 from aiodag.logs import request_id
 from aiodag.observability.waiting import Waiting
-from aiodag.scheduling import FairQueue, priority
+from aiodag.scheduling import MOST_PRIORITY, FairQueue, priority
 
 _given_name: Final[Callable[[], object]] = request_id.get
 """It should give a string, but a user may have set anything, such as a UUID."""
 _given_priority: Final[Callable[[], object]] = priority.get
-_MOST_PRIORITY: Final = 2**63 - 1
 _TASKS_SECONDS: Final = 2.0
 """A close waits this long for the iterables of live inputs to be closed."""
 _RELEASE_SECONDS: Final = 5.0
@@ -46,7 +45,7 @@ class BaseClient(abc.ABC):
     def __init__(self, table: ClientTable[Any], plan: Plan, on_submit: Callable[[Request], None] | None) -> None:
         self.table = table
         self.inputs = plan.inputs
-        self.has_live_inputs = bool(plan.inputs.live)
+        self.has_live_inputs = any(each.is_live for each in plan.inputs)
         self.is_ordered = plan.ordered
         self.tasks: set[asyncio.Task[None]] = set()
         """These read live inputs, or spread items."""
@@ -302,7 +301,7 @@ class BaseClient(abc.ABC):
 
 
 def _checked_priority(given: Any) -> int:
-    if hasattr(type(given), "__index__") and abs(operator.index(given)) <= _MOST_PRIORITY:
+    if hasattr(type(given), "__index__") and abs(operator.index(given)) <= MOST_PRIORITY:
         return int(operator.index(given))
     raise InvalidInputError(f"aiodag.priority must be a whole number of at most 64 bits, not {given!r:.40}")
 

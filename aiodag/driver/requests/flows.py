@@ -23,6 +23,7 @@ from aiodag.driver.requests.routing import Router
 from aiodag.driver.requests.table import ClientTable
 from aiodag.errors import ClosedError, NodeError
 from aiodag.protocol.frames import Route
+from aiodag.scheduling import inner_group
 from aiodag.serialization.failures import can_be_raised, summarize, unsendable
 from aiodag.serialization.reloading import pinned_modules
 from aiodag.serialization.values import Packer, size_of, unpack
@@ -51,7 +52,7 @@ class FlowClient(BaseClient):
     def adopt(self, inner: Request) -> None:
         """A request to one of the flow's graphs belongs to the call of the flow that made it."""
         if (owner := running_flow.get()) and owner.client is self and owner.phase is RUNNING:
-            inner.name, inner.group = owner.name, owner.group or (owner.number if owner.inner else 0)
+            inner.name, inner.group = owner.name, inner_group(owner.group, owner.number, bool(owner.inner))
             owner.inner[inner] = None
             inner.on_release += (owner.on_inner_release,)
 

@@ -1,6 +1,7 @@
 """A request that an actor makes to a graph that it holds belongs to the call that made it."""
 
 from aiodag.driver.requests.request import Request
+from aiodag.scheduling import inner_group
 from aiodag.worker.engine.coroutine_ops import current_call
 
 
@@ -12,7 +13,7 @@ def adopt_into_call(request: Request) -> None:
     if activity not in op.tracker.activities:
         return
     request.name, cancel = run.name or run.id, request.cancel
-    request.group = run.group or (run.id if run.inner_requests else 0)
+    request.group = inner_group(run.group, run.id, bool(run.inner_requests))
     run.inner_requests += 1
 
     def on_release(_: Request) -> None:

@@ -12,6 +12,7 @@ from aiodag.driver.requests.client_calls import Attempt, Producer
 from aiodag.driver.requests.request import Request
 from aiodag.errors import ClosedError
 from aiodag.graph.skipping import SKIP
+from aiodag.scheduling import inner_group
 from aiodag.serialization.values import size_of
 from aiodag.transport.streams import BROKEN_OFF, CAPACITY, CREDIT_BYTES, FINISHED, SKIPPED, BrokenOff, Skipped
 
@@ -143,7 +144,7 @@ class SpreadCall(Producer):
 
     def _submit(self, arguments: list[Any]) -> Request:
         request, owner = self._client.new_request(), self.attempt.request
-        request.group = owner.group or (owner.number if self._unreleased else 0)
+        request.group = inner_group(owner.group, owner.number, bool(self._unreleased))
         request.on_release += (self._on_release,)
         request.open_stream()
         self._unreleased[request] = None

@@ -66,8 +66,9 @@ class Scheduler:
         """This many have left the ranked queue."""
         self.tasks: set[asyncio.Task[None]] = set()
         self._batch_due_at = self._beat_at = 0.0
-        self._is_giving_way = self._has_given_way = False
+        self._has_given_way = False
         self._turns_left = 0
+        """It is giving way to tasks for this many more turns of the loop."""
         self.adopt_context()
 
     def adopt_context(self) -> None:
@@ -99,7 +100,7 @@ class Scheduler:
                 now = perf_counter()
         self.tracker.busy_since = 0.0
         self.tracker.busy_seconds += now - began
-        return bool(immediate) or (bool(ready or ranked.size or self.batches) and not self._is_giving_way)
+        return bool(immediate) or (bool(ready or ranked.size or self.batches) and not self._turns_left)
 
     def _run_batch(self, source: BatchSource) -> float:
         """Gives the time afterwards."""
@@ -149,7 +150,7 @@ class Scheduler:
 
     def _may_start(self, priority: int, is_quick: bool) -> bool:
         """A more urgent request's task may be about to run. So the loop turns before each piece of other work."""
-        if self._is_giving_way:
+        if self._turns_left:
             return False
         if priority <= self.queues.most_urgent or not self.tasks or self._has_given_way:
             self._has_given_way = False
@@ -159,8 +160,8 @@ class Scheduler:
         return False
 
     def _give_way(self, turns: int) -> None:
-        if not self._is_giving_way:
-            self._is_giving_way, self._turns_left = True, turns
+        if not self._turns_left:
+            self._turns_left = turns
             self.reactor.loop.call_soon(self._on_loop_turned)
 
     def _on_loop_turned(self) -> None:
@@ -168,7 +169,6 @@ class Scheduler:
         if self._turns_left:
             self.reactor.loop.call_soon(self._on_loop_turned)
         else:
-            self._is_giving_way = False
             self.reactor.wake()
 
     def note_time(self, node: str, runs: list[Run], started: float, ended: float) -> None:

@@ -93,19 +93,22 @@ def route_path(scope: Scope) -> str:
     return path[len(root) :] if path.startswith(f"{root}/") else path
 
 
+def _matches(key: bytes, digest: bytes) -> bool:
+    return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), digest)
+
+
 def _carries(scope: Scope, digest: bytes) -> bool:
     for name, value in scope["headers"]:
         if name == b"authorization":
             value = _credentials(value, scope)
         elif name != b"x-api-key":
             continue
-        if hmac.compare_digest(hashlib.sha256(value.strip()).digest(), digest):
+        if _matches(value, digest):
             return True
     for offered in scope.get("subprotocols", ()):
         if offered.startswith(_KEY_SUBPROTOCOL):
             with contextlib.suppress(ValueError):
-                key = bytes.fromhex(offered.removeprefix(_KEY_SUBPROTOCOL))
-                return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), digest)
+                return _matches(bytes.fromhex(offered.removeprefix(_KEY_SUBPROTOCOL)), digest)
     return False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -291,13 +291,17 @@ def _input_schema(graph_input: Any) -> dict[str, Any]:
     return schema
 
 
+def _parts_of(schema: Any) -> Iterable[Any]:
+    return schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+
+
 def _holds_list(schema: Any) -> bool:
     if isinstance(schema, dict) and schema.get("type") == "array":
         return schema.get("format") != "tensor"
-    inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
-    return any(map(_holds_list, inner))
+    return any(map(_holds_list, _parts_of(schema)))
 
 
 def _holds_image(schema: Any) -> bool:
-    inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
-    return (isinstance(schema, dict) and schema.get("contentMediaType") == "image/*") or any(map(_holds_image, inner))
+    if isinstance(schema, dict) and schema.get("contentMediaType") == "image/*":
+        return True
+    return any(map(_holds_image, _parts_of(schema)))

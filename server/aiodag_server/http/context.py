@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeVar
 from starlette.types import Message, Receive, Scope, Send
 
 import aiodag
+from aiodag.client import wire
+from aiodag.hosting import MOST_PRIORITY
 from aiodag_server.http.inflight import SMALL_BODY_BYTES, WATCH_AFTER_SECONDS, InflightTracker
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.http.offloading import call_user_code, offload
@@ -20,18 +22,17 @@ from aiodag_server.http.problems import Disconnected, Problem, problem_for
 
 REQUEST_ID = b"x-request-id"
 REQUEST_TIMEOUT = b"request-timeout"
-REQUEST_PRIORITY = b"request-priority"
-_MOST_PRIORITY = 2**63 - 1
+REQUEST_PRIORITY = wire.PRIORITY_HEADER.encode()
 _MOST_READ_FOR_PRIORITY = 1 << 20
 """While the queue is full, a body of up to this size is still read, in case it states a more urgent priority."""
 _LONGEST_ID = 200
-_LARGE_BODY_BYTES = 128 << 10
+LARGE_BODY_BYTES = 128 << 10
 
 Result = TypeVar("Result")
 
 
 def priority_in(header: bytes) -> int:
-    if not re.fullmatch(rb"[+-]?[0-9]{1,19}", header.strip()) or abs(int(header)) > _MOST_PRIORITY:
+    if not re.fullmatch(rb"[+-]?[0-9]{1,19}", header.strip()) or abs(int(header)) > MOST_PRIORITY:
         raise Problem(400, f"Request-Priority must be a whole number between -2**63 and 2**63, not {header[:40]!r}")
     return int(header)
 
@@ -122,7 +123,7 @@ class RequestContext:
     def take_priority(self, value: Any) -> None:
         """The header comes first. A field that is no whole number means something else to its sender or the graph."""
         if type(value) is int and self.priority is None:
-            self.priority = max(-_MOST_PRIORITY, min(value, _MOST_PRIORITY))
+            self.priority = max(-MOST_PRIORITY, min(value, MOST_PRIORITY))
 
     def _apply_timeout_header(self) -> None:
         """The Request-Timeout header can shorten the service's timeout, but cannot lengthen it."""
@@ -185,7 +186,7 @@ class RequestContext:
         if is_compressed:
             del chunks, message  # Inflating takes a while, and these are a second copy.
             body = await compression.inflate(body, lambda size: self._hold_body(size, "once inflated, "))
-        self.is_large = self.is_large or len(body) >= _LARGE_BODY_BYTES
+        self.is_large = self.is_large or len(body) >= LARGE_BODY_BYTES
         return body
 
     async def compute(self, function: Callable[..., Result], *args: Any) -> Result:

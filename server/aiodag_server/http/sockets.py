@@ -14,7 +14,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 import aiodag
 from aiodag.client import wire
 from aiodag_server.http import access
-from aiodag_server.http.context import RequestContext
+from aiodag_server.http.context import LARGE_BODY_BYTES, RequestContext
+from aiodag_server.http.inflight import SMALL_BODY_BYTES
 from aiodag_server.http.live import LiveReader
 from aiodag_server.http.messages import is_from_python_client, read_first, read_item
 from aiodag_server.http.metrics import is_usage
@@ -29,8 +30,6 @@ from aiodag_server.http.streaming import framed
 EXTENSION = "aiodag.connection"
 """Under `aiodag serve`, the scope has the connection under this name. It tells of what ASGI reports too late."""
 
-_LARGE_MESSAGE = 128 << 10
-_LARGE_REPLY = 64 << 10
 _SEND_ERRORS = (WebSocketDisconnect, RuntimeError, OSError)
 _JSON = dataclasses.replace(
     formats.FRAMINGS[formats.LINES],
@@ -152,7 +151,7 @@ class _Exchange:
         arguments = None
         while arguments is not served.arguments:  # An update may come meanwhile.
             arguments = served.arguments
-            is_slow = len(first) >= _LARGE_MESSAGE or arguments.takes_images
+            is_slow = len(first) >= LARGE_BODY_BYTES or arguments.takes_images
             args, kwargs, live = await _compute(is_slow, context.hold, read_first, arguments, context, first, messages)
         del first
         if live is None:
@@ -175,7 +174,7 @@ class _Exchange:
 
     async def _item(self, messages: _Messages, data: str | bytes) -> Any:
         rest = self._live, data, messages.count - 1, self._is_from_python_client
-        is_slow = len(data) >= _LARGE_MESSAGE or self._live.name in self._arguments.image_inputs
+        is_slow = len(data) >= LARGE_BODY_BYTES or self._live.name in self._arguments.image_inputs
         return await _compute(is_slow, messages.hold, read_item, self._arguments, *rest)
 
     async def _send_item(self, item: Any) -> None:
@@ -190,8 +189,8 @@ class _Exchange:
 
     async def _send(self, data: bytes, is_binary: bool) -> None:
         context = self._context
-        if len(data) >= _LARGE_REPLY or context.reply_bytes:
-            context.count_reply(len(data) if len(data) >= _LARGE_REPLY else 0)
+        if len(data) >= SMALL_BODY_BYTES or context.reply_bytes:
+            context.count_reply(len(data) if len(data) >= SMALL_BODY_BYTES else 0)
         content = {"bytes": data} if is_binary else {"text": data.decode()}
         try:
             await context.send_in_time(self._websocket.send, {"type": "websocket.send", **content})

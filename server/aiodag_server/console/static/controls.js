@@ -39,7 +39,7 @@ function file({ contentMediaType }, isList) {
       if (control.files.length) return; // A file that the user chose is the better example.
       const transfer = new DataTransfer();
       for (const base64 of [value].flat())
-        transfer.items.add(new File([Uint8Array.from(atob(base64), (each) => each.charCodeAt(0))], "example"));
+        transfer.items.add(new File([bytesOf(base64)], "example"));
       control.files = transfer.files;
     },
   };
@@ -115,6 +115,10 @@ function parsed(text) {
   } catch {
     return undefined;
   }
+}
+
+export function bytesOf(base64) {
+  return Uint8Array.from(atob(base64), (each) => each.charCodeAt(0));
 }
 
 export function base64Of(file) {

@@ -1,5 +1,6 @@
 // Shows the images and sounds in a reply. In JSON they are base64, and are told by their first bytes.
 
+import { bytesOf } from "./controls.js";
 import { byId, element } from "./dom.js";
 import { counted } from "./format.js";
 
@@ -18,8 +19,6 @@ const SIGNATURES = [
 ];
 /** An escaped quote is inside a text, and so begins nothing. */
 const BASE64_STRING = /(?<!\\)"([A-Za-z0-9+/]{24}[A-Za-z0-9+/]*={0,2})"/g;
-
-const bytesOf = (base64) => Uint8Array.from(atob(base64), (each) => each.charCodeAt(0));
 
 export class Media {
   #streams;
