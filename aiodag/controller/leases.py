@@ -134,6 +134,8 @@ class Lease:
         old = self._predecessors.get(new.name)
         if old is None or old.actor._options.replicas != new.policy or new.actor in self._plan.fixed_actors():
             return None
+        if not new.actor._options.scalable:
+            return None
         new.policy = new.inherited = old.policy
         return old.count if isinstance(old.policy, Autoscale) else None
 

@@ -48,6 +48,7 @@ class ActorOptions:
     call_timeout: float | None = None
     ray_options: Mapping[str, Any] | None = None
     health_interval: float = 10
+    scalable: bool = True
 
     def __post_init__(self) -> None:
         check_call_timeout(self.call_timeout)
@@ -64,6 +65,12 @@ class ActorOptions:
         for option in ("threads", "ranks", *(() if isinstance(self.replicas, Autoscale) else ("replicas",))):
             if not (type(count := getattr(self, option)) is int and count >= 1):
                 raise GraphError(f"{option} must be a whole number from 1, not {count!r}")
+        if type(self.scalable) is not bool:
+            raise GraphError(f"scalable must be True or False, not {self.scalable!r}")
+        if self.has_replicas and not self.scalable:
+            raise GraphError(
+                f"an actor with scalable=False has one replica, so it cannot have replicas={self.replicas}"
+            )
         if not (self.max_restarts is None or (type(self.max_restarts) is int and self.max_restarts >= -1)):
             raise GraphError(
                 f"max_restarts must be a whole number, or None or -1 for no limit; not {self.max_restarts!r}"
@@ -267,7 +274,7 @@ def actor(cls: type | None = None, /, **options: Any) -> Any:
     """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
 
     The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts`,
-    `call_timeout`, `health_interval` and `ray_options`. Calling the class still makes an ordinary object.
+    `call_timeout`, `health_interval`, `scalable` and `ray_options`. Calling the class still makes an ordinary object.
     """
     checked = ActorOptions().updated(options)
 

@@ -136,7 +136,9 @@ class App(FastAPI):
 
 
 def _error_reply_for(scope: Scope) -> ErrorReply:
-    return _ERROR_REPLIES.get(route_path(scope)[1:].partition("/")[0], problem_reply)
+    if (path := route_path(scope)) == "/v2/rerank":
+        return openai.error_reply
+    return _ERROR_REPLIES.get(path[1:].partition("/")[0], problem_reply)
 
 
 def create_app(graphs: Any, **settings: Any) -> FastAPI:

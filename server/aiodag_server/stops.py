@@ -10,6 +10,8 @@ class StopFilter:
         self.held = ""
         """This text could still turn out to begin a stop string. It belongs to the text if nothing follows."""
         self.stopped = False
+        self.rest = ""
+        """This text came from the start of the stop string on."""
 
     def release(self, piece: str) -> str:
         """Return the text that is now known to come before any stop string."""
@@ -17,7 +19,7 @@ class StopFilter:
             return piece
         text = self.held + piece
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self.held = True, ""
+            self.stopped, self.held, self.rest = True, "", text[min(found) :]
             return text[: min(found)]
         starts = range(max(0, len(text) - max(map(len, self._stops))), len(text))
         cut = next((at for at in starts if self._begins_a_stop(text[at:])), len(text))

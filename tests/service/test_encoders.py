@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, PreTrain
 import aiodag
 import aiodag_server
 from aiodag_server.models import embedding_flow, reranking_flow
-from aiodag_server.models.encoders import by_length
+from aiodag_server.models.padding import by_length
 from tests.service.serving import serving
 from tests.service.tiny import (
     END,
@@ -269,7 +269,7 @@ async def test_the_examples_are_answered_and_a_tensor_is_an_embedding(embedder, 
             async with http.get(f"/graphs/{name}") as response:
                 inputs = (await response.json())["input_schema"]["properties"]
             async with http.post(
-                f"/graphs/{name}", json={key: each["examples"][0] for key, each in inputs.items()}
+                f"/graphs/{name}", json={key: each["examples"][0] for key, each in inputs.items() if "examples" in each}
             ) as response:
                 assert response.status == 200
         async with http.post("/v1/embeddings", json={"model": "halves", "input": "a"}) as response:

@@ -94,7 +94,7 @@ def test_any_models_fit_in_any_order_and_local_ones_are_spread_as_well_as_by_han
 def test_a_front_end_without_a_gpu_serves_on_those_of_its_ray_cluster(tmp_path, monkeypatch):
     def demands(launcher):
         flow = load_models([str(tmp_path)], 2, "auto", None, launcher)[0]["generate"]
-        return re.findall(r"num_gpus=(\d+)", str(aiodag.plan(flow)))
+        return re.findall(r"Stage.*?num_gpus=(\d+)", str(aiodag.plan(flow)))
 
     pytest.importorskip("ray")
     tiny_model(tmp_path)

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import aiodag
 import aiodag_server
 from aiodag_server.models import LanguageModel
-from aiodag_server.models.text import TextStream
+from aiodag_server.models.language.text import TextStream
 from tests.service.serving import serving
 from tests.service.tiny import (
     END,
@@ -24,7 +24,6 @@ from tests.service.tiny import (
     tiny_model,
     tiny_tokenizer,
 )
-from tests.support import until
 
 # The long one is prefilled in chunks, while the others decode.
 PROMPTS = ["one two three", "a", "the quick brown fox " * 16, "🎉 six"]
@@ -216,7 +215,7 @@ def with_a_tokenizer_that_tidies_spaces(folder):
     ("alter", "message"),
     [
         (shutil.rmtree, "was not found"),
-        (setting("config.json", model_type="distilbert"), "not supported: it is a distilbert model"),
+        (setting("config.json", model_type="gpt2"), "not supported: it is a gpt2 model.*Declare it with Pipeline"),
         (setting("config.json", num_hidden_layers=1), "1 layers, so it cannot be split into 2"),
         (setting("config.json", quantization_config={"quant_method": "fp8"}), "quantized"),
         (setting("config.json", is_causal=False), "not causal"),
@@ -251,22 +250,6 @@ async def test_logits_that_are_not_numbers_fail_the_request(copy):
     save_whole(copy, weights(copy) | {"model.norm.weight": torch.full([32], torch.nan)})
     with pytest.raises(RuntimeError, match="logits are NaN"):
         await served(copy, ["a"], 1)
-
-
-async def test_the_kv_cache_queues_what_does_not_fit_now_and_refuses_what_never_could(llama):
-    language = LanguageModel(str(llama), 2, kv_cache_tokens=250)
-    async with aiodag.compile(language.generate, launcher="inline") as dag:
-        with pytest.raises(aiodag.InvalidInputError, match="the KV cache holds 250 tokens"):
-            await dag.execute("a", 250)
-        unread = dag.stream("a", 199)
-        await anext(unread)
-        cancelled, large, small = dag.execute("a", 60), dag.execute("a", 99), dag.execute("a", 4)
-        await until(lambda: dag.stats().nodes["step/Stage.forward"].calls > 32)
-        assert (language.budget.used, large.done(), small.done()) == (200, False, False)
-        cancelled.cancel()
-        await unread.aclose()
-        assert "".join(await large).startswith("".join(await small)[:2])
-    assert language.budget.used == 0
 
 
 async def test_sampling_and_stopping(generate):

@@ -159,9 +159,11 @@ async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(encod
             *(client.embeddings.create(model=EMBEDDER, input=each, dimensions=384) for each in [TEXTS, *TEXTS])
         )
         with pytest.raises(openai.BadRequestError, match="dimensions"):
-            await client.embeddings.create(model=EMBEDDER, input="a", dimensions=8)
+            await client.embeddings.create(model=EMBEDDER, input="a", dimensions=385)
+        short = (await client.embeddings.create(model=EMBEDDER, input=TEXTS[0], dimensions=8)).data[0].embedding
     vectors = [each.embedding for result in results for each in result.data]
     numpy.testing.assert_allclose(vectors, reference.encode(TEXTS * 2), atol=1e-5)
+    numpy.testing.assert_allclose(short, vectors[0][:8] / numpy.linalg.norm(vectors[0][:8]), atol=1e-5)
     assert results[0].usage.prompt_tokens == sum(each.usage.prompt_tokens for each in results[1:]) > 256
 
 

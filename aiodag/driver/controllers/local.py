@@ -119,6 +119,11 @@ class LocalController(Controller):
         actor, running = self._find(name)
         if policy != 1 and isinstance(actor, AttachedActor):
             raise GraphError(f"{name} cannot have replicas: it is a Ray actor that aiodag did not start")
+        if policy not in (0, 1) and not actor._options.scalable:
+            raise GraphError(
+                f"{name} cannot have replicas, because it is declared with scalable=False. "
+                "A language model's actors are: give the model its replicas when you declare it"
+            )
         if policy != 1 and (actor in self.offer.plan.fixed_actors() or any(w.fixes(running) for w in running.watchers)):
             raise GraphError(
                 f"{name} cannot have replicas: it takes part in a collective or has a tensor transport, and those "

@@ -59,9 +59,17 @@ Keywords = Annotated[
 ]
 Model = Annotated[
     list[str] | None,
-    _flag("model", "A Hugging Face language model, embedding model or reranker: its name or folder. May be repeated."),
+    _flag("model", "A Hugging Face model: its name or its folder. May be repeated."),
 ]
 Stages = Annotated[int, _flag("stages", "How many actors share a language model's layers.", min=1)]
+Replicas = Annotated[int, _flag("replicas", "How many copies of each model share the requests.", min=1, max=1024)]
+Ranks = Annotated[int, _flag("ranks", "How many processes share each layer of a language model.", min=1)]
+Threads = Annotated[
+    int | None,
+    _flag("threads", "torch's threads in each process of a model; by default its share of the cores.", min=1),
+]
+Device = Annotated[Literal["auto", "cpu", "cuda"], _flag("device", "Where models run. auto is the GPUs, if any.")]
+Task = Annotated[str | None, _flag("task", "A model's transformers task, if it is not the one that its class names.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
     _flag("dtype", "The model's number type. auto is float32 on a CPU and the model's own on a GPU."),
@@ -160,6 +168,11 @@ def serve(
     max_image_pixels: Annotated[
         int, _flag("max-image-pixels", "Pixels of all the images in one request; more get a 413.", min=0)
     ] = Settings.max_image_pixels,
+    replicas: Replicas = 1,
+    ranks: Ranks = 1,
+    threads: Threads = None,
+    device: Device = "auto",
+    task: Task = None,
 ) -> None:
     """Serve graphs, or Hugging Face models, over HTTP."""
     from aiodag_server.http.server import listening
@@ -194,7 +207,8 @@ def serve(
     with _errors_as_messages(), listening.reserve_port(host, port, stall_timeout) as listener:
         if reload and target is None:
             raise UsageError("--reload needs a TARGET, whose files it watches")
-        wanted = Target(target, keywords or (), model or (), stages, dtype, kv_cache_tokens, launcher, workers > 1)
+        flags = {"replicas": replicas, "ranks": ranks, "threads": threads, "device": device, "task": task}
+        wanted = Target(target, keywords or (), model or (), stages, dtype, kv_cache_tokens, launcher, flags)
         run_command(wanted, Serving(settings, keep_alive_timeout, tls_cert, tls_key), listener, workers, reload)
 
 
@@ -206,10 +220,17 @@ def plan(
     dtype: Dtype = "auto",
     mermaid: Annotated[bool, _flag("mermaid", "Draw a Mermaid flowchart.")] = False,
     keywords: Keywords = None,
+    replicas: Replicas = 1,
+    ranks: Ranks = 1,
+    threads: Threads = None,
+    device: Device = "auto",
+    task: Task = None,
 ) -> None:
     """Show what would run, without starting it."""
+    flags = {"replicas": replicas, "ranks": ranks, "threads": threads, "device": device, "task": task}
     with _errors_as_messages():
-        if (loaded := Target(target, keywords or (), model or (), stages, dtype).load()).app is not None:
+        loaded = Target(target, keywords or (), model or (), stages, dtype, model_flags=flags).load()
+        if loaded.app is not None:
             raise UsageError(f"{target} is an app, which has no plan: name one of its graphs")
         plans = {name: aiodag.plan(each) for name, each in loaded.graphs.items()}
     drawings = [each.mermaid() if mermaid else f"{name}: {each}" for name, each in plans.items()]

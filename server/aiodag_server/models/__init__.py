@@ -1,9 +1,16 @@
-"""Hugging Face models become flows here, for `aiodag serve --model` or as parts of your own flows."""
+"""Hugging Face models become actors and flows here, for `aiodag serve --model` or as parts of your own graphs."""
 
 import importlib
 from typing import Any
 
-_HOMES = {"LanguageModel": "generation", "embedding_flow": "encoding", "reranking_flow": "encoding"}
+_HOMES = {
+    "Embedder": "encoding",
+    "LanguageModel": "generation",
+    "Pipeline": "predicting",
+    "Reranker": "encoding",
+    "embedding_flow": "encoding",
+    "reranking_flow": "encoding",
+}
 
 __all__ = list(_HOMES)
 

@@ -1,14 +1,29 @@
 """Turns the `--model` flags into flows by name."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from aiodag_server.errors import UsageError
 from aiodag_server.models.checkpoints import Kind, fetch, kind_of, weight_files
-from aiodag_server.models.encoding import embedding_flow, reranking_flow
-from aiodag_server.models.generation import LanguageModel
-from aiodag_server.models.hardware import Allocation, Resources, find_resources
+from aiodag_server.models.hardware import Allocation, Device, Resources, find_resources
 from aiodag_server.models.spreading import Demand, Share, shares_in_any_order, shares_in_order
+
+
+@dataclass(frozen=True)
+class _Flags:
+    stages: int
+    dtype: str
+    kv_cache_tokens: int | None
+    replicas: int
+    ranks: int
+    threads: int | None
+    task: str | None
+
+    def layout(self, kind: Kind) -> tuple[int, int]:
+        """Return a model's count of stages, and of ranks in each."""
+        return (self.stages, self.ranks) if kind == "language" else (1, 1)
 
 
 def load_models(
@@ -18,41 +33,86 @@ def load_models(
     kv_cache_tokens: int | None,
     launcher: str = "auto",
     *,
-    is_shared: bool = False,
+    replicas: int = 1,
+    ranks: int = 1,
+    threads: int | None = None,
+    device: Device = "auto",
+    task: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the flows by name, and the flow that each model's name stands for. Repeats of a kind are numbered."""
-    kinds = {model: kind_of(model) for model in models}
-    for model in [model for model, kind in kinds.items() if is_shared and kind == "language"]:
-        raise UsageError(f"--workers does not combine with the language model {model}, whose KV cache has one owner")
-    actors = {model: stages if kind == "language" else 1 for model, kind in kinds.items()}
-    allocations = _allocate(kinds, actors, find_resources(launcher))
+    """Return the flows by name, and the flow that each model's name stands for. Repeats of a name are numbered."""
+    flags = _Flags(stages, dtype, kv_cache_tokens, replicas, ranks, threads, task)
+    kinds: dict[str, Kind] = {model: kind_of(model) for model in models}
+    if task is not None and "pipeline" not in kinds.values():
+        kinds = dict.fromkeys(kinds, "pipeline")
+    if ranks > 1 and "language" not in kinds.values():
+        raise UsageError("--ranks splits a language model of the engine's, and none of these is one: try --replicas")
+    allocations = _allocate(kinds, flags, find_resources(launcher, device))
+    processes = replicas * sum(count * each for count, each in map(flags.layout, kinds.values()))
     graphs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
-    for index, (model, kind) in enumerate(kinds.items(), 1):
-        beside: dict[str, Any] = {"actors_in_all": sum(actors.values()), "_allocation": allocations[model]}
-        if kind == "language":
-            language = LanguageModel(model, stages, dtype, kv_cache_tokens=kv_cache_tokens, **beside)
-            flows = {"generate": language.generate, "chat": language.chat}
-        elif kind == "embedding":
-            flows = {"embed": embedding_flow(model, dtype, **beside)}
-        else:
-            flows = {"rerank": reranking_flow(model, dtype, **beside)}
-        count = list(kinds.values())[:index].count(kind)
-        flows = {name if count == 1 else f"{name}_{count}": flow for name, flow in flows.items()}
+    counts: Counter[str] = Counter()
+    for model, kind in kinds.items():
+        flows = _flows(model, kind, flags, allocations[model], processes)
+        counts.update(flows.keys())
+        flows = {name if counts[name] == 1 else f"{name}_{counts[name]}": flow for name, flow in flows.items()}
         graphs |= flows
         # Also `generate`, which by itself reports no usage.
-        aliases |= dict.fromkeys([model, *flows], list(flows)[-1])
+        aliases |= dict.fromkeys([model, *(flows if kind == "language" else ())], list(flows)[-1])
     return graphs, aliases
 
 
-def _allocate(kinds: Mapping[str, Kind], actors: Mapping[str, int], resources: Resources) -> dict[str, Allocation]:
-    """`actors` says how many actors each model has."""
+def _flows(model: str, kind: Kind, flags: _Flags, allocation: Allocation, processes: int) -> dict[str, Any]:
+    """Each kind is imported only if it is served, because that takes seconds."""
+    options = {} if flags.threads is None else {"threads": flags.threads}
+    if kind == "language":
+        from aiodag_server.models.generation import LanguageModel
+
+        language = LanguageModel(
+            *(model, flags.stages, flags.dtype),
+            ranks=flags.ranks,
+            replicas=flags.replicas,
+            kv_cache_tokens=flags.kv_cache_tokens,
+            actors_in_all=processes,
+            _allocation=allocation,
+            _options=options,
+        )
+        return {"generate": language.generate, "chat": language.chat}
+    options["replicas"] = flags.replicas
+    if kind == "pipeline":
+        from aiodag_server.models import predicting
+        from aiodag_server.models.pipelines.tasks import SPEECH, find_task
+
+        task = find_task(model, fetch(model, kind), flags.task)
+        actor = predicting.PipelineClass(options, allocation).bind(model, task, flags.dtype, actors_in_all=processes)
+        flows = {"predict": predicting.flow_of_pipeline(actor, task)}
+        return flows | {"transcribe": predicting.flow_of_transcriber(actor)} if task == SPEECH else flows
+    from aiodag_server.models import encoding
+
+    declaring = (encoding.EmbedderClass if kind == "embedding" else encoding.RerankerClass)(options, allocation)
+    actor = declaring.bind(model, flags.dtype, actors_in_all=processes)
+    if kind == "embedding":
+        return {"embed": encoding.flow_of_embedder(actor)}
+    return {"rerank": encoding.flow_of_reranker(actor)}
+
+
+def _allocate(kinds: Mapping[str, Kind], flags: _Flags, resources: Resources) -> dict[str, Allocation]:
     if not resources.gpus:  # Sizes matter only on GPUs, and reading them asks the Hub once more.
-        return {model: Allocation(resources, [Share(0, 0)] * count) for model, count in actors.items()}
-    demands = []
+        return {model: Allocation(resources, [Share(0, 0)] * flags.layout(kind)[0]) for model, kind in kinds.items()}
+    demands: list[Demand] = []
+    owners: list[tuple[str, int]] = []
     for model, kind in kinds.items():
-        size = sum(path.stat().st_size for path in weight_files(fetch(model, kind)))
-        demands += [Demand(max(1, size) / actors[model], kind == "language")] * actors[model]
+        size, (stages, ranks) = (
+            sum(path.stat().st_size for path in weight_files(fetch(model, kind))),
+            flags.layout(kind),
+        )
+        owners += [(model, stage) for _ in range(flags.replicas) for stage in range(stages) for _ in range(ranks)]
+        demands += [Demand(max(1, size) / (stages * ranks), kind == "language")] * (len(owners) - len(demands))
     spread = shares_in_any_order if resources.is_on_ray else shares_in_order
-    shares = iter(spread(demands, resources.gpus))
-    return {model: Allocation(resources, [next(shares) for _ in range(count)]) for model, count in actors.items()}
+    # The ranks and replicas of a stage have the same options, so all get the least of their shares.
+    least: dict[tuple[str, int], Share] = {}
+    for owner, share in zip(owners, spread(demands, resources.gpus), strict=True):
+        other = least.get(owner, share)
+        least[owner] = Share(min(share.num_gpus, other.num_gpus), min(share.cache, other.cache))
+    return {
+        model: Allocation(resources, [share for owner, share in least.items() if owner[0] == model]) for model in kinds
+    }

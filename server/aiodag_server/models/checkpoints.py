@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import huggingface_hub
+from transformers import AutoTokenizer
 
 import aiodag
 
-Kind = Literal["language", "embedding", "reranking"]
+Kind = Literal["language", "embedding", "reranking", "pipeline"]
 
 LAYOUTS = ("llama", "mistral", "qwen2", "qwen3")
 """In these models a forward pass is an embedding, a run of layers, a norm and a head, and nothing else."""
@@ -23,6 +24,12 @@ transformers patches its classes and torch's default dtype meanwhile, and inline
 each other's patches in place.
 """
 
+_NEEDS = {
+    "language": f"a language model must be causal and of the type {', '.join(LAYOUTS)}",
+    "embedding": "an embedding model must be one of sentence-transformers, with a modules.json",
+    "reranking": "a reranker must be a cross-encoder with one score",
+}
+_DECLARED_BY = {"language": "LanguageModel", "embedding": "Embedder", "reranking": "Reranker", "pipeline": "Pipeline"}
 _WHOLE = "model.safetensors"
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*"]
@@ -46,16 +53,17 @@ def kind_of(model: str) -> Kind:
         return "embedding"
     elif config.get("model_type") in LAYOUTS and all(name.endswith("ForCausalLM") for name in architectures):
         return "language"
-    raise aiodag.GraphError(
-        f"{model} is not supported: it is a {config.get('model_type')} model ({architectures}). --model takes causal "
-        f"language models ({', '.join(LAYOUTS)}), sentence-transformers models, and cross-encoders with one score"
-    )
+    return "pipeline"
 
 
 def fetch(model: str, kind: Kind) -> Path:
-    """Return the folder that holds the model."""
-    if (actual := kind_of(model)) != kind:
-        raise aiodag.GraphError(f"{model} is for {actual}, not for {kind}")
+    """Return the folder that holds the model. A model of any kind may be taken as a pipeline."""
+    if (actual := kind_of(model)) != kind != "pipeline":
+        config = read_json(_download(model, ["config.json"]) / "config.json")
+        raise aiodag.GraphError(
+            f"{model} is not supported: it is a {config.get('model_type')} model ({config.get('architectures')}), "
+            f"and {_NEEDS[kind]}. Declare it with {_DECLARED_BY[actual]}"
+        )
     folder = _download(model, _FILES)
     if not (files := weight_files(folder)):
         raise aiodag.GraphError(f"{model} is not supported: it has no weights in safetensors files")
@@ -75,6 +83,19 @@ def weight_files(folder: Path) -> list[Path]:
         return [path]
     shards = read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else ()
     return [folder / each for each in sorted(set(shards))]
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise aiodag.GraphError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
+
+
+def check_loaded(folder: Path, missing: list[str]) -> None:
+    """`missing` are the tensors that transformers did not find, and has left random."""
+    if missing:
+        raise aiodag.GraphError(f"the weights in {folder} lack {min(missing)} and {len(missing) - 1} more tensors")
 
 
 def read_json(path: Path) -> Any:

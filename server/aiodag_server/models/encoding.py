@@ -1,83 +1,74 @@
-"""Flows for embedding models and rerankers. Each text is a request of its own, so batches form across callers."""
+"""Declares embedding models and rerankers, as actors and as flows."""
 
-import asyncio
-from collections import deque
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy
 from pydantic import Field
-from transformers import AutoConfig
 
 import aiodag
+from aiodag_server.models import encoders
 from aiodag_server.models.checkpoints import fetch
+from aiodag_server.models.declaring import ModelClass
 from aiodag_server.models.encoder_configs import read_embedding_config, read_reranking_config
-from aiodag_server.models.encoders import BATCH_TEXTS, Embedder, Reranker
-from aiodag_server.models.hardware import Allocation, choose_hardware
+from aiodag_server.models.fan_out import for_each
+from aiodag_server.models.hardware import Device
 
 Texts = Annotated[list[str], Field(min_length=1, max_length=2048, examples=[["Cats purr.", "Paris is in France."]])]
 Query = Annotated[str, Field(max_length=10_000, examples=["Where is Paris?"])]
 
-_WINDOW = 2 * BATCH_TEXTS
-"""One call has this many requests out at a time, which is enough to have the next batch ready."""
+
+class EmbedderClass(ModelClass):
+    def bind(
+        self, model: str, dtype: str = "auto", *, device: Device = "auto", actors_in_all: int | None = None
+    ) -> Any:
+        """Declare an embedding model. Its `embed` takes a text and gives a vector."""
+        folder = fetch(model, "embedding")
+        config = read_embedding_config(model, folder)
+        return self._declare(encoders.Embedder, folder, dtype, device, actors_in_all, config)
 
 
-def embedding_flow(
-    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allocation: Allocation | None = None
-) -> Any:
+class RerankerClass(ModelClass):
+    def bind(
+        self, model: str, dtype: str = "auto", *, device: Device = "auto", actors_in_all: int | None = None
+    ) -> Any:
+        """Declare a reranker. Its `score` takes a query and a list of documents, and gives a score for each."""
+        folder = fetch(model, "reranking")
+        config = read_reranking_config(model, folder)
+        return self._declare(encoders.Reranker, folder, dtype, device, actors_in_all, *config)
+
+
+Embedder, Reranker = EmbedderClass(), RerankerClass()
+
+
+def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
     """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
-    folder = fetch(model, "embedding")
-    embedder = _declare(Embedder, folder, dtype, actors_in_all, _allocation, read_embedding_config(model, folder))
+    return flow_of_embedder(Embedder.bind(model, dtype, actors_in_all=actors_in_all))
+
+
+def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
+    """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
+    return flow_of_reranker(Reranker.bind(model, dtype, actors_in_all=actors_in_all))
+
+
+def flow_of_embedder(embedder: Any) -> Any:
     with aiodag.InputNode() as inp:
-        one_text = embedder.embed.bind(inp)
+        one_text = embedder.embed_and_count.bind(inp[0], inp[1])
 
     @aiodag.flow(step=one_text)
-    async def embed(step: aiodag.Dag, texts: Texts) -> dict[str, Any]:
-        vectors, lengths = zip(*await _for_each(texts, step.execute), strict=True)
+    async def embed(step: aiodag.Dag, texts: Texts, dimensions: encoders.Dimensions = None) -> dict[str, Any]:
+        vectors, lengths = zip(*await for_each(texts, lambda text: step.execute(text, dimensions)), strict=True)
         return {"embeddings": numpy.stack(vectors), "prompt_tokens": sum(lengths)}
 
     return embed
 
 
-def reranking_flow(
-    model: str, dtype: str = "auto", *, actors_in_all: int = 1, _allocation: Allocation | None = None
-) -> Any:
-    """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
-    folder = fetch(model, "reranking")
-    reranker = _declare(Reranker, folder, dtype, actors_in_all, _allocation, *read_reranking_config(model, folder))
+def flow_of_reranker(reranker: Any) -> Any:
     with aiodag.InputNode() as inp:
-        one_pair = reranker.score.bind(inp[0], inp[1])
+        one_pair = reranker.score.bind(inp[0], [inp[1]])[0]
 
     @aiodag.flow(step=one_pair)
     async def rerank(step: aiodag.Dag, query: Query, documents: Texts) -> dict[str, Any]:
-        scores = await _for_each(documents, lambda document: step.execute(query, document))
+        scores = await for_each(documents, lambda document: step.execute(query, document))
         return {"scores": scores, "order": sorted(range(len(scores)), key=lambda index: -scores[index])}
 
     return rerank
-
-
-async def _for_each(texts: list[str], execute: Callable[[str], asyncio.Future[Any]]) -> list[Any]:
-    if isinstance(texts, str):  # From another flow, which HTTP does not check.
-        raise aiodag.InvalidInputError("a list of texts is needed, and each letter of this one would be taken for one")
-    results = []
-    running: deque[asyncio.Future[Any]] = deque()
-    try:
-        for text in texts:
-            if len(running) == _WINDOW:
-                results.append(await running.popleft())
-            running.append(execute(text))
-        while running:
-            results.append(await running.popleft())
-    finally:
-        for future in running:
-            if not (future.cancel() or future.cancelled()):
-                future.exception()  # Only the first failure is reported.
-    return results
-
-
-def _declare(
-    actor_class: Any, folder: Path, dtype: str, actors_in_all: int, allocation: Allocation | None, *arguments: Any
-) -> Any:
-    (hardware,) = choose_hardware(AutoConfig.from_pretrained(folder), dtype, actors_in_all, allocation=allocation)
-    return actor_class.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(folder, hardware, *arguments)

@@ -1,194 +1,124 @@
-"""Flows for a causal language model whose layers are shared among actors."""
+"""Declares a causal language model: its stages, the engine that drives them, and flows around that engine."""
 
 import contextlib
 import functools
 import inspect
-import itertools
 import math
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, ValidationError, validate_call
+from pydantic import Field
 from transformers import AutoConfig
 
 import aiodag
-from aiodag_server.models.block_allocator import BlockAllocator
 from aiodag_server.models.checkpoints import fetch
-from aiodag_server.models.hardware import Allocation, choose_hardware
-from aiodag_server.models.prompts import Prompts
-from aiodag_server.models.rules import end_tokens, read_rules
-from aiodag_server.models.sampling import Sampling
-from aiodag_server.models.stage import BATCH_TOKENS, KVCache, Stage, Step
-from aiodag_server.models.text import TextStream
+from aiodag_server.models.hardware import Allocation, Device, choose_hardware
+from aiodag_server.models.language import inputs
+from aiodag_server.models.language.engine import Engine
+from aiodag_server.models.language.prompts import Prompts
+from aiodag_server.models.language.rules import read_rules
+from aiodag_server.models.language.spec import Spec
+from aiodag_server.models.language.stage import Stage
 
-StopText = Annotated[str, Field(max_length=1000)]
-Stop = StopText | Annotated[list[StopText], Field(max_length=64, fail_fast=True)] | None
-MaxTokens = Annotated[int, Field(ge=1)]
-Temperature = Annotated[float, Field(ge=0, le=100)]
-TopP = Annotated[float, Field(gt=0, le=1)]
-Prompt = Annotated[str, Field(examples=["Once upon a time"])]
-Messages = Annotated[list[Annotated[dict[str, str], Field(max_length=64)]], Field(max_length=10_000, fail_fast=True)]
-Tokens = Annotated[list[int], Field(fail_fast=True)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-
-_OPEN_ENDED_TOKENS = 2048
-"""An answer with no `max_tokens` gets this many. All are reserved, so it cannot be the whole context."""
+_OWN_OPTIONS = ("replicas", "ranks")
 
 
 class LanguageModel:
-    """Its two flows share their actors, batches and KV cache.
+    """`actor` is its engine, whose `generate`, `chat` and `complete` bind into graphs.
 
-    `generate` streams pieces of text. `chat` also takes messages, and adds dicts of the finish reason and the
-    counts of tokens, as the OpenAI routes want. `actors_in_all` counts other models' actors on this machine too.
+    `generate` and `chat` are also flows, which share that actor. The flow `chat` is the engine's `complete`.
+    `actors_in_all` counts the processes of other models on this machine too.
     """
 
     def __init__(
         self,
         model: str,
         stages: int = 1,
-        dtype: str = "auto",
+        dtype: str | int = "auto",
         *,
+        ranks: int = 1,
+        replicas: int = 1,
+        device: Device = "auto",
         kv_cache_tokens: int | None = None,
         actors_in_all: int | None = None,
         _allocation: Allocation | None = None,
+        _options: dict[str, Any] | None = None,
     ) -> None:
-        folder = fetch(model, "language")
+        if not isinstance(dtype, str):  # `LanguageModel(name, stages, ranks)` is allowed too.
+            ranks, dtype = dtype, "auto"
+        options, folder = dict(_options or {}), fetch(model, "language")
+        self._again = functools.partial(
+            LanguageModel,
+            *(model, stages, dtype),
+            ranks=ranks,
+            replicas=replicas,
+            device=device,
+            kv_cache_tokens=kv_cache_tokens,
+            actors_in_all=actors_in_all,
+        )
+        self._options = dict(options)
         config = AutoConfig.from_pretrained(folder)
-        self._ends = set(end_tokens(read_rules(folder)))
-        self._prompts = Prompts(folder, _context(model, config), config.vocab_size)
-        self.budget = BlockAllocator()
-        self.budget.total = kv_cache_tokens
-        cuts = itertools.pairwise(_cuts(config, stages))
-        each_stage = choose_hardware(config, dtype, actors_in_all or stages, stages, _allocation)
-        self._stages = [
-            Stage.options(num_gpus=hardware.num_gpus, threads=hardware.threads).bind(  # type: ignore[attr-defined]
-                folder, range(*cut), hardware, actors_in_all or stages
-            )
-            for cut, hardware in zip(cuts, each_stage, strict=True)
-        ]
-        with aiodag.InputNode() as inp:
-            hidden = inp.tokens
-            for stage in self._stages:
-                hidden = stage.forward.bind(hidden, inp.step, aiodag.State(KVCache))
-        self.generate = aiodag.flow(_checking(self._generate_function()), step=hidden)
-        self.chat = aiodag.flow(_checking(self._chat_function()), step=hidden)
-
-    def _generate_function(self) -> Any:
-        async def generate(
-            step: aiodag.Dag,
-            prompt: Prompt,
-            max_tokens: MaxTokens = 64,
-            temperature: Temperature = 0.0,
-            top_p: TopP = 1.0,
-            seed: int | None = None,
-            stop: Stop = None,
-        ) -> AsyncIterator[str]:
-            tokens = await self._prompts.from_prompt(prompt)
-            sampling = Sampling(temperature, top_p, seed)
-            async with contextlib.aclosing(self._run(step, "prompt", tokens, max_tokens, sampling, stop)) as items:
-                async for item in items:
-                    if isinstance(item, str):
-                        yield item
-
-        return generate
-
-    def _chat_function(self) -> Any:
+        context, cuts = _context(model, config), _cuts(config, stages)
+        _check_counts(config, ranks, replicas, kv_cache_tokens)
+        read_rules(folder)  # A checkpoint that the actors would refuse is refused before any starts.
+        converses = bool(Prompts(folder, context, config.vocab_size).tokenizer.chat_template)
+        processes = actors_in_all or stages * ranks * replicas
+        hardware = choose_hardware(
+            config, dtype, processes, stages, _allocation, device=device, options=options, is_alone=not actors_in_all
+        )
+        spec = Spec(
+            *(folder, context, config.vocab_size, _long_after(config), cuts, tuple(hardware), processes),
+            kv_cache_tokens,
+            options=repr(sorted((options | {"ranks": ranks, "replicas": replicas}).items())),
+        )
+        name = options.pop("name", None)
+        graphs = [_graphs(spec, config.hidden_size, ranks, options) for _ in range(replicas)]
+        self.actor = Engine.options(name=name).bind(spec, *map(list, zip(*graphs, strict=True)))  # type: ignore[attr-defined]
+        self.generate = _flow("generate", self.actor.generate, {})
         # It takes one or the other, so only one has an example.
-        converses = bool(self._prompts.tokenizer.chat_template)
-        for_messages = Field(examples=[[{"role": "user", "content": "Name three colours."}]] if converses else None)
-        for_prompt = Field(examples=None if converses else ["Once upon a time"])
+        example = {"messages": inputs.CONVERSATION} if converses else {"prompt": Field(examples=["Once upon a time"])}
+        self.chat = _flow("chat", self.actor.complete, example)
 
-        async def chat(
-            step: aiodag.Dag,
-            messages: Annotated[Messages | None, for_messages] = None,
-            prompt: Annotated[str | Tokens | None, for_prompt] = None,
-            max_tokens: Annotated[int | None, Field(ge=0, examples=[64])] = None,
-            temperature: Temperature = 1.0,
-            top_p: Annotated[float, Field(ge=0, le=1)] = 1.0,
-            seed: int | None = None,
-            stop: Stop = None,
-            presence_penalty: Penalty = 0.0,
-            frequency_penalty: Penalty = 0.0,
-            ignore_eos: bool = False,
-        ) -> AsyncIterator[str | dict[str, Any]]:
-            if messages is not None and prompt is None:
-                field, tokens = "messages", await self._prompts.from_messages(messages)
-            elif prompt is not None and messages is None:
-                field, tokens = "prompt", await self._prompts.from_prompt(prompt)
-            else:
-                raise aiodag.InvalidInputError("messages: give either them or a prompt")
-            sampling = Sampling(temperature, top_p, seed, presence_penalty, frequency_penalty)
-            async with contextlib.aclosing(
-                self._run(step, field, tokens, max_tokens, sampling, stop, ignore_eos)
-            ) as items:
-                async for item in items:
-                    yield item
-
-        return chat
-
-    async def _run(
-        self,
-        step: aiodag.Dag,
-        field: str,
-        prompt: list[int],
-        max_tokens: int | None,
-        sampling: Sampling,
-        stop: Any,
-        ignore_eos: bool = False,
-    ) -> AsyncGenerator[str | dict[str, Any], None]:
-        max_tokens = await self._fitting(step, field, len(prompt), max_tokens)
-        # A continuation keeps its leading space, and an answer does not.
-        text = TextStream(self._prompts.tokenizer.backend_tokenizer, prompt if field == "prompt" else [], stop)
-        yield {"prompt_tokens": len(prompt)}  # Also now, for a reader that leaves before the end.
-        capacity, made, has_ended = len(prompt) + max_tokens, 0, False
-        async with self.budget.reserve(capacity), step.sequence() as sequence:
-            *chunks, tokens = (prompt[at : at + BATCH_TOKENS] for at in range(0, len(prompt), BATCH_TOKENS))
-            later = Step(1, 0, capacity, len(prompt))
-            for chunk in chunks:
-                unsampled = later._replace(count=len(chunk), peers=self._peers(), samples=False)
-                await sequence.execute(tokens=chunk, step=unsampled)
-            first = later._replace(count=len(tokens), sampling=sampling, prompt=prompt)
-            while made < max_tokens and not has_ended:
-                token = await sequence.execute(
-                    tokens=tokens, step=(later if made else first)._replace(peers=self._peers())
-                )
-                tokens, made = [token], made + 1
-                if piece := text.add(token):
-                    yield piece
-                has_ended = text.stopped or (token in self._ends and not ignore_eos)
-        if piece := text.finish():
-            yield piece
-        reason = "stop" if has_ended or text.stopped else "length"
-        yield {"finish_reason": reason, "prompt_tokens": len(prompt), "completion_tokens": made}
-
-    def _peers(self) -> int:
-        """Return how many sequences a batch should hold so that every stage has work, or 0 if this one is alone."""
-        holders = self.budget.holders
-        return 0 if holders == 1 else math.ceil(holders / len(self._stages))
-
-    async def _fitting(self, step: aiodag.Dag, field: str, length: int, max_tokens: int | None) -> int:
-        if self.budget.total is None:
-            self.budget.total = min([(await step.call(stage.cache_room))[0] for stage in self._stages])
-        room, limit = min((self._prompts.context, "the model's context is"), (self.budget.total, "the KV cache holds"))
-        if length + (1 if max_tokens is None else max_tokens) > room:
-            asked = f", with max_tokens={max_tokens}" if max_tokens else ""
-            raise aiodag.InvalidInputError(f"{field}: too long at {length} tokens{asked}; {limit} {room} tokens")
-        return min(room - length, _OPEN_ENDED_TOKENS) if max_tokens is None else max_tokens
+    def options(self, **changes: Any) -> "LanguageModel":
+        """Declare the model again, with other `replicas` or `ranks`, a `name`, or actor options for its stages."""
+        own = {name: changes.pop(name) for name in _OWN_OPTIONS if name in changes}
+        return self._again(**own, _options=self._options | changes)
 
 
-def _checking(function: Any) -> Any:
-    """A flow that another flow calls is not checked by HTTP, and a bad setting must not reach a shared batch."""
-    checked = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+def _graphs(spec: Spec, width: int, ranks: int, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Declare one replica's stages. Return the graph that runs a batch, and the one that gives their limits."""
+    stages = [
+        Stage.options(**options | each.options, ranks=ranks).bind(spec, index, ranks)  # type: ignore[attr-defined]
+        for index, each in enumerate(spec.hardware)
+    ]
+    with aiodag.InputNode() as inp:
+        hidden = None
+        for stage, hardware in zip(stages[:-1], spec.hardware, strict=False):
+            hint = aiodag.TorchTensorType((None, width), hardware.dtype)
+            hidden = stage.forward.bind(inp.batch, hidden).with_type_hint(hint)
+        step = stages[-1].forward.bind(inp.batch, hidden, inp.picks)
+    with aiodag.InputNode():
+        return step, aiodag.MultiOutputNode([stage.limits.bind() for stage in stages])
 
-    @functools.wraps(function)
-    def start(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return checked(**inspect.signature(function).bind(*args, **kwargs).arguments)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise aiodag.InvalidInputError(f"{first['loc'][0]}: {first['msg']}") from None
 
-    return start
+def _flow(name: str, method: Any, examples: dict[str, Any]) -> Any:
+    """Return a flow that has the inputs of the engine's method. Unlike a graph, it also takes them by position."""
+    parameters = [
+        each.replace(annotation=Annotated[each.annotation, examples[each.name]]) if each.name in examples else each
+        for each in method.signature.parameters.values()
+    ]
+    with aiodag.InputNode() as inp:
+        graph = method.bind(*(inp[at] for at in range(len(parameters))))
+
+    async def run(engine: aiodag.Dag, *arguments: Any) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(engine.stream(*arguments)) as items:
+            async for item in items:
+                yield item
+
+    run.__name__ = name
+    engine = inspect.Parameter("engine", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    run.__signature__ = method.signature.replace(parameters=[engine, *parameters])  # type: ignore[attr-defined]
+    return aiodag.flow(run, engine=graph)
 
 
 def _context(model: str, config: Any) -> int:
@@ -204,11 +134,31 @@ def _context(model: str, config: Any) -> int:
     return int(min(filter(None, limits)))
 
 
-def _cuts(config: Any, stages: int) -> list[int]:
+def _long_after(config: Any) -> int | None:
+    """Within a model's context, only longrope changes its frequencies with the length."""
+    rope = config.rope_parameters
+    return int(rope["original_max_position_embeddings"]) if rope["rope_type"] == "longrope" else None
+
+
+def _check_counts(config: Any, ranks: Any, replicas: Any, kv_cache_tokens: Any) -> None:
+    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    divisors = [count for count in range(1, key_heads + 1) if math.gcd(heads, key_heads) % count == 0]
+    if type(ranks) is not int or ranks not in divisors:
+        raise aiodag.GraphError(
+            f"the model has {heads} attention heads and {key_heads} key-value heads, so it cannot be split over "
+            f"{ranks!r} ranks. These counts divide its heads: {', '.join(map(str, divisors))}"
+        )
+    if not (type(replicas) is int and replicas >= 1):
+        raise aiodag.GraphError(f"a language model's replicas must be a whole number from 1, not {replicas!r}")
+    if not (kv_cache_tokens is None or kv_cache_tokens >= 1):
+        raise aiodag.GraphError(f"kv_cache_tokens must be a whole number from 1, not {kv_cache_tokens!r}")
+
+
+def _cuts(config: Any, stages: int) -> tuple[int, ...]:
     """Return where the layers are cut so that the stages have equal work, counting the last one's head."""
     layers = config.num_hidden_layers
     if not 1 <= stages <= layers:
         raise aiodag.GraphError(f"the model has {layers} layers, so it cannot be split into {stages} stages")
     head = config.vocab_size / (3 * config.intermediate_size + 3 * config.hidden_size)
     even = [round((layers + head) * index / stages) for index in range(stages)]
-    return [*(min(cut, layers - stages + index) for index, cut in enumerate(even)), layers]
+    return (*(min(cut, layers - stages + index) for index, cut in enumerate(even)), layers)

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -12,6 +12,8 @@ import aiodag
 from aiodag_server.models.cgroups import cpu_quota, memory_limit
 from aiodag_server.models.cluster import ray_cluster
 from aiodag_server.models.spreading import Share
+
+Device = Literal["auto", "cpu", "cuda"]
 
 _MOST_THREADS = 16
 
@@ -29,6 +31,10 @@ class Hardware:
     threads_alone: int
     """While the other stages of its model have no work."""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_gpus": self.num_gpus, "threads": self.threads}
+
 
 @dataclass(frozen=True)
 class Resources:
@@ -37,10 +43,16 @@ class Resources:
     is_on_ray: bool
 
 
-def find_resources(launcher: str) -> Resources:
-    if cluster := ray_cluster(launcher):
-        return Resources(cluster.gpus, cluster.cores or usable_cores(), is_on_ray=True)
-    return Resources(torch.cuda.device_count(), usable_cores(), is_on_ray=False)
+def find_resources(launcher: str, device: Device = "auto") -> Resources:
+    if device not in get_args(Device):
+        raise aiodag.GraphError(f"device must be one of {', '.join(get_args(Device))}; not {device!r}")
+    cluster = ray_cluster(launcher)
+    gpus = 0 if device == "cpu" else cluster.gpus if cluster else torch.cuda.device_count()
+    if device == "cuda" and not gpus:
+        raise aiodag.GraphError(
+            f"the device is cuda, but {'the Ray cluster' if cluster else 'this machine'} has no GPU"
+        )
+    return Resources(gpus, (cluster and cluster.cores) or usable_cores(), is_on_ray=cluster is not None)
 
 
 @dataclass(frozen=True)
@@ -49,30 +61,54 @@ class Allocation:
 
     resources: Resources
     shares: Sequence[Share]
-    """Each of its actors has one share."""
+    """Each of its stages has one share, which holds for each of that stage's processes."""
 
 
 def choose_hardware(
-    config: Any, dtype: str, actors: int, stages: int = 1, allocation: Allocation | None = None
+    config: Any,
+    dtype: str,
+    actors: int,
+    stages: int = 1,
+    allocation: Allocation | None = None,
+    *,
+    device: Device = "auto",
+    options: Mapping[str, Any] | None = None,
+    most_gpus: float = 1.0,
+    is_alone: bool = False,
 ) -> list[Hardware]:
-    """Return the hardware for each of this model's `stages` actors. `actors` counts those of every model."""
+    """Return the hardware for each of this model's `stages`. `actors` counts the processes of every model.
+
+    The actor options `num_gpus` and `threads` are followed. `is_alone` says that no other models are known.
+    """
+    options = options or {}
+    if (num_gpus := options.get("num_gpus")) == 0:
+        device = "cpu"
     # A model that is declared in Python is not told its launcher. On a machine with GPUs it may well be the local one.
-    resources = allocation.resources if allocation else find_resources("local" if torch.cuda.device_count() else "auto")
-    gpus = resources.gpus
-    even = 1 / math.ceil(actors / gpus) if gpus else 0
-    own_dtype = config.dtype if gpus and config.dtype else torch.float32
-    cores, asked = 1 if gpus else resources.cores, _threads_asked_for()
+    launcher = "local" if torch.cuda.device_count() else "auto"
+    resources = allocation.resources if allocation else find_resources(launcher, device)
+    gpus = resources.gpus or bool(num_gpus)
+    on_each = math.ceil(actors / gpus) if gpus else math.inf
+    # Other models may yet be declared, so it leaves them some room, but too little for one more of its own actors.
+    spare = 1 / (5 * (on_each + 1)) if is_alone else 0
+    share = Share(num_gpus or min(most_gpus, (1 - spare) / on_each), min(1, num_gpus or 1 / on_each))
+    cores, asked = 1 if gpus else resources.cores, options.get("threads", _threads_asked_for())
     return [
         Hardware(
             device="cuda" if gpus else "cpu",
-            dtype=own_dtype if dtype == "auto" else getattr(torch, dtype),
-            num_gpus=share.num_gpus,
-            cache_share=share.cache,
-            threads=asked or _share(cores, 1, actors),
-            threads_alone=asked or _share(cores, stages, actors),
+            dtype=_dtype(dtype, config.dtype if gpus and config.dtype else torch.float32),
+            num_gpus=each.num_gpus,
+            cache_share=each.cache,
+            threads=_share(cores, 1, actors) if asked is None else asked,
+            threads_alone=_share(cores, stages, actors) if asked is None else asked,
         )
-        for share in (allocation.shares if allocation else [Share(even, even)] * stages)
+        for each in (allocation.shares if allocation else [share] * stages)
     ]
+
+
+def _dtype(name: str, own: torch.dtype) -> torch.dtype:
+    if not isinstance(dtype := own if name == "auto" else getattr(torch, name, None), torch.dtype):
+        raise aiodag.GraphError(f"dtype must be auto, float32, bfloat16 or float16; not {name!r}")
+    return dtype
 
 
 def avoid_cudnn_attention(hardware: Hardware) -> None:

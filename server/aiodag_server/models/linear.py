@@ -1,26 +1,30 @@
-"""Makes linear layers quicker on a CPU.
+"""Makes linear layers, which on a CPU are quicker than torch's own.
 
-torch's own rearranges the weights on every call, which for a few rows is half the work. oneDNN lets that be done once.
+torch's rearranges the weights on every call, which for a few rows is half the work. oneDNN lets that be done once.
 """
+
+from collections.abc import Callable
 
 import torch
 
+Linear = Callable[[torch.Tensor], torch.Tensor]
 
-class _PackedLinear(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), None)
-        self._bias = None if linear.bias is None else linear.bias.detach()
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")  # type: ignore[no-any-return]
+def _can_be_packed(weight: torch.Tensor) -> bool:
+    return weight.is_cpu and weight.dtype is torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def make_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    """The layer is for inference only."""
+    if not _can_be_packed(weight):
+        return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
+    packed, multiply = torch.ops.mkldnn._reorder_linear_weight(weight, None), torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
 
 
 def pack_linear_layers(model: torch.nn.Module) -> None:
-    """The packed layers are for inference only. Layers that are not float32 on a CPU with oneDNN stay as they are."""
-    for name in [name for name, _ in model.named_children()]:
-        child = getattr(model, name)
-        if type(child) is not torch.nn.Linear:
-            pack_linear_layers(child)
-        elif child.weight.is_cpu and child.weight.dtype is torch.float32 and torch.backends.mkldnn.is_available():
-            setattr(model, name, _PackedLinear(child))
+    """Each layer keeps its own weight too, because some models read it directly."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and _can_be_packed(module.weight):
+            bias = None if module.bias is None else module.bias.detach()
+            module.forward = make_linear(module.weight.detach(), bias)  # type: ignore[assignment,method-assign]

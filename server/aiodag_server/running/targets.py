@@ -17,6 +17,8 @@ from aiodag import mistakes
 from aiodag_server.errors import UsageError
 from aiodag_server.running.output import say
 
+_UNSET = {"replicas": 1, "ranks": 1, "device": "auto"}
+
 
 class Loaded(NamedTuple):
     graphs: dict[str, Any]
@@ -36,8 +38,8 @@ class Target:
     dtype: str = "auto"
     kv_cache_tokens: int | None = None
     launcher: str = "auto"
-    is_shared: bool = False
-    """It is true if there are several front ends."""
+    model_flags: Mapping[str, Any] = field(default_factory=dict)
+    """These are the further keywords of `load_models`."""
     folder: str = field(default_factory=os.getcwd)
 
     def __post_init__(self) -> None:
@@ -66,6 +68,10 @@ class Target:
             raise UsageError("give a TARGET, such as app.py:graph, or --model NAME")
         if self.name is None and self.keywords:
             raise UsageError("--set needs a TARGET that is a function")
+        if not self.models and (
+            given := [name for name, value in self.model_flags.items() if value != _UNSET.get(name)]
+        ):
+            raise UsageError(f"--{given[0]} is for --model. A TARGET's actors take it from their own options")
         own = Loaded({}, {}) if self.name is None else self._load_target(self.name)
         if not self.models:
             return own
@@ -83,7 +89,7 @@ class Target:
             raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
         say(f"Fetching {', '.join(self.models)}")
         options = (self.stages, self.dtype, self.kv_cache_tokens, self.launcher)
-        return Loaded(*load_models(self.models, *options, is_shared=self.is_shared))
+        return Loaded(*load_models(self.models, *options, **self.model_flags))
 
     def _load_target(self, target: str) -> Loaded:
         source, _, name = target.rpartition(":")

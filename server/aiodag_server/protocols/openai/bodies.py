@@ -10,7 +10,7 @@ from aiodag_server.protocols.base import Body, converted, without_nulls
 MOST_CHOICES = 128
 MOST_TEXTS = 2048
 
-_WHOLE_NUMBERS = ("n", "seed", "max_tokens", "max_completion_tokens", "best_of", "top_logprobs", "dimensions")
+_WHOLE_NUMBERS = ("n", "seed", "max_tokens", "max_completion_tokens", "best_of", "top_logprobs", "dimensions", "top_n")
 
 StopText = Annotated[str, msgspec.Meta(max_length=1000)]
 Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
@@ -67,6 +67,20 @@ class Embedding(msgspec.Struct):
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
+class Reranking(msgspec.Struct):
+    query: Annotated[str, msgspec.Meta(examples=["Where is Paris?"])]
+    documents: Annotated[
+        list[Any], msgspec.Meta(min_length=1, max_length=MOST_TEXTS, examples=[["Cats purr.", "Paris is in France."]])
+    ]
+    top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    return_documents: bool | None = None
+
+
+class Transcription(msgspec.Struct):
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    stream: bool = False
+
+
 def read(body: dict[str, Any], kind: type[Body]) -> Body:
     """JSON Schema takes 2.0 for an integer, so such a field becomes one in `body` too."""
     for name in _WHOLE_NUMBERS:
@@ -79,17 +93,27 @@ def _schema(kind: type) -> dict[str, Any]:
     (described,), definitions = msgspec.json.schema_components([kind], ref_template="{name}")
     schema = schemas.inlined(described, definitions)
     properties = {"model": {"type": "string"}} | schema["properties"]
-    return {"type": "object", "properties": properties, "required": schema["required"]}
+    return {"type": "object", "properties": properties, "required": schema.get("required", [])}
 
 
 _TEXT = {"type": "string"}
 _TOKENS = {"type": "array", "items": {"type": "integer"}}
 _TEXTS = {"anyOf": [_TEXT, {"type": "array", "items": _TEXT}, _TOKENS, {"type": "array", "items": _TOKENS}]}
 
-SCHEMAS = {"messages": _schema(Chat), "prompt": _schema(Completion), "texts": _schema(Embedding)}
+SCHEMAS = {
+    "messages": _schema(Chat),
+    "prompt": _schema(Completion),
+    "texts": _schema(Embedding),
+    "documents": _schema(Reranking),
+    "audio": _schema(Transcription) | {"required": ["file"]},
+}
 """OpenAPI shows these. They are kept by the input that a route's graphs have."""
 # These are checked apart, where their sizes are bounded first.
 SCHEMAS["prompt"]["properties"]["prompt"] |= _TEXTS
+SCHEMAS["documents"]["properties"]["documents"]["items"] = {
+    "anyOf": [_TEXT, {"type": "object", "properties": {"text": _TEXT}, "required": ["text"]}]
+}
+SCHEMAS["audio"]["properties"]["file"] = {"type": "string", "format": "binary"}
 SCHEMAS["texts"]["properties"]["input"] |= _TEXTS
 SCHEMAS["messages"]["properties"]["messages"]["items"]["properties"]["content"] |= {
     "anyOf": [_TEXT, {"type": "array", "items": {"type": "object"}}, {"type": "null"}]

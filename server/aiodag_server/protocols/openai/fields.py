@@ -73,7 +73,7 @@ class Fields:
                 raise Problem(400, f"{name}: this model does not support it, because it has no input of that name")
         for name in _PREFERENCES:
             if name in given and name not in inputs:
-                self.warn_once(f"the field {name} is unused, because the graph has no input of that name")
+                self.warn_unused(name)
         return keywords
 
     def _meant_nulls(self, body: dict[str, Any]) -> list[str]:
@@ -104,6 +104,9 @@ class Fields:
         for name in taken:
             self.warn_once(f"the result's key {name} is left out, because the OpenAI API has a field of that name")
         return reply | {name: value for name, value in further.items() if name not in taken}
+
+    def warn_unused(self, name: str) -> None:
+        self.warn_once(f"the field {name} is unused, because the graph has no input of that name")
 
     def warn_once(self, message: str) -> None:
         """`message` must hold nothing that a request can vary freely, because it is remembered."""

@@ -16,12 +16,14 @@ from aiodag_server.http.replies import endpoint, json_reply, result_reply, strea
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.service import Service
 from aiodag_server.protocols.base import json_object, status_of
-from aiodag_server.protocols.openai import bodies
+from aiodag_server.protocols.openai import bodies, transcriptions
 from aiodag_server.protocols.openai.completions import Completion
 from aiodag_server.protocols.openai.embeddings import embed
 from aiodag_server.protocols.openai.fields import Fields
+from aiodag_server.protocols.openai.reranking import rerank
 
-_MAIN_INPUTS = {"messages", "prompt", "texts"}
+_NEEDS = {name: {name} for name in ("messages", "prompt", "texts", "audio")} | {"documents": {"query", "documents"}}
+"""A route is known here by its main input. It serves the graphs that have all of these."""
 
 
 def error_body(problem: Problem) -> dict[str, Any]:
@@ -44,7 +46,11 @@ _CHUNKS = formats.data_events(end=b"data: [DONE]\n\n", error=error_body)
 
 
 def _is_model(served: ServedGraph) -> bool:
-    return bool(served.keywords & _MAIN_INPUTS)
+    return any(_fits(served, needed) for needed in _NEEDS)
+
+
+def _fits(served: ServedGraph, needed: str) -> bool:
+    return _NEEDS[needed] <= served.keywords
 
 
 class OpenAI:
@@ -68,6 +74,9 @@ class OpenAI:
             ("POST", "/v1/chat/completions", self._chat, self._operation("messages")),
             ("POST", "/v1/completions", self._complete, self._operation("prompt")),
             ("POST", "/v1/embeddings", self._embed, self._operation("texts")),
+            ("POST", "/v1/rerank", self._rerank, self._operation("documents")),
+            ("POST", "/v2/rerank", self._rerank_v2, self._operation("documents")),
+            ("POST", "/v1/audio/transcriptions", self._transcribe, self._operation("audio")),
         ):
             router.add_api_route(
                 path,
@@ -81,25 +90,26 @@ class OpenAI:
 
     def _operation(self, needed: str) -> dict[str, Any]:
         schema = copy.deepcopy(bodies.SCHEMAS[needed])
-        if names := [name for name, served in self._models.items() if needed in served.keywords]:
+        if names := [name for name, served in self._models.items() if _fits(served, needed)]:
             schema["properties"]["model"]["enum"] = names
         content = {"schema": schema}
-        if example := examples.request(schema, {}):
+        media_type = formats.FORM if needed == "audio" else formats.JSON
+        if media_type == formats.JSON and (example := examples.request(schema, {})):
             content["example"] = example["body"]
-        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {formats.JSON: content}}}
+        operation: dict[str, Any] = {"requestBody": {"required": True, "content": {media_type: content}}}
         if "stream" in schema["properties"]:
             operation["responses"] = {"200": {"content": {formats.EVENTS: {}}}}
         return operation
 
     def _find(self, name: Any, needed: str | None = None) -> tuple[str, ServedGraph]:
-        able = {model: served for model, served in self._models.items() if needed is None or needed in served.keywords}
+        able = {model: served for model, served in self._models.items() if needed is None or _fits(served, needed)}
         if name is None and able:
-            name = next(iter(able))
+            # A transcriber has a `prompt` too, which does not make it a language model.
+            name = min(able, key=lambda model: "audio" in able[model].keywords)
         if isinstance(name, str) and name in able:
             return name, able[name]
-        others = (
-            f"these are: {', '.join(able)}" if able else f"no served graph has an input named {needed or 'messages'}"
-        )
+        inputs = " and one named ".join(sorted(_NEEDS[needed or "messages"]))
+        others = f"these are: {', '.join(able)}" if able else f"no served graph has an input named {inputs}"
         if isinstance(name, str) and name in self._models:
             raise Problem(400, f"model: {name!r} is not one for this route; {others}")
         raise Problem(404, f"model: {str(name)[:200]!r} is not served; {others}", code="model_not_found")
@@ -113,18 +123,24 @@ class OpenAI:
     async def _describe_model(self, context: RequestContext) -> Response:
         return json_reply(self._card(self._find(context.scope["path_params"]["name"])[0]))
 
-    async def _read(self, context: RequestContext, needed: str) -> tuple[str, Fields, dict[str, Any]]:
-        """Return the model's name, its graph and the body."""
+    def _admit(self, context: RequestContext, needed: str) -> None:
         self._service.tracker.check_open()
-        able = [served for served in self._models.values() if needed in served.keywords]
+        able = [served for served in self._models.values() if _fits(served, needed)]
         if able and not context.may_state_priority and all(served.is_full(context) for served in able):
             able[0].admit(context)  # Whichever the body names, it need not be read.
-        body = await json_object(context, await context.read_body())
-        model, served = self._find(body.get("model"), needed)
+
+    def _choose(self, context: RequestContext, needed: str, name: Any, priority: Any) -> tuple[str, Fields]:
+        model, served = self._find(name, needed)
         context.count_in(served.metrics)
-        context.take_priority(body.get("priority"))
+        context.take_priority(priority)
         served.check_room(context)
-        return model, served.derive(Fields), body
+        return model, served.derive(Fields)
+
+    async def _read(self, context: RequestContext, needed: str) -> tuple[str, Fields, dict[str, Any]]:
+        """Return the model's name, its graph and the body."""
+        self._admit(context, needed)
+        body = await json_object(context, await context.read_body())
+        return *self._choose(context, needed, body.get("model"), body.get("priority")), body
 
     async def _chat(self, context: RequestContext) -> Response:
         return await self._generate(context, "messages")
@@ -143,3 +159,18 @@ class OpenAI:
 
     async def _embed(self, context: RequestContext) -> Response:
         return await result_reply(context, await embed(context, *await self._read(context, "texts")))
+
+    async def _rerank(self, context: RequestContext) -> Response:
+        asked = await self._read(context, "documents")
+        return await result_reply(context, await rerank(context, *asked, returns_documents=True))
+
+    async def _rerank_v2(self, context: RequestContext) -> Response:
+        asked = await self._read(context, "documents")
+        return await result_reply(context, await rerank(context, *asked, returns_documents=False))
+
+    async def _transcribe(self, context: RequestContext) -> Response:
+        self._admit(context, "audio")
+        form = await transcriptions.read_form(context)
+        name, priority = (transcriptions.own_field(context, form, each) for each in ("model", "priority"))
+        _, fields = self._choose(context, "audio", name, priority)
+        return await transcriptions.transcribe(context, fields, form, _CHUNKS)

@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer
 
 import aiodag
+from aiodag_server.models.checkpoints import load_tokenizer
+from aiodag_server.models.language import tools
 
 _LONG_PROMPT = 2000
 """From this many characters, tokenizing would hold up the other requests."""
@@ -17,13 +19,9 @@ _MESSAGE_CHARACTERS = 20
 """A message takes a template about as long as so many characters take the tokenizer."""
 _CHARACTERS_AT_ONCE = 1 << 16
 """A tokenizer needs some hundred bytes for each."""
-
-
-def load_tokenizer(folder: Path) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(folder)
-    except (OSError, ValueError) as error:
-        raise aiodag.GraphError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
+_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
+"""A request may set these arguments of `apply_chat_template`. The others would replace the template or its result."""
+_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 class Prompts:
@@ -46,23 +44,47 @@ class Prompts:
         start = self.tokenizer.bos_token_id
         return self._checked("prompt", prompt or ([] if start is None else [start]))
 
-    async def from_messages(self, messages: list[dict[str, str]]) -> list[int]:
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        return tools.shows_tools(self.try_template)
+
+    def try_template(self, messages: list[dict[str, Any]], offered: list[Any]) -> str | None:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tools=offered, tokenize=False))
+        except _TEMPLATE_ERRORS:
+            return None
+
+    async def from_messages(
+        self, messages: list[dict[str, Any]], functions: list[tools.Function], variables: dict[str, Any]
+    ) -> list[int]:
+        """`variables` are for the chat template."""
         if not self.tokenizer.chat_template:
             raise aiodag.InvalidInputError("messages: this model has no chat template, so it takes only a prompt")
+        for name in variables.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters.keys():
+            if name not in _TEMPLATE_OPTIONS:
+                raise aiodag.InvalidInputError(f"chat_template_kwargs: {name} is not a variable of the template")
         for index, message in enumerate(messages):
-            # A template would write nothing in its place.
-            if missing := {"role", "content"} - message.keys():
-                raise aiodag.InvalidInputError(f"messages[{index}].{min(missing)}: it is required")
+            _check_message(index, message)
+        has_calls = any("tool_calls" in message for message in messages)
 
         def encode() -> list[int]:
+            said, options = messages, {"add_generation_prompt": not variables.get("continue_final_message")} | variables
+            if functions or has_calls:
+                said = tools.with_parsed_calls(messages)
+                if not self.shows_tools:
+                    said = tools.in_plain_words(said, functions)
+                elif functions:
+                    options["tools"] = [{"type": "function", "function": each} for each in functions]
             try:
-                text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            except (jinja2.TemplateError, TypeError, ValueError, IndexError) as error:
+                text = self.tokenizer.apply_chat_template(said, tokenize=False, **options)
+            except _TEMPLATE_ERRORS as error:
                 raise aiodag.InvalidInputError(f"messages: the model's chat template refuses them: {error}") from None
             return self._encode("messages", text, False)
 
-        characters = sum(len(value) for message in messages for value in message.values())
-        return self._checked("messages", await self._run("messages", characters, len(messages), encode))
+        characters = sum(len(value or "") for message in messages for value in message.values())
+        # The size of the nested values is not known, so they count as long.
+        count = _LONG_PROMPT if functions or has_calls or variables else len(messages)
+        return self._checked("messages", await self._run("messages", characters, count, encode))
 
     async def _run(self, field: str, characters: int, messages: int, encode: Callable[[], list[int]]) -> list[int]:
         if characters > self._most_characters:
@@ -92,3 +114,12 @@ class Prompts:
         if not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise aiodag.InvalidInputError(f"{field}: the model's tokens are 0 to {self._vocabulary - 1}")
         return tokens
+
+
+def _check_message(index: int, message: dict[str, Any]) -> None:
+    """A template would write nothing in the place of a missing field, and a list as Python shows it."""
+    for name in ("content", "role"):
+        if message.get(name) is None and not (name == "content" and message.get("tool_calls")):
+            raise aiodag.InvalidInputError(f"messages[{index}].{name}: it is required")
+        if isinstance(message.get(name), list):
+            raise aiodag.InvalidInputError(f"messages[{index}].{name}: this model takes only text in its messages")

@@ -33,10 +33,19 @@ def read_rules(folder: Path) -> Any:
         if (value := getattr(rules, name, None)) not in (None, neutral):
             raise aiodag.GraphError(f"{folder} is not supported: its generation config sets {name} to {value!r}")
     try:
-        logits_processors(rules, torch.zeros((1, 1), dtype=torch.long), 2)
+        _probe(rules, rules.repetition_penalty or 1)
     except (TypeError, ValueError) as error:
         raise aiodag.GraphError(f"the generation config in {folder} is not valid: {error}") from None
     return rules
+
+
+def _probe(rules: Any, penalty: float) -> list[Any]:
+    return logits_processors(rules, torch.zeros((1, 1), dtype=torch.long), 2, penalty)
+
+
+def needs_histories(rules: Any) -> bool:
+    """Say whether it has rules besides a repetition penalty. transformers applies those, to one sequence at a time."""
+    return bool(_probe(rules, 1))
 
 
 def end_tokens(rules: Any) -> list[int]:
@@ -44,7 +53,7 @@ def end_tokens(rules: Any) -> list[int]:
     return [] if ends is None else ends if isinstance(ends, list) else [ends]
 
 
-def logits_processors(rules: Any, prompt: torch.Tensor, capacity: int) -> list[Any]:
+def logits_processors(rules: Any, prompt: torch.Tensor, capacity: int, repetition_penalty: float) -> list[Any]:
     """Return those that transformers' `generate` would apply to this prompt, as a batch of one, in the same order."""
     length, device, ends = prompt.shape[1], prompt.device, end_tokens(rules)
     shortest = rules.min_length if rules.min_new_tokens is None else length + rules.min_new_tokens
@@ -57,7 +66,7 @@ def logits_processors(rules: Any, prompt: torch.Tensor, capacity: int) -> list[A
 
     add("SequenceBiasLogitsProcessor", rules.sequence_bias)
     add("EncoderRepetitionPenaltyLogitsProcessor", rules.encoder_repetition_penalty, prompt, neutral=1)
-    add("RepetitionPenaltyLogitsProcessor", rules.repetition_penalty and float(rules.repetition_penalty), neutral=1)
+    add("RepetitionPenaltyLogitsProcessor", float(repetition_penalty), neutral=1)
     add("NoRepeatNGramLogitsProcessor", rules.no_repeat_ngram_size, neutral=0)
     add("EncoderNoRepeatNGramLogitsProcessor", rules.encoder_no_repeat_ngram_size, prompt, neutral=0)
     add("NoBadWordsLogitsProcessor", rules.bad_words_ids, ends or None)

@@ -1,0 +1,30 @@
+"""Makes a request of each value in a list, so that batches form across callers and replicas share the list."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import aiodag
+
+_WINDOW = 128
+"""One call has this many requests out at a time, which is enough to have the next batch ready."""
+
+
+async def for_each(values: list[Any], execute: Callable[[Any], asyncio.Future[Any]]) -> list[Any]:
+    if isinstance(values, str):  # From another flow, which HTTP does not check.
+        raise aiodag.InvalidInputError("a list of texts is needed, and each letter of this one would be taken for one")
+    results = []
+    running: deque[asyncio.Future[Any]] = deque()
+    try:
+        for value in values:
+            if len(running) == _WINDOW:
+                results.append(await running.popleft())
+            running.append(execute(value))
+        while running:
+            results.append(await running.popleft())
+    finally:
+        for future in running:
+            if not (future.cancel() or future.cancelled()):
+                future.exception()  # Only the first failure is reported.
+    return results

@@ -1,0 +1,1 @@
+"""Any other model runs through transformers' own `pipeline`."""
