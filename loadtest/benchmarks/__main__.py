@@ -34,6 +34,12 @@ def _turns(part: str, peers: str) -> dict[str, list[str]]:
         module = "benchmarks.in_process" if part == "process" else "benchmarks.hosts"
         turns = {"aiodag": [ours, "-m", module, "aiodag"], "graphs": [peers, "-m", module, "graphs"]}
         return turns | ({"own": [ours, "-m", "benchmarks.copies"]} if part == "process" else {})
+    if part == "models":
+        return {
+            "language": [ours, "-m", "benchmarks.language"],
+            "retrieval": [ours, "-m", "benchmarks.retrieval", peers],
+            "own": [ours, "-m", "benchmarks.embeddings"],
+        }
     return {"own": [ours, "-m", f"benchmarks.{part}"]}
 
 
@@ -87,8 +93,9 @@ def main() -> int:
     sections, charted, all_met = [], [], True
     for part in options.only:
         rounds = _rounds(part, options.rounds, options.peers)
-        results = [report.result_of(row, rounds) for row in ROWS[part]]
-        peers = report.every_baseline(ROWS[part], rounds) if part == "http" else ""
+        rows = report.with_installed_peers(ROWS[part], rounds[0])
+        results = [report.result_of(row, rounds) for row in rows]
+        peers = report.every_baseline(rows, rounds) if part in ("http", "models") else ""
         sections.append(f"## {part}\n\n{report.table(results, with_targets=False)}\n\n{peers}".strip())
         print(f"## {part}\n\n{report.table(results, with_targets=True)}\n\n{peers}".strip(), end="\n\n", flush=True)
         all_met &= all(each.is_met for each in results)

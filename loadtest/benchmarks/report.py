@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from statistics import median
 
@@ -26,6 +26,16 @@ class Result:
             <= median(self.scores)
             <= (math.inf if self.row.most is None else self.row.most)
         )
+
+
+def with_installed_peers(rows: Sequence[Row], figures: Figures) -> list[Row]:
+    """llama.cpp is measured only where it is installed. A row that has no other baseline is then left out."""
+    kept = []
+    for row in rows:
+        baselines = {label: key for label, key in row.baselines.items() if key in figures or label != "llama.cpp"}
+        if baselines or not row.baselines:
+            kept.append(replace(row, baselines=baselines))
+    return kept
 
 
 def result_of(row: Row, rounds: Sequence[Figures]) -> Result:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 _GRAPHS = "Compiled Graphs"
 _BARE_COPIES = {"bare copies": "own.bare_sleeping", "bare copies, polling": "own.bare_polling"}
+_ENGINES = {"`transformers serve`": "language.loaded_transformers", "llama.cpp": "language.loaded_llama"}
 _SERVERS = {
     "Mosec": "mosec",
     "Mosec, batched": "mosec_batched",
@@ -129,8 +130,14 @@ ROWS = {
         _own("a request through a barrier of 3 actors", "µs", "barrier", "the 3-stage echo", most=3),
     ],
     "models": [
-        _own("tokens, 16 clients, 2 stages", "/s", "loaded", "`transformers serve`", least=1.2),
-        _own("tokens, 1 client, 2 stages", "/s", "alone", "`generate()`", least=0.9),
+        Row("tokens, 16 clients, 2 stages", "/s", "language.loaded", _ENGINES, 1.4),
+        Row("tokens, 1 client, 2 stages", "/s", "language.alone", {"`generate()`": "language.alone_generate"}, 1.1),
+        Row("tokens, 1 client, 2 stages", "/s", "language.alone", {"llama.cpp": "language.alone_llama"}, 0.8),
+        Row("first token, 1,000 tokens seen before", "ms", "language.seen", {"unseen": "language.unseen"}, 10),
+        Row(
+            "embed, search and rerank, p50 at 1 client", "ms", "retrieval.p50", {"Ray Serve": "retrieval.p50_serve"}, 1
+        ),
+        Row("embed, search and rerank, 32 clients", "/s", "retrieval.rate", {"Ray Serve": "retrieval.rate_serve"}, 1),
         _own("embeddings, 32 clients", "/s", "embeddings", "unbatched", least=1.5),
         _own("a query's longest latency beside 1,000 texts", "ms", "query", "one batch of them", most=3),
     ],

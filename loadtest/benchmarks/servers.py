@@ -17,13 +17,22 @@ _NOTED_CHARACTERS = 4000
 
 @contextlib.contextmanager
 def server(
-    arguments: Sequence[str], probe: str, environment: Mapping[str, str] | None = None, python: str = sys.executable
+    arguments: Sequence[str],
+    probe: str,
+    environment: Mapping[str, str] | None = None,
+    python: str | None = sys.executable,
 ) -> Iterator[tuple[str, int]]:
-    """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds."""
+    """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds.
+
+    With no `python`, the first argument is the program.
+    """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [python, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
+    if python is None:
+        command = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
+    else:
+        command = [python, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
         try:

@@ -1,7 +1,10 @@
 """Contenders that take short turns, so that a noisy machine disturbs all of them alike."""
 
+import asyncio
 import statistics
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from time import perf_counter
+from typing import Any
 
 
 async def medians_in_turns(
@@ -13,3 +16,14 @@ async def medians_in_turns(
         for name, measure in work.items():
             figures[name] += [await measure() for _ in range(repeats)]
     return {name: statistics.median(each[repeats:]) for name, each in figures.items()}
+
+
+async def rate_of(clients: int, requests: Iterable[Any], send: Callable[[Any], Awaitable[int]]) -> float:
+    """Units of work a second, with each client taking the next request as it becomes free."""
+    waiting = iter(requests)
+
+    async def client() -> int:
+        return sum([await send(each) for each in waiting])
+
+    started = perf_counter()
+    return sum(await asyncio.gather(*(client() for _ in range(clients)))) / (perf_counter() - started)
