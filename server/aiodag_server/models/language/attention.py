@@ -50,10 +50,9 @@ class PagedAttention:
         firsts = numpy.flatnonzero(begins_a_tile)
         lasts = numpy.append(firsts[1:], len(owners)) - 1
         queries = numpy.minimum(firsts[:, None] + numpy.arange(self._size), lasts[:, None])
-        self._padding: tuple[torch.Tensor, torch.Tensor] | None = None
-        if queries.size > len(owners):
-            places = (begins_a_tile.cumsum() - 1) * self._size + offsets % self._size
-            self._padding = to_device(queries.ravel(), device), to_device(places, device)
+        places = (begins_a_tile.cumsum() - 1) * self._size + offsets % self._size
+        self._padded, self._unpadded = to_device(queries.ravel(), device), to_device(places, device)
+        self.tokens, self._tiles = len(owners), len(firsts)
         tables = to_device(batch.tables[owners[firsts]], device)
         self._keys = {window: self._keys_of(positions[queries], tables, window, dtype, device) for window in windows}
 
@@ -77,14 +76,19 @@ class PagedAttention:
     ) -> torch.Tensor:
         """`new` has each token's heads of keys and then of values, as `cache` has for each slot."""
         cache.index_copy_(0, self._slots, new)
-        slots, mask = self._keys[window]
-        tiles, heads, width = len(mask), new.shape[1] // 2, new.shape[2]
-        keys, values = cache.index_select(0, slots).view(tiles, -1, 2, heads, width).permute(2, 0, 3, 1, 4)
-        if self._padding:
-            queries = queries.index_select(0, self._padding[0])
+        (slots, mask), tiles, size, (_, both, width) = self._keys[window], self._tiles, self._size, new.shape
+        keys, values = cache.index_select(0, slots).view(tiles, -1, both, width).transpose(1, 2).chunk(2, 1)
         # The heads that share keys stand in for more queries, so the keys need not be repeated. `enable_gqa` would
         # do that too, but on a GPU only the math kernel takes it together with a mask.
-        queries = queries.view(tiles, self._size, heads, -1).transpose(1, 2).reshape(tiles, heads, -1, width)
-        output: torch.Tensor = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        output = output.unflatten(2, (self._size, -1)).transpose(1, 2).reshape(tiles * self._size, -1)
-        return output.index_select(0, self._padding[1]) if self._padding else output
+        if size == 1:  # Every sequence is decoding, so nothing needs to be moved.
+            queries = queries.view(tiles, both // 2, -1, width)
+            return scaled_dot_product_attention(queries, keys, values, mask, scale=scale).reshape(tiles, -1)
+        queries = queries.index_select(0, self._padded).view(tiles, size, both // 2, -1).transpose(1, 2)
+        queries = queries.reshape(tiles, both // 2, -1, width)
+        output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        return (
+            output.reshape(tiles, both // 2, size, -1)
+            .transpose(1, 2)
+            .reshape(tiles * size, -1)
+            .index_select(0, self._unpadded)
+        )

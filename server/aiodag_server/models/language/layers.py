@@ -3,6 +3,8 @@
 Each rank has some of the heads and some of the MLP's width. Their results are added up after each of the two.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,15 @@ from aiodag_server.models.language.attention import PagedAttention
 from aiodag_server.models.language.rotary import rotate
 from aiodag_server.models.language.weights import Weights
 from aiodag_server.models.linear import Linear, make_linear
+
+
+def _norm(weight: torch.Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
+    width = weight.shape[-1]
+    if not (weight.is_cpu and weight.dtype is torch.float32):
+        return lambda values: rms_norm(values, [width], weight, epsilon)
+    # On a CPU torch's own is a dozen operations, which for a single token take longer than attention does.
+    scale, floor = weight * math.sqrt(width), torch.tensor(math.sqrt(width * epsilon))
+    return lambda values: (values * scale).div_(torch.linalg.vector_norm(values, 2, -1, True).hypot_(floor))
 
 
 class Layer:
@@ -27,8 +38,8 @@ class Layer:
         self._key_heads = config.num_key_value_heads // weights.ranks
         self._width, self._scale, self._epsilon = attention.head_dim, attention.scaling, config.rms_norm_eps
         self._activation = module.mlp.act_fn.forward
-        self._before_attention = weights.read(f"{prefix}.input_layernorm.weight")
-        self._before_mlp = weights.read(f"{prefix}.post_attention_layernorm.weight")
+        self._before_attention = _norm(weights.read(f"{prefix}.input_layernorm.weight"), self._epsilon)
+        self._before_mlp = _norm(weights.read(f"{prefix}.post_attention_layernorm.weight"), self._epsilon)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
             for_queries, for_keys = (weights.read(f"{prefix}.self_attn.{each}_norm.weight") for each in "qk")
@@ -54,16 +65,15 @@ class Layer:
     def __call__(
         self, hidden: torch.Tensor, rotations: Any, attend: PagedAttention, cache: torch.Tensor
     ) -> torch.Tensor:
-        shape = hidden.shape[1:]
-        heads = self._qkv(rms_norm(hidden, shape, self._before_attention, self._epsilon))
-        heads = heads.view(len(hidden), -1, self._width)
-        queries_and_keys = heads[:, : self._heads + self._key_heads]
+        heads = self._qkv(self._before_attention(hidden)).view(attend.tokens, -1, self._width)
+        queries_and_keys = heads.narrow(1, 0, self._heads + self._key_heads)
         if self._head_norms is not None:
             queries_and_keys.copy_(rms_norm(queries_and_keys, [self._width], None, self._epsilon) * self._head_norms)
         rotate(queries_and_keys, *rotations)
-        attended = attend(heads[:, : self._heads], heads[:, self._heads :], cache, self.window, self._scale)
+        queries, new = heads.split_with_sizes([self._heads, 2 * self._key_heads], 1)
+        attended = attend(queries, new, cache, self.window, self._scale)
         hidden = self._summed(self._output(attended)).add_(hidden)
-        gate, up = self._gate_and_up(rms_norm(hidden, shape, self._before_mlp, self._epsilon)).chunk(2, 1)
+        gate, up = self._gate_and_up(self._before_mlp(hidden)).chunk(2, 1)
         return self._summed(self._down(self._activation(gate) * up)).add_(hidden)
 
     def _summed(self, partial: torch.Tensor) -> torch.Tensor:
