@@ -58,3 +58,17 @@ def one_gpu(gpus, monkeypatch):
     """The actors share it, and NCCL knows that."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus[0])
     monkeypatch.delenv("TESTS_POSE_AS_HOSTS", raising=False)
+
+
+@pytest.fixture
+def without_the_stand_in(monkeypatch):
+    """Actors are forked from a new process, and not from the one that the other tests keep."""
+    monkeypatch.setattr(pool, "_pools", {})
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request, monkeypatch):
+    """The device of a model."""
+    if request.param == "cpu":
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    return request.param

@@ -6,15 +6,14 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers import AutoModelForSequenceClassification
 
 import aiodag
-from aiodag.controller import pool
-from aiodag_server.models import LanguageModel, attention, embedding_flow, reranking_flow
-from aiodag_server.models.sampling import Sampler, Sampling
+from aiodag_server.models import LanguageModel, embedding_flow, reranking_flow
+from aiodag_server.models.language import attention
 from benchmarks import gpu
 from benchmarks.random_model import save_random_model, text_of, tokens_of
-from tests.service.tiny import one_thread, reference, tiny_config, tiny_model, tiny_tokenizer  # noqa: F401
+from tests.service.tiny import one_thread, tiny_config, tiny_model, tiny_tokenizer  # noqa: F401
 
 SIZES = {
     "vocab_size": 512,
@@ -27,26 +26,7 @@ SIZES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def without_the_stand_in(monkeypatch):
-    """Actors are forked from a new process, and not from the one that the other tests keep."""
-    monkeypatch.setattr(pool, "_pools", {})
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def where(request, monkeypatch):
-    if request.param == "cpu":
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    return request.param
-
-
-@pytest.mark.gpu
-async def test_float32_stages_give_the_text_of_generate(tmp_path):
-    tiny_model(tmp_path)
-    prompts = ["one two three", "a", "the quick brown fox " * 16]
-    async with aiodag.compile(LanguageModel(str(tmp_path), 2, "float32").generate, launcher="local") as dag:
-        texts = await asyncio.gather(*(dag.execute(each, 12) for each in prompts))
-    assert list(map("".join, texts)) == reference(tmp_path, prompts, 12, "cuda")
+pytestmark = pytest.mark.usefixtures("without_the_stand_in")
 
 
 async def test_bfloat16_picks_the_best_tokens_with_neither_cudnn_nor_the_math_kernel(tmp_path, where):
@@ -83,20 +63,7 @@ async def test_attention_asks_for_nothing_that_only_a_gpus_math_kernel_has(tmp_p
     tiny_model(tmp_path)
     async with aiodag.compile(LanguageModel(str(tmp_path)).generate, launcher="inline") as dag:
         await dag.execute("one two", 2)
-    assert calls == {(True, True), (False, True)}
-
-
-@pytest.mark.parametrize(
-    ("logits", "temperature"), [([0, torch.nan], 0), ([0, torch.nan], 1), ([0, torch.inf], 1), ([-torch.inf] * 2, 1)]
-)
-def test_logits_that_overflowed_fail_one_sequence_and_leave_the_device_working(where, logits, temperature):
-    def pick(row):
-        sampler = Sampler(Sampling(temperature, 0.9, 0), GenerationConfig(), [0], 4, where)
-        return sampler.pick(torch.tensor(row, dtype=torch.float32, device=where))
-
-    with pytest.raises(RuntimeError, match="logits are NaN or infinite"):
-        pick(logits)
-    assert pick([0, 100]) == 1
+    assert calls == {(True, True)}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])

@@ -152,7 +152,9 @@ async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_mod
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as client:
             question = [{"role": "user", "content": "At what time does the library close?"}]
             chunks = await client.chat.completions.create(model="answer", messages=question, stream=True)
-            pieces = [chunk.choices[0].delta.content or "" async for chunk in chunks]
+            chunks = [chunk async for chunk in chunks]
+    pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
+    assert chunks[0].sources == ["The library closes at 7 pm."]
     assert len(pieces) > 2
     assert "7" in "".join(pieces)
 

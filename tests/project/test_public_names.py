@@ -6,10 +6,12 @@ import sys
 import aiodag
 import aiodag.client
 import aiodag_server
+from aiodag_server import models as models_package
 
 ERRORS = "AiodagError ActorDiedError ClosedError CollectiveError GraphError InvalidInputError NodeError OverloadedError"
 WRITING = "actor attach barrier batch collective either flow whole InputNode MultiOutputNode ReduceOp SKIP State"
 RUNNING = "compile plan priority request_id streamed Autoscale Dag Plan Stream TorchTensorType"
+MODELS = "Embedder LanguageModel Pipeline Reranker embedding_flow reranking_flow"
 
 
 def public(thing):
@@ -21,6 +23,7 @@ def test_the_packages_export_exactly_these():
     assert all(hasattr(aiodag, name) for name in aiodag.__all__)
     assert aiodag.client.__all__ == ["Client", "SyncClient"]
     assert aiodag_server.__all__ == ["create_app", "respond", "router"]
+    assert models_package.__all__ == MODELS.split()
     rounds = ["allgather", "allreduce", "alltoall", "barrier", "broadcast", "reduce", "reducescatter"]
     assert sorted(aiodag.collective.__all__) == rounds
 

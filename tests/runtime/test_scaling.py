@@ -116,6 +116,11 @@ async def test_bad_input_names_its_cause_and_changes_nothing(compiled):
         await dag.scale(a, 1)
 
 
+def test_an_actor_that_is_not_scalable_cannot_be_declared_with_replicas():
+    with pytest.raises(aiodag.GraphError, match="scalable=False has one replica"):
+        aiodag.actor(scalable=False, replicas=2)
+
+
 @pytest.mark.parametrize("options", [{"min": -1}, {"min": 3, "max": 2}, {"max": 0}, {"target": 0}, {"down_after": "1"}])
 def test_an_autoscale_that_makes_no_sense_is_refused(options):
     with pytest.raises(aiodag.GraphError, match=f"Autoscale's {list(options)[-1]}"):

@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, PreTrain
 
 import aiodag
 import aiodag_server
-from aiodag_server.models import embedding_flow, reranking_flow
+from aiodag_server.models import Embedder, Reranker, embedding_flow, reranking_flow
 from aiodag_server.models.padding import by_length
 from tests.service.serving import serving
 from tests.service.tiny import (
@@ -233,6 +233,23 @@ async def test_a_reranker_that_would_differ_is_refused(reranker, alter, message)
     alter(reranker)
     with pytest.raises(aiodag.GraphError, match=message):
         await run(reranking_flow(str(reranker)), "a", ["b"])
+
+
+async def test_they_are_nodes_with_replicas_and_a_wrong_value_fails_only_its_own_request(embedder, reranker):
+    many, embedding = TEXTS * 10, Embedder.options(replicas=2).bind(str(embedder))
+    with aiodag.InputNode() as inp:
+        scores = Reranker.bind(str(reranker)).score.bind(inp.text, inp.documents)
+        graph = aiodag.MultiOutputNode([embedding.embed.bind(inp.text), scores])
+    async with aiodag.compile(graph, launcher="inline") as dag:
+        asked = [(QUERY, many), ("a", "one text"), ("a", []), (["a"], ["b"]), ("b", TEXTS[:2])]
+        results = await asyncio.gather(*(dag.execute(text=a, documents=b) for a, b in asked), return_exceptions=True)
+        assert dag.stats().actors["Embedder"].ready_replicas == 2
+    assert [type(each) for each in results[1::2]] == [aiodag.InvalidInputError] * 2
+    vectors, expected = SentenceTransformer(str(embedder), local_files_only=True), CrossEncoder(str(reranker))
+    for (text, documents), (vector, scores) in zip(asked[::2], results[::2], strict=True):
+        numpy.testing.assert_allclose(vector, vectors.encode(text), atol=1e-4)
+        pairs = [(text, each) for each in documents]
+        numpy.testing.assert_allclose(scores, expected.predict(pairs) if pairs else [], atol=1e-4)
 
 
 async def test_a_call_has_only_some_of_its_texts_under_way_at_once(reranker):

@@ -21,12 +21,13 @@ from tests.service.tiny import (
     amend,
     one_thread,  # noqa: F401
     reference,
+    texts_of,
     tiny_model,
     tiny_tokenizer,
 )
 
-# The long one is prefilled in chunks, while the others decode.
-PROMPTS = ["one two three", "a", "the quick brown fox " * 16, "🎉 six"]
+# The long one is prefilled in chunks, while the others decode. The last one is its start.
+PROMPTS = ["one two three", "a", "the quick brown fox " * 16, "🎉 six", "the quick brown fox " * 2]
 INDEX = "model.safetensors.index.json"
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -50,7 +51,7 @@ async def generate(llama):
 
 async def served(folder, prompts, max_tokens, stages=2):
     async with aiodag.compile(LanguageModel(str(folder), stages, "float32").generate, launcher="inline") as dag:
-        return list(map("".join, await asyncio.gather(*(dag.execute(each, max_tokens) for each in prompts))))
+        return await texts_of(dag, prompts, max_tokens)
 
 
 def rope(kind, **parameters):
@@ -83,7 +84,7 @@ async def test_every_layout_equals_generate_alone_and_in_a_batch(tmp_path, layou
     expected = reference(tmp_path, PROMPTS, 8)
     async with aiodag.compile(LanguageModel(str(tmp_path), stages, "float32").generate, launcher="inline") as dag:
         assert "".join(await dag.execute(PROMPTS[2], 8)) == expected[2]
-        assert list(map("".join, await asyncio.gather(*(dag.execute(each, 8) for each in PROMPTS)))) == expected
+        assert await texts_of(dag, PROMPTS, 8) == expected
 
 
 def shards(folder):

@@ -4,10 +4,14 @@ import asyncio
 import json
 import os
 import subprocess
+from typing import Literal
 
 import numpy
 import openai
+import pydantic
 import pytest
+import torch
+from langchain_openai import ChatOpenAI
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
@@ -19,7 +23,7 @@ from aiodag_server.app import App
 from aiodag_server.http.service import Service
 from aiodag_server.models.catalog import load_models
 from aiodag_server.settings import Settings
-from tests.service.serving import serve_command, serving
+from tests.service.serving import serve_command, serving, session_with
 from tests.service.tiny import one_thread  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of /v1/completions.
@@ -51,7 +55,9 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(log):
-    environment = os.environ | {"TESTS_PRELOAD": "transformers.models.llama.modeling_llama"}
+    environment = os.environ | {
+        "TESTS_PRELOAD": "aiodag_server.models.generation transformers.models.llama.modeling_llama"
+    }
     with serve_command(f"--model={CHAT}", "--stages=2", "--dtype=float32", log=log, env=environment) as (_, url):
         yield url
 
@@ -152,6 +158,89 @@ async def test_penalties_and_seeds_change_the_text(models):
     assert seeded == again != seeded[::-1]
 
 
+class Capital(pydantic.BaseModel):
+    """Look up a capital."""
+
+    country: Literal["France", "Peru"]
+    city: str = pydantic.Field(max_length=12)
+
+
+async def test_the_sdk_gets_a_schema_a_tool_call_and_logprobs(models, original):
+    async with sdk(models) as client:
+        asked = {"model": CHAT, "messages": user("What is the capital of France?"), "temperature": 0}
+        tool = {"tools": [openai.pydantic_function_tool(Capital)], "tool_choice": "required"}
+
+        async def streamed_call():
+            async with client.chat.completions.stream(**asked, **tool) as stream:
+                return await stream.get_final_completion()
+
+        parsed, called, scored = await asyncio.gather(
+            client.chat.completions.parse(**asked, response_format=Capital),
+            streamed_call(),
+            client.chat.completions.create(**asked, max_tokens=2, logprobs=True, top_logprobs=3),
+        )
+        unenforceable = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"not": {}}}}
+        with pytest.raises(openai.BadRequestError, match="the schema cannot be enforced") as refused:
+            await client.chat.completions.create(**asked, response_format=unenforceable, stream=True)
+    assert (parsed.choices[0].message.parsed.country, refused.value.param) == ("France", "response_format")
+    assert isinstance(called.choices[0].message.tool_calls[0].function.parsed_arguments, Capital)
+    assert called.choices[0].finish_reason == "tool_calls"
+    tokenizer, model = original
+    with torch.no_grad():
+        inputs = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True, return_tensors="pt")
+        best = model(**inputs).logits[0, -1].log_softmax(0).topk(3)
+    first, second = scored.choices[0].logprobs.content
+    assert [each.token for each in first.top_logprobs] == [tokenizer.decode(each) for each in best.indices]
+    assert [each.logprob for each in first.top_logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
+    assert bytes(first.bytes + second.bytes).decode() == scored.choices[0].message.content
+
+
+async def test_langchain_gets_structured_output_and_runs_a_tool(models):
+    async with openai.DefaultAsyncHttpxClient() as http:
+        llm = ChatOpenAI(model=CHAT, base_url=f"{models}/v1", api_key="unused", temperature=0, http_async_client=http)
+        question = "What is the capital of France?"
+        by_schema, by_function, call = await asyncio.gather(
+            llm.with_structured_output(Capital).ainvoke(question),
+            llm.with_structured_output(Capital, method="function_calling").ainvoke(question),
+            llm.bind_tools([Capital], tool_choice="any").ainvoke(question),
+        )
+        result = {"role": "tool", "content": "Paris", "tool_call_id": call.tool_calls[0]["id"]}
+        answer = await llm.ainvoke([*user(question), call, result], max_tokens=3)
+    assert (type(by_schema), type(by_function), call.tool_calls[0]["name"]) == (Capital, Capital, "Capital")
+    assert answer.content
+
+
+QUESTIONS = [
+    {"question": "The capital of France is", "choices": ["Paris", "a kind of cheese"], "answer": 0},
+    {"question": "Two and two make", "choices": ["seventeen", "four"], "answer": 1},
+]
+
+
+def test_lm_eval_scores_a_multiple_choice_task_as_transformers_does(models, original, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
+
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
+    data = {"data_files": {"test": str(tmp_path / "questions.jsonl")}, "cache_dir": str(tmp_path)}
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
+
+    def scores(model):
+        options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "log_samples": True}
+        done = lm_eval.simple_evaluate(model, tasks=[dict(task)], **options)
+        found = [score for sample in done["samples"]["local"] for score in sample["filtered_resps"]]
+        return done["results"]["local"]["acc,none"], [each[1] for each in found], [each[0] for each in found]
+
+    *served, logprobs = scores(LocalCompletionsAPI(f"{models}/v1/completions", model=CHAT, batch_size=4))
+    *exact, expected = scores(HFLM(original[1], tokenizer=original[0], device="cpu"))
+    assert (served, logprobs) == (exact, pytest.approx(expected, abs=1e-3))
+    assert len(logprobs) == 4
+
+
 async def test_embeddings_equal_sentence_transformers_alone_and_in_a_batch(encoders):
     reference = SentenceTransformer(EMBEDDER)
     async with sdk(encoders) as client:
@@ -171,6 +260,11 @@ async def test_scores_equal_the_cross_encoders(encoders):
     query = "What is the capital of France?"
     async with Client(encoders) as client:
         result = await client.execute("rerank", query=query, documents=TEXTS)
+    async with (
+        session_with(encoders) as http,
+        http.post("/v2/rerank", json={"query": query, "documents": TEXTS}) as reply,
+    ):
+        assert [each["index"] for each in (await reply.json())["results"]] == result["order"]
     expected = CrossEncoder(RERANKER).predict([(query, each) for each in TEXTS])
     numpy.testing.assert_allclose(result["scores"], expected, atol=1e-3)
     assert result["order"] == list(numpy.argsort(-expected))

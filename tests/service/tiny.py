@@ -1,5 +1,6 @@
 """Random models with a token for each letter, made without a network."""
 
+import asyncio
 import functools
 import json
 import string
@@ -44,6 +45,9 @@ def tiny_model(folder, layout="llama", seed=0, **settings):
     tiny_tokenizer().save_pretrained(folder)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(tiny_config(layout, **settings)).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bias", "norm.weight")):  # They start as zeros and ones, which would hide a wrong use.
+            parameter.data += torch.randn_like(parameter) / 4
     model.generation_config.repetition_penalty = 1.3
     model.save_pretrained(folder, max_shard_size="220KB")
     return model
@@ -64,3 +68,13 @@ def reference(folder, prompts, max_tokens, device="cpu"):
         output = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
         texts.append(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
     return texts
+
+
+async def texts_of(dag, prompts, max_tokens, **settings):
+    return list(map("".join, await asyncio.gather(*(dag.execute(each, max_tokens, **settings) for each in prompts))))
+
+
+async def counts_of(dag, language, name=None):
+    """Those of the engine's first replica, or one of them."""
+    (replicas,) = await dag.call(language.actor.stats)
+    return replicas[0] if name is None else replicas and replicas[0][name]

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,10 +93,12 @@ def load_tokenizer(folder: Path) -> Any:
         raise aiodag.GraphError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
 
 
-def check_loaded(folder: Path, missing: list[str]) -> None:
+def check_loaded(folder: Path, missing: Iterable[str]) -> None:
     """`missing` are the tensors that transformers did not find, and has left random."""
-    if missing:
-        raise aiodag.GraphError(f"the weights in {folder} lack {min(missing)} and {len(missing) - 1} more tensors")
+    # Only a bare encoder's pooler has such a name, and it is not used.
+    if needed := [name for name in missing if not name.startswith(("pooler.", "encoder.pooler."))]:
+        more = f" and {len(needed) - 1} more tensors" if len(needed) > 1 else ""
+        raise aiodag.GraphError(f"the weights in {folder} lack {min(needed)}{more}")
 
 
 def read_json(path: Path) -> Any:

@@ -53,8 +53,7 @@ class _Encoder:
             )
         with BUILDING:
             model, report = auto_class.from_pretrained(folder, dtype=hardware.dtype, output_loading_info=True)
-        # They would be random. Only an embedding model's pooler has this prefix, and it is not used.
-        check_loaded(folder, [name for name in report["missing_keys"] if not name.startswith("pooler.")])
+        check_loaded(folder, report["missing_keys"])
         self._model, config = model.to(hardware.device).eval(), model.config
         pack_linear_layers(model)
         positions = getattr(config, "max_position_embeddings", -1)

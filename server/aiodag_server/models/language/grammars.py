@@ -12,6 +12,8 @@ _ON_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 """With free white space, a model can go on writing it until `max_tokens`."""
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 """llguidance names a place in the grammar, which the client has never seen."""
+_JSON_PIECE = re.compile(r'"[^"]*"|[:,] |\w+|.', re.DOTALL)
+"""llguidance never goes back within a literal. So a call that begins as JSON does must be cut up as JSON is."""
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -81,7 +83,10 @@ class Grammars:
         parts = []
         for is_special, run in itertools.groupby(self.encode(text), self._tokenizer.is_special_token):
             tokens = list(run)
-            parts += [f"<[{each}]>" for each in tokens] if is_special else [json.dumps(self.decode(tokens))]
+            if is_special:
+                parts += [f"<[{each}]>" for each in tokens]
+            else:
+                parts += map(json.dumps, _JSON_PIECE.findall(self.decode(tokens)))
         return " ".join(parts)
 
     def encode(self, text: str) -> list[int]:

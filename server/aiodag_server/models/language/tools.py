@@ -40,10 +40,16 @@ class CallFormat:
 
     def grammar(self, literal: Callable[[str], str], functions: list[Function], allows_several: bool) -> str:
         """Return the rule `calls`, and those that it needs."""
-        more = f"({literal(self.between)} call)*" if self.between and allows_several else ""
-        options = [f"{literal(each['name'] + self.middle)} arguments{at}" for at, each in enumerate(functions)]
-        rules = [f"calls: {literal(self.opening)} call {more} {literal(self.closing)}", f"call: {' | '.join(options)}"]
-        return "\n".join(rules + [f"arguments{at}: {json_rule(_arguments(each))}" for at, each in enumerate(functions)])
+
+        def call(lead: str) -> str:
+            options = (
+                f"{literal(lead + each['name'] + self.middle)} arguments{at}" for at, each in enumerate(functions)
+            )
+            return f"({' | '.join(options)})"
+
+        more = f"{call(self.between)}*" if self.between and allows_several else ""
+        rules = [f"arguments{at}: {json_rule(_arguments(each))}" for at, each in enumerate(functions)]
+        return "\n".join([f"calls: {call(self.opening)} {more} {literal(self.closing)}", *rules])
 
     def parse(self, text: str, names: list[str]) -> list[tuple[str, str]]:
         """Return each call's name and arguments. The last one's are cut short if the text is."""

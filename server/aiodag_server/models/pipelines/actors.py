@@ -84,7 +84,7 @@ class TextPipeline(BasePipeline):
         if not self._model.can_generate():
             return by_length(lengths)
         settings = self._model.generation_config.to_diff_dict() | calls[0].parameters
-        reads_it = self._continues and (self._model._is_stateful or settings.keys() & _READS_THE_PADDING)
+        reads_it = self._continues and settings.keys() & _READS_THE_PADDING
         # Here a pass is many steps, so far more padding is worth it.
         return by_length(lengths, 0 if reads_it else 32 * MOST_PADDING)
 

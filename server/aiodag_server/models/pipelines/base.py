@@ -44,7 +44,10 @@ class BasePipeline:
         calls: list[Call | Exception] = []
         for value, given in zip(values, parameters, strict=True):
             try:
-                calls.append(self._prepare(Call(value, self._defaults | check_parameters(given))))
+                call = Call(value, self._defaults | check_parameters(given))
+                if self._task.startswith("zero-shot") and "candidate_labels" not in call.parameters:
+                    raise aiodag.InvalidInputError("parameters.candidate_labels: this model requires it")
+                calls.append(self._prepare(call))
             except aiodag.InvalidInputError as error:
                 calls.append(error)
         return calls
@@ -103,12 +106,13 @@ def _load(folder: Path, hardware: Hardware, task: str) -> Any:
     model_type = read_json(folder / "config.json").get("model_type")
     auto_class = next(each for each in auto_classes(task) if class_names(each, model_type))
     try:
-        model, report = auto_class.from_pretrained(folder, dtype=hardware.dtype, output_loading_info=True)
-        # A bare model's pooler is not used, and is often not saved.
-        check_loaded(folder, [name for name in report["missing_keys"] if not name.startswith("pooler.")])
-        if task == SEQUENCE_TO_SEQUENCE:
-            return SequenceToSequence(model, load_tokenizer(folder), task=task, device=hardware.device)
-        parts = dict.fromkeys(["tokenizer", "feature_extractor", "image_processor", "processor"], str(folder))
-        return transformers.pipeline(task, model, device=hardware.device, **parts)
+        # `pipeline` does not say which weights it has left random. In their stored dtype, they are only mapped here.
+        report = auto_class.from_pretrained(folder, dtype="auto", output_loading_info=True)[1]
+        # What is not a layer's is for training, as the embedding of a masked frame is.
+        check_loaded(folder, [name for name in report["missing_keys"] if name.endswith((".weight", ".bias"))])
+        if task != SEQUENCE_TO_SEQUENCE:
+            return transformers.pipeline(task, str(folder), device=hardware.device, dtype=hardware.dtype)
+        model = auto_class.from_pretrained(folder, dtype=hardware.dtype)
+        return SequenceToSequence(model, load_tokenizer(folder), task=task, device=hardware.device)
     except (ImportError, OSError) as error:
         raise aiodag.GraphError(f"transformers cannot load {folder}: {' '.join(str(error).split())[:500]}") from None
