@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -120,10 +121,13 @@ async def test_uploaded_images_are_classified_and_a_path_is_not_read(tmp_path, p
             assert_close(await response.json(), expected[0][:2])
         async with http.post("/graphs/predict", data=png(images[1]), headers={"content-type": "image/png"}) as response:
             assert_close(await response.json(), expected[1])
-        while not passes:  # Whether requests meet in a batch depends on when they arrive.
+        for _ in itertools.takewhile(
+            lambda _: not passes, range(50)
+        ):  # Whether requests meet in a batch depends on when they arrive.
             assert_close(await asyncio.gather(*(client.execute("predict", each) for each in images)), expected * 2)
         with pytest.raises(aiodag.InvalidInputError, match="inputs"):
             await client.execute("predict", str(path))
+    assert passes
 
 
 def encoded(samples, container, codec, rate=16_000):

@@ -114,5 +114,5 @@ def _load(folder: Path, hardware: Hardware, task: str) -> Any:
             return transformers.pipeline(task, str(folder), device=hardware.device, dtype=hardware.dtype)
         model = auto_class.from_pretrained(folder, dtype=hardware.dtype)
         return SequenceToSequence(model, load_tokenizer(folder), task=task, device=hardware.device)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, TypeError, ValueError) as error:
         raise aiodag.GraphError(f"transformers cannot load {folder}: {' '.join(str(error).split())[:500]}") from None
