@@ -33,14 +33,18 @@ ONE_BILLION = {
 async def generation(device: str, sizes: dict[str, Any], new_tokens: int, turns: int) -> Figures:
     """Tokens a second. `generate()` gets all the prompts as one batch of equal lengths, which is its best case."""
     chance = random.Random(0)
-    prompts = [chance.choices(range(sizes["vocab_size"]), k=PROMPT_TOKENS) for _ in range(CLIENTS)]
+
+    def prompts(count: int) -> list[list[int]]:
+        """They are new each time, so that the engine finds none in its cache."""
+        return [chance.choices(range(sizes["vocab_size"]), k=PROMPT_TOKENS) for _ in range(count)]
+
     # `generate()` too would build a cuDNN plan for each new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_model(Path(folder), device, **sizes)
 
         async def in_one_process(clients: int) -> float:
-            started, inputs = perf_counter(), torch.tensor(prompts[:clients], device=device)
+            started, inputs = perf_counter(), torch.tensor(prompts(clients), device=device)
             outputs = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=new_tokens)
             return _rate(outputs[:, PROMPT_TOKENS:].tolist(), new_tokens, started)
 
@@ -48,7 +52,7 @@ async def generation(device: str, sizes: dict[str, Any], new_tokens: int, turns:
 
             async def served(clients: int) -> float:
                 started = perf_counter()
-                texts = await asyncio.gather(*(dag.execute(text_of(each), new_tokens) for each in prompts[:clients]))
+                texts = await asyncio.gather(*(dag.execute(text_of(each), new_tokens) for each in prompts(clients)))
                 return _rate([tokens_of("".join(each)) for each in texts], new_tokens, started)
 
             work = {

@@ -98,6 +98,8 @@ async def test_an_embedder_and_a_reranker_agree_with_float32_on_the_cpu(tmp_path
 
 async def test_the_benchmark_of_generation_counts_whole_answers(monkeypatch, where):
     monkeypatch.setattr(gpu, "CLIENTS", 2)
+    compile_graph = aiodag.compile
+    monkeypatch.setattr(aiodag, "compile", lambda graph, **_: compile_graph(graph, launcher="inline"))
     try:
         figures = await gpu.generation(where, SIZES, new_tokens=3, turns=1)
     finally:

@@ -44,7 +44,7 @@ async def test_every_route_but_the_probes_needs_the_key_and_says_so_in_its_proto
             body = await response.json(content_type=None)
         if method == "HEAD":
             assert body is None
-        elif path.startswith("/v1"):
+        elif path.startswith(("/v1", "/v2/rerank")):
             assert body["error"]["code"] == "invalid_api_key"
         elif path not in PROBES:
             assert "API key" in body["error" if path.startswith("/v2") else "detail"]

@@ -247,4 +247,4 @@ async def test_schemathesis_finds_no_500_no_hang_and_no_reply_that_the_document_
     ]
     done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 25" in done.stdout
+    assert "Tested: 28" in done.stdout

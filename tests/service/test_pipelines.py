@@ -88,7 +88,7 @@ async def test_a_text_gets_its_own_result_alone_and_in_a_batch(model, task, sett
             assert_close(await client.execute("predict", TEXTS, parameters), expected)
         if task != "ner":  # That pipeline cuts a text short by itself.
             with pytest.raises(aiodag.InvalidInputError, match=r"inputs: too long at \d+ tokens"):
-                await client.execute("predict", ["a", "word " * 900])
+                await client.execute("predict", ["a", "word " * 1100], settings[0])
         for name in ("custom_generate", "num_workers"):
             with pytest.raises(aiodag.InvalidInputError, match=name):
                 await client.execute("predict", "a", {name: 1})
