@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -56,8 +57,10 @@ async def test_the_text_is_the_same_alone_in_a_batch_after_a_prefix_hit_and_afte
     assert counts["preemptions"] > 0 == counts["used_blocks"]
 
 
-async def test_stages_of_ranks_give_the_same_text_and_outlive_a_death(tmp_path, where, preload):
+async def test_stages_of_ranks_give_the_same_text_and_outlive_a_death(tmp_path, where, preload, monkeypatch):
     """On one GPU the ranks pose as hosts, and the stages' edge is CUDA IPC. On several it is NCCL."""
+    if where == "cpu":  # Gloo takes the same way as NCCL does.
+        monkeypatch.setattr(aiodag, "TorchTensorType", functools.partial(aiodag.TorchTensorType, transport="gloo"))
     tiny_model(tmp_path, "qwen3", attention_bias=True, intermediate_size=63)
     expected = reference(tmp_path, PROMPTS, 8, where)
     preload("aiodag_server.models.generation", "transformers.models.qwen3.modeling_qwen3")
@@ -65,7 +68,7 @@ async def test_stages_of_ranks_give_the_same_text_and_outlive_a_death(tmp_path, 
     async with aiodag.compile(language.generate, launcher="local") as dag:
         assert await texts_of(dag, PROMPTS, 8) == expected
         (edge,) = [line for line in str(dag.plan).splitlines() if "%1 -> Stage_2" in line]
-        assert edge.endswith("auto" if where == "cuda" else "shm")
+        assert edge.endswith("auto" if where == "cuda" else "gloo")
 
         async def kill(name):
             restarts = dag.stats().actors[name].restarts
@@ -147,7 +150,7 @@ def test_a_step_has_as_many_operations_for_32_sequences_as_for_one(llama, where,
             with synchronizations(where) as waits, Calls() as calls, Operations() as operations:
                 hidden = first.forward(batch, None)
                 results = last.forward(batch, hidden, picks)
-            assert (type(hidden), hidden.device.type, len(results)) == (torch.Tensor, where, size)
+            assert (hidden.tensor.device.type, len(results)) == (where, size)
             assert (calls.counts["scaled_dot_product_attention"], sum(map(calls.counts.__getitem__, READS))) == (4, 1)
             assert len(waits) == (where == "cuda")
             found.append(operations.counts)

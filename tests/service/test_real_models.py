@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 from typing import Literal
 
@@ -94,6 +95,8 @@ async def test_served_text_equals_generate(models, original, log):
     assert events.startswith(f"data: {json.dumps(streams[0][0])}\n\n")
     assert events.endswith("event: end\ndata: null\n\n")
     assert log.read_text().count("Loaded layers") == 2
+    async with session_with(models) as http, http.get("/metrics") as response:
+        assert re.search(r'^aiodag_engine_used_blocks{actor="Engine",.*} 0.0$', await response.text(), re.MULTILINE)
 
 
 async def test_chat_equals_generate_with_the_models_template(models, original):

@@ -1,5 +1,6 @@
 """These are the values that pass between an engine and its stages."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -38,6 +39,20 @@ class Batch(NamedTuple):
     """The cache has this many."""
     is_alone: bool
     """The other stages have no work meanwhile."""
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """It carries a batch's hidden states from a stage to the next one's rank 0, and no further.
+
+    Rank 0 passes its arguments to the other ranks through the host, and broadcasts this tensor instead.
+    """
+
+    tensor: Any
+    has_arrived: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hidden, (None if self.has_arrived else self.tensor, True)
 
 
 class History(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 import aiodag
-from aiodag_server.models.language import inputs
+from aiodag_server.models.language import inputs, metrics
 from aiodag_server.models.language.batches import Limits
 from aiodag_server.models.language.forms import Forms
 from aiodag_server.models.language.grammars import schema_of
@@ -39,11 +39,14 @@ class Engine:
         self._forms = Forms(self._prompts, spec.vocabulary, self._ends)
         self._replicas: list[Replica] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._stack = contextlib.ExitStack()
 
     async def __aenter__(self) -> Self:
+        self._stack.enter_context(metrics.published(self._replicas))
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._stack.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -175,17 +178,7 @@ class Engine:
 
     async def stats(self) -> list[dict[str, int]]:
         """Give each replica's counts. The list is empty until the first request has sized the caches."""
-        return [
-            {
-                "blocks": each.allocator.total,
-                "used_blocks": each.allocator.used,
-                "running": len(each.running),
-                "waiting": len(each.waiting),
-                "preemptions": each.preemptions,
-                "reused_tokens": each.reused_tokens,
-            }
-            for each in (replica.scheduler for replica in self._replicas)
-        ]
+        return list(map(metrics.counts_of, self._replicas))
 
     def _setting(self, name: str, given: Any, neutral: Any) -> Any:
         """The request comes first, and then the model's generation config."""
@@ -213,5 +206,5 @@ class Engine:
             return
         limits = Limits(*map(min, zip(*every, strict=True)))
         limits = limits._replace(cache_tokens=self._spec.kv_cache_tokens or limits.cache_tokens)
-        self._replicas = [Replica(step, self._spec, limits, needs_histories(self._rules)) for step in self._steps]
+        self._replicas += [Replica(step, self._spec, limits, needs_histories(self._rules)) for step in self._steps]
         self._tasks = [asyncio.create_task(each.run(), context=contextvars.Context()) for each in self._replicas]

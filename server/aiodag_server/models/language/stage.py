@@ -11,7 +11,7 @@ import aiodag
 from aiodag_server.models.checkpoints import BUILDING
 from aiodag_server.models.hardware import avoid_cudnn_attention, host_memory
 from aiodag_server.models.language.attention import PagedAttention, to_device
-from aiodag_server.models.language.batches import BLOCK_TOKENS, Batch, CacheLostError, Limits, Picks
+from aiodag_server.models.language.batches import BLOCK_TOKENS, Batch, CacheLostError, Hidden, Limits, Picks
 from aiodag_server.models.language.layers import Layer
 from aiodag_server.models.language.rotary import Rotary
 from aiodag_server.models.language.rules import read_rules
@@ -44,6 +44,7 @@ class Stage:
                 self._norm, self._epsilon = weights.read("model.norm.weight"), config.rms_norm_eps
                 self._head = make_linear(weights.head(self._embedding), None)
                 self._sampler = Sampler(read_rules(spec.folder), spec.vocabulary, hardware.device)
+        self._width = config.hidden_size
         self._windows = {layer.window for layer in self._layers}
         self._groups = config.num_attention_heads // config.num_key_value_heads
         self._slot_shape = (2 * config.num_key_value_heads // ranks, model.model.layers[0].self_attn.head_dim)
@@ -73,7 +74,7 @@ class Stage:
         )
 
     @torch.inference_mode()
-    def forward(self, batch: Batch, hidden: torch.Tensor | None, picks: Picks | None = None) -> Any:
+    def forward(self, batch: Batch, before: Hidden | None, picks: Picks | None = None) -> Any:
         """Take the previous stage's hidden states, and return this stage's. The last stage returns the picks."""
         follows, self._last_batch = self._last_batch, None
         if batch.follows not in (None, follows):
@@ -83,21 +84,31 @@ class Stage:
         threads = self._hardware.threads_alone if batch.is_alone else self._hardware.threads
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        if self._embedding is not None:
-            hidden = self._embedding.index_select(0, to_device(batch.tokens, device))
-        assert hidden is not None
+        hidden = self._input(batch, before)
         attend = PagedAttention(batch, self._windows, self._groups, dtype, device)
         rotations = self._rotary(attend.positions, batch.chunks[attend.owners, 2])
         for layer, cache in zip(self._layers, self._caches, strict=True):
             hidden = layer(hidden, rotations, attend, cache)
         self._last_batch = batch.number
         if not self._is_last:
-            return hidden
+            return Hidden(hidden)
         if picks is None or self._sampler is None:
             return []
         hidden = hidden.index_select(0, to_device(picks.rows, device))
         logits = self._head(torch.nn.functional.rms_norm(hidden, hidden.shape[1:], self._norm, self._epsilon))
         return self._sampler(logits.float(), picks)
+
+    def _input(self, batch: Batch, before: Hidden | None) -> torch.Tensor:
+        device, dtype = self._hardware.device, self._hardware.dtype
+        if before is None:
+            assert self._embedding is not None
+            return self._embedding.index_select(0, to_device(batch.tokens, device))
+        hidden: torch.Tensor | None = before.tensor
+        if hidden is None:
+            hidden = torch.empty(len(batch.tokens), self._width, dtype=dtype, device=device)
+        if self._ranks > 1:
+            dist.broadcast(hidden, 0)
+        return hidden
 
     def _allocate(self, slots: int) -> None:
         if not self._caches or len(self._caches[0]) != slots:
