@@ -47,7 +47,7 @@ class Library:
         content = "\n".join([*sources, "", f"Answer from the text above: {question}"])
         return {"sources": sources, "messages": [{"role": "user", "content": content}]}
 
-    async def cite(self, sources: list[str], pieces: AsyncIterator[str]) -> AsyncIterator[str | dict]:
+    async def cite(self, sources: list[str], pieces: AsyncIterator[str | dict]) -> AsyncIterator[str | dict]:
         yield {"sources": sources}
         async for piece in pieces:
             yield piece
@@ -66,5 +66,8 @@ with aiodag.InputNode() as inp:
     question = request["question"]
     near = library.search.bind(embedder.embed.bind(question))
     asked = library.ask.bind(question, near, reranker.score.bind(question, near))
-    pieces = language.chat.bind(asked["messages"], request["max_tokens"], request["temperature"])
+    # Unlike `chat`, `complete` also gives the finish reason and the counts of tokens, which OpenAI's clients read.
+    pieces = language.complete.bind(
+        asked["messages"], max_tokens=request["max_tokens"], temperature=request["temperature"]
+    )
     answer = library.cite.bind(asked["sources"], aiodag.whole(pieces))

@@ -123,8 +123,8 @@ async def main() -> Figures:
         alone |= {
             f"alone{name}": functools.partial(served[name].rate, 1, 1) for name in served.keys() - {"_transformers"}
         }
-        loaded = {f"loaded{name}": await each.rate(CLIENTS, 2 * CLIENTS) for name, each in served.items()}
-        return loaded | await medians_in_turns(alone, 3, 1) | await _first_tokens(ours)
+        loaded = {f"loaded{name}": functools.partial(each.rate, CLIENTS, 2 * CLIENTS) for name, each in served.items()}
+        return await medians_in_turns(loaded, 1, 1) | await medians_in_turns(alone, 3, 1) | await _first_tokens(ours)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import uvloop
 
 import aiodag
 from aiodag_server.models import Embedder, Reranker
+from aiodag_server.models.hardware import usable_cores
 from benchmarks import corpus
 from benchmarks.servers import server
 from benchmarks.turns import rate_of
@@ -70,7 +71,7 @@ async def main(peers: str) -> Figures:
     results: dict[str, list[tuple[float, float, list[Any]]]] = {"": [], "_serve": []}
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         numpy.save(file.name, vectors)
-        for threads in sorted({1, os.cpu_count() or 1}):
+        for threads in sorted({1, usable_cores()}):
             environment = os.environ | {"BENCHMARK_VECTORS": file.name, "BENCHMARK_THREADS": str(threads)}
             with server([*OURS, f"--set=threads={threads}"], "/readyz", environment) as (url, _):
                 results[""].append(await _measure(f"{url}/graphs/retrieve"))

@@ -95,9 +95,8 @@ class Operations(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        # A view computes nothing, and a reshape or a copy only puts a result's rows in order.
-        if not function.is_view and function.__name__.partition(".")[0] not in ("clone", "_unsafe_view"):
-            self.counts[function.__name__] += 1
+        if not function.is_view:
+            self.counts[function.__name__.partition(".")[0]] += 1
         return function(*args, **kwargs or {})
 
 
@@ -159,7 +158,10 @@ def test_a_step_has_as_many_operations_for_32_sequences_as_for_one(llama, where,
         return found
 
     counts_of_a_prefill_and_a_decode(1)  # The first step allocates the cache.
-    assert counts_of_a_prefill_and_a_decode(1) == counts_of_a_prefill_and_a_decode(32)
+    one, two, many = map(counts_of_a_prefill_and_a_decode, (1, 2, 32))
+    assert two == many
+    # A result with several rows may have to be copied into their order, which one row never does.
+    assert all((each - alone).keys() <= {"clone", "_unsafe_view"} for each, alone in zip(many, one, strict=True))
 
 
 def picked(where, logits, requests):
@@ -212,7 +214,19 @@ def test_logits_that_overflowed_fail_one_sequence_and_leave_the_device_working(w
     assert picked(where, torch.tensor([logits, [0, 100.0]]), requests) == [-1, 1]
 
 
-async def test_random_requests_that_are_cancelled_and_left_unread_give_their_own_text(llama, where):
+async def test_a_replica_with_a_stage_that_is_down_gets_no_requests(llama, where, preload):
+    preload("aiodag_server.models.generation", "transformers.models.llama.modeling_llama")
+    language = LanguageModel(str(llama), 1, "float32", kv_cache_tokens=400).options(replicas=2, max_restarts=0)
+    async with aiodag.compile(language.generate, launcher="local") as dag:
+        expected = await texts_of(dag, PROMPTS, 4)
+        os.kill(dag.stats().actors["Stage"].pid, signal.SIGKILL)
+        await until(lambda: dag.stats().actors["Stage"].lost)
+        with contextlib.suppress(aiodag.ActorDiedError):  # The engine may hear of it only through this one.
+            await dag.execute("a", 1)
+        assert await texts_of(dag, PROMPTS, 4) == expected
+
+
+async def test_random_requests_that_are_cancelled_and_preempted_give_their_own_text(llama, where):
     chance, language = random.Random(0), LanguageModel(str(llama), 3, "float32", replicas=2, kv_cache_tokens=400)
     expected = dict(zip(PROMPTS, reference(llama, PROMPTS, 30, where), strict=True))
 

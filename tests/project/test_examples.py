@@ -153,6 +153,8 @@ async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_mod
             question = [{"role": "user", "content": "At what time does the library close?"}]
             chunks = await client.chat.completions.create(model="answer", messages=question, stream=True)
             chunks = [chunk async for chunk in chunks]
+            cut = await client.chat.completions.create(model="answer", messages=question, max_tokens=2)
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 2)
     pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
     assert chunks[0].sources == ["The library closes at 7 pm."]
     assert len(pieces) > 2

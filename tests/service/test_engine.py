@@ -98,29 +98,27 @@ async def test_a_request_with_nan_spoils_neither_its_neighbours_nor_the_cache(co
 
 
 async def test_a_stage_that_raises_fails_only_its_batch(llama, monkeypatch):
-    language, allocate, errors = LanguageModel(str(llama), 2), Stage._allocate, []
+    """The long prompt is too unlike the short one to share its batches, and fails in its second chunk."""
+    language, compute = LanguageModel(str(llama), 2), Stage._input
 
-    def failing(self, slots):
-        if errors and self._is_last:
-            raise errors.pop()
-        allocate(self, slots)
+    def failing(self, batch, before):
+        if self._is_last and (batch.chunks[:, 0] > 200).any():
+            raise MemoryError("no room")
+        return compute(self, batch, before)
 
-    monkeypatch.setattr(Stage, "_allocate", failing)
+    monkeypatch.setattr(Stage, "_input", failing)
     async with inline(language.generate) as dag:
-        streams = [dag.stream(each, 200) for each in (STEM, "a")]
-        firsts = [await anext(each) for each in streams]
-        errors.append(MemoryError("no room"))
-        third = dag.execute("b", 4)
-
-        async def rest(first, stream):
-            return first + "".join([each async for each in stream])
-
-        results = await asyncio.gather(*map(rest, firsts, streams), third, return_exceptions=True)
+        first = await anext(stream := dag.stream("a", 150))
+        with pytest.raises(MemoryError, match="no room"):
+            await dag.execute(STEM * 12, 4)
+        assert [first + "".join([each async for each in stream])] == reference(llama, ["a"], 150)
         assert await counts_of(dag, language, "used_blocks") == 0
-        assert await texts_of(dag, [STEM], 4) == reference(llama, [STEM], 4)
-    assert MemoryError in map(type, results)
-    for result, prompt, count in zip(results, (STEM, "a", "b"), (200, 200, 4), strict=True):
-        assert isinstance(result, MemoryError) or ["".join(result)] == reference(llama, [prompt], count)
+
+
+async def test_a_cache_that_cannot_fit_is_made_smaller(llama, caplog):
+    async with inline(LanguageModel(str(llama), kv_cache_tokens=10**12).generate) as dag:
+        assert await texts_of(dag, ["a"], 4) == reference(llama, ["a"], 4)
+    assert "tokens that fit the memory" in caplog.text
 
 
 async def test_waiting_for_a_turn_does_not_count_towards_call_timeout(llama):

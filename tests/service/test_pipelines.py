@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import wave
@@ -17,9 +18,11 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from typer.testing import CliRunner
 
 import aiodag
 from aiodag.client import Client
+from aiodag_server import cli
 from aiodag_server.app import App
 from aiodag_server.http.service import Service
 from aiodag_server.models import Embedder, LanguageModel, Pipeline
@@ -31,15 +34,17 @@ from aiodag_server.settings import Settings
 from tests.service.serving import serving
 from tests.service.tiny import amend, one_thread, tiny_config, tiny_tokenizer  # noqa: F401
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK says so of /v1/completions.
+
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WHISPER = "openai/whisper-tiny"
 TEXTS = ["Maria lives in Paris.", "What a dull and needlessly long film that was, said Wolfgang.", "Good"]
 
 
 @contextlib.asynccontextmanager
-async def served(model, **flags):
+async def served(model):
     """Inline, because each process that imports transformers takes seconds."""
-    graphs, aliases = load_models([model], 1, "auto", None, "inline", **flags)
+    graphs, aliases = load_models([model], 1, "auto", None, "inline")
     async with (
         serving(App(Service(graphs, Settings(launcher="inline"), aliases))) as (http, url),
         Client(url) as client,
@@ -89,6 +94,9 @@ async def test_a_text_gets_its_own_result_alone_and_in_a_batch(model, task, sett
         if task != "ner":  # That pipeline cuts a text short by itself.
             with pytest.raises(aiodag.InvalidInputError, match=r"inputs: too long at \d+ tokens"):
                 await client.execute("predict", ["a", "word " * 1100], settings[0])
+        assert type(await client.execute("predict", "word " * 1100, settings[0] | {"truncation": True})) is list
+        with pytest.raises(aiodag.InvalidInputError, match="inputs"):
+            await client.execute("predict", {"text": "The film", "textpair": "was dull"})
         for name in ("custom_generate", "num_workers"):
             with pytest.raises(aiodag.InvalidInputError, match=name):
                 await client.execute("predict", "a", {name: 1})
@@ -149,12 +157,22 @@ async def test_whisper_answers_the_sdk(tmp_path):
     wav, webm = (tmp_path / "a.wav").read_bytes(), encoded(samples, "webm", "libopus")
     async with served(WHISPER) as (_, url, client), openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="a") as sdk:
         transcribe = sdk.audio.transcriptions.create
-        assert await client.execute("predict", wav) == expected
-        assert (await transcribe(model=WHISPER, file=("a.wav", wav))).text == expected["text"].strip()
-        verbose = await transcribe(model=WHISPER, file=("a.webm", webm), language="en", response_format="verbose_json")
-        with pytest.raises(openai.BadRequestError, match="audio: these 5 bytes are damaged, or are not WAV"):
+        asked = [transcribe(model=WHISPER, file=("a.wav", wav)) for _ in "ab"]
+        whole, *texts = await asyncio.gather(client.execute("predict", wav), *asked)
+        assert (whole, [each.text for each in texts]) == (expected, [expected["text"].strip()] * 2)
+        verbose = await transcribe(
+            model=WHISPER,
+            file=("a.webm", webm),
+            language="en",
+            response_format="verbose_json",
+            timestamp_granularities=["word"],
+        )
+        with pytest.raises(openai.BadRequestError, match="is not one for this route"):
+            await sdk.completions.create(model=WHISPER, prompt="a")
+        with pytest.raises(openai.BadRequestError, match="the audio's 5 bytes are damaged, or are not WAV"):
             await transcribe(model=WHISPER, file=("a.wav", b"hello"))
     assert "open the window" in verbose.text == verbose.segments[0].text
+    assert " ".join(each.word for each in verbose.words) == verbose.text
     assert (verbose.language, verbose.duration) == ("english", pytest.approx(len(samples) / 16_000, abs=0.1))
 
 
@@ -163,18 +181,32 @@ async def test_whisper_answers_the_sdk(tmp_path):
 )
 def test_audio_keeps_its_pitch_its_loudness_and_its_length_in_any_format(container, codec):
     tone = (numpy.sin(numpy.arange(32_000) * 2 * numpy.pi * 440 / 16_000) / 4).astype("f")
-    samples = decode_audio("audio", file := encoded(tone, container, codec), 16_000, 3)
+    samples = decode_audio(file := encoded(tone, container, codec), 16_000, 3)
     assert (len(samples), samples.std()) == pytest.approx((len(tone), tone.std()), rel=0.05)
     assert abs(numpy.fft.rfft(samples[:16_000])).argmax() == 440
     with pytest.raises(aiodag.InvalidInputError, match="longer than the limit of 1 s"):
-        decode_audio("audio", file, 16_000, 1)
+        decode_audio(file, 16_000, 1)
+
+
+def test_mp3_files_that_were_joined_or_padded_are_heard_whole():
+    file = encoded(numpy.zeros(32_000, "f"), "mp3", "mp3")
+    assert len(decode_audio(file + file + bytes(2000), 16_000, 9)) == pytest.approx(64_000, rel=0.05)
+
+
+def test_the_flags_of_the_command_reach_a_model(bert):
+    def plan(*flags):
+        return CliRunner().invoke(cli.app, ["plan", "--model", bert, *flags]).output
+
+    assert re.search(r"TextPipeline.*threads=3.*replicas=2", plan("--replicas=2", "--threads=3", "--device=cpu"))
+    assert "cannot be served for the task 'image-classification'" in plan("--task=image-classification")
+    assert "try --replicas" in plan("--ranks=2")
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.wav").write_bytes(encoded(numpy.zeros(16_000, "f"), "wav", "pcm_s16le"))
     with pytest.raises(aiodag.InvalidInputError, match="are not WAV"):
-        decode_audio("audio", b"ffconcat version 1.0\nfile a.wav\n", 16_000, 3)
+        decode_audio(b"ffconcat version 1.0\nfile a.wav\n", 16_000, 3)
 
 
 @pytest.fixture(scope="module")
@@ -226,6 +258,6 @@ async def test_a_model_that_would_answer_at_random_or_is_of_another_kind_is_refu
 )
 def test_the_task_follows_from_the_models_class(tmp_path, model_type, architecture, task):
     amend(tmp_path / "config.json", model_type=model_type, architectures=[architecture])
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": 0}))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": 0, "sampling_rate": 1}))
     with pytest.raises(aiodag.GraphError, match="no pipeline for that") if task is None else contextlib.nullcontext():
         assert find_task("a", tmp_path, None) == task

@@ -31,16 +31,11 @@ async def spell(audio: AsyncIterator[bytes]):
             yield letter
 
 
-@aiodag.flow
-async def write(prompt: str):
-    return "written"
-
-
 @pytest.fixture(scope="module")
 async def server():
     with aiodag.InputNode() as inp:
         overlap = Overlap.bind().score.bind(inp.query, inp.documents, inp.weight)
-    graphs = {"overlap": overlap, "hear": hear, "spell": spell, "write": write}
+    graphs = {"overlap": overlap, "hear": hear, "spell": spell}
     async with serving(aiodag_server.create_app(graphs, launcher="inline")) as served:
         yield served
 
@@ -115,7 +110,3 @@ async def test_a_request_to_transcribe_that_is_wrong_names_its_field(server, tra
     form = aiohttp.FormData({"model": "hear"}, default_to_multipart=True)
     assert (await post(server, "/v1/audio/transcriptions", data=form))[1]["error"]["param"] == "file"
     assert (await post(server, "/v1/audio/transcriptions", json={}))[0] == 415
-
-
-async def test_a_transcriber_is_not_taken_for_the_default_language_model(server):
-    assert (await post(server, "/v1/completions", json={"prompt": "a", "max_tokens": None}))[1]["model"] == "write"

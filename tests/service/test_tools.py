@@ -1,5 +1,6 @@
 """Schemas and tool calls, with a tiny random model. Only the grammar can make its answers valid."""
 
+import itertools
 import json
 import shutil
 
@@ -49,11 +50,12 @@ TEMPLATES = {
     "spelled tags": template(each_call('<use>{"name": "NAME", "arguments": ARGS}</use>')),
     "bare": template(each_call('{"name": "NAME", "parameters": ARGS}')),
     "list": template("[CALLS][" + each_call('{"name": "NAME", "arguments": ARGS}{{ ", " if not loop.last }}') + "]"),
+    "ids": template("[CALLS] [" + each_call('{"name": "NAME", "arguments": ARGS, "id": "{{ c.id }}"}') + "]"),
     "tokens": template(each_call("[CALLS]NAME[WITH]ARGS")),
     "xml": template(each_call("<function=NAME>{{ c.function.arguments.values() | join }}</function>")),
     "no tools": "{% for m in messages %}{{ m.role + ':' + m.content }}\n{% endfor %}",
 }
-OWN_FORMATS = list(TEMPLATES)[:5]
+OWN_FORMATS = list(TEMPLATES)[:6]
 
 
 @pytest.fixture(scope="module")
@@ -152,10 +154,10 @@ def prompts_of(folder):
     return Prompts(folder, 2048, VOCABULARY)
 
 
-async def read_back(folder, said, schema=None):
+async def read_back(folder, said, schema=None, tools=TOOLS):
     """What the answer is if the model says this, with `auto`. Each token must be one that it may say."""
     prompts = prompts_of(folder)
-    text, functions = TextStream(prompts.tokenizer.backend_tokenizer, [], None), read_tools(TOOLS, "auto")[0]
+    text, functions = TextStream(prompts.tokenizer.backend_tokenizer, [], None), read_tools(tools, "auto")[0]
     answer, items = await Forms(prompts, VOCABULARY, [END]).answer(text, [END], schema, functions, False, True), []
     for token in [*prompts.tokenizer.encode(said), END]:
         if not answer.is_complete:
@@ -169,7 +171,7 @@ async def test_with_auto_the_calls_that_a_template_writes_are_read_back(folders,
     calls = [("walk", '{"size": 7, "unit": "km"}'), ("walk_home", "{}")]
     functions = [{"function": {"name": function, "arguments": json.loads(arguments)}} for function, arguments in calls]
     written = prompts_of(folders[name]).try_template([{"role": "", "content": "", "tool_calls": functions}], [])
-    written = written.removeprefix(":").partition("<|endoftext|>")[0].strip()
+    written = written.removeprefix(":").partition("<|endoftext|>")[0].strip().replace(', "id": ""', "")
     assert await read_back(folders[name], written) == ("", calls, "tool_calls")
     assert await read_back(folders[name], f"Yes. {written}") == ("Yes. ", calls, "tool_calls")
     assert await read_back(folders[name], written, SCHEMA) == ("", calls, "tool_calls")
@@ -177,8 +179,38 @@ async def test_with_auto_the_calls_that_a_template_writes_are_read_back(folders,
     named = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
     for content in ('{"name": "Bob", "age": 3}', '{"name": "walk", "age": 3}'):
         assert await read_back(folders[name], content, named) == (content, [], "stop")
-    for plain in ("No <call", '{"name": "Bob"}', '{"name": "walker"} <us', "[CALL"):
+    for plain in ("No <call", '{"name": "Bob"}', '{"name": "walk", "age": 3} <us', "[CALL"):
         assert await read_back(folders[name], plain) == (plain, [], "stop")
+
+
+async def test_arguments_come_in_any_order_but_each_once_and_with_the_required_ones(folders):
+    properties = {"dry_run": {"type": "boolean"}, 'a "path"': {"$ref": "#/$defs/path"}, "n": {"type": "number"}}
+    schema = {"properties": properties, "required": ['a "path"'], "$defs": {"path": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "delete", "parameters": schema}}]
+
+    def call(*names):
+        values = {"dry_run": True, 'a "path"': "a", "n": 1, "other": 1}
+        arguments = "{" + ", ".join(f"{json.dumps(name)}: {json.dumps(values[name])}" for name in names) + "}"
+        return arguments, read_back(folders["tokens"], f"[CALLS]delete[WITH]{arguments}", tools=tools)
+
+    for names in [*itertools.permutations(properties), ['a "path"']]:
+        arguments, reading = call(*names)
+        assert await reading == ("", [("delete", arguments)], "tool_calls")
+    for names in ([], ["n"], ['a "path"', "n", "n"], ['a "path"', "other"]):
+        with pytest.raises(AssertionError, match="is barred"):
+            await call(*names)[1]
+
+
+async def test_a_bare_call_may_begin_with_its_type(folders):
+    said = '{"type": "function", "name": "walk_home", "parameters": {}}'
+    assert await read_back(folders["bare"], said) == ("", [("walk_home", "{}")], "tool_calls")
+
+
+async def test_a_call_that_is_cut_off_gives_none_of_its_markup_as_text(chat):
+    choice = {"type": "function", "function": {"name": "walk"}}
+    early, late = [await chat.execute(QUESTION, max_tokens=count, tools=TOOLS, tool_choice=choice) for count in (4, 34)]
+    text, ((name, arguments),), reason = gathered(late)
+    assert (gathered(early), text, name, arguments[0], reason) == (("", [], "length"), "", "walk", "{", "length")
 
 
 async def test_with_auto_a_call_that_the_model_begins_is_made_valid(folders):

@@ -35,6 +35,10 @@ def takes_bytes(schema: Schema) -> bool:
     return admits(schema, "contentEncoding", "base64")
 
 
+def takes_audio(schema: Schema) -> bool:
+    return admits(schema, "contentMediaType", "audio/*")
+
+
 def is_untyped(schema: Schema) -> bool:
     return not schema.keys() & {"type", "anyOf", "oneOf", "enum", "const"}
 

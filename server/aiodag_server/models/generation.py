@@ -44,7 +44,7 @@ class LanguageModel:
         _allocation: Allocation | None = None,
         _options: dict[str, Any] | None = None,
     ) -> None:
-        if not isinstance(dtype, str):  # `LanguageModel(name, stages, ranks)` is allowed too.
+        if isinstance(dtype, int):  # `LanguageModel(name, stages, ranks)` is allowed too.
             ranks, dtype = dtype, "auto"
         options, folder = dict(_options or {}), fetch(model, "language")
         self._again = functools.partial(

@@ -106,7 +106,7 @@ def choose_hardware(
 
 
 def _dtype(name: str, own: torch.dtype) -> torch.dtype:
-    if not isinstance(dtype := own if name == "auto" else getattr(torch, name, None), torch.dtype):
+    if not isinstance(dtype := own if name == "auto" else getattr(torch, str(name), None), torch.dtype):
         raise aiodag.GraphError(f"dtype must be auto, float32, bfloat16 or float16; not {name!r}")
     return dtype
 

@@ -12,10 +12,12 @@ from aiodag_server.models.fan_out import for_each
 from aiodag_server.models.hardware import Device
 from aiodag_server.models.pipelines import actors
 from aiodag_server.models.pipelines.parameters import Parameters
+from aiodag_server.models.pipelines.speech import Audio, AudioPipeline
 from aiodag_server.models.pipelines.tasks import TASKS, find_task
 
-_ACTORS = {"text": actors.TextPipeline, "image": actors.ImagePipeline, "audio": actors.AudioPipeline}
+_ACTORS = {"text": actors.TextPipeline, "image": actors.ImagePipeline, "audio": AudioPipeline}
 _Texts = Annotated[list[str], Field(min_length=1, max_length=2048, fail_fast=True)]
+_PAUSE_SECONDS, _PHRASE_CHARACTERS = 0.7, 70
 
 
 class PipelineClass(ModelClass):
@@ -51,7 +53,7 @@ def flow_of_pipeline(pipeline: Any, task: str) -> Any:
 
     example = "Paris is the capital of [MASK]." if task == "fill-mask" else "Maria lives in Paris, and she loves it."
     text = Annotated[str | _Texts | actors.OTHER_FORMS.get(task, str), Field(examples=[example])]  # type: ignore[valid-type]
-    predict.__annotations__["inputs"] = {"text": text, "image": Image.Image, "audio": bytes}[TASKS[task].takes]
+    predict.__annotations__["inputs"] = {"text": text, "image": Image.Image, "audio": Audio}[TASKS[task].takes]
     return aiodag.flow(predict, step=one_value)
 
 
@@ -62,7 +64,7 @@ def flow_of_transcriber(pipeline: Any) -> Any:
     @aiodag.flow(step=one_file)
     async def transcribe(
         step: aiodag.Dag,
-        audio: bytes,
+        audio: Audio,
         language: str | None = None,
         prompt: str | None = None,
         temperature: Annotated[float, Field(ge=0, le=1)] = 0,
@@ -73,20 +75,38 @@ def flow_of_transcriber(pipeline: Any) -> Any:
         asked = {"language": language, "prompt": prompt, "temperature": temperature >= 0.001 and temperature}
         asked |= {"return_timestamps": is_timed and ("word" if by_word else True), "return_language": is_timed}
         heard = await step.execute(audio, {name: value for name, value in asked.items() if value})
-        text, duration, chunks = heard["text"].strip(), heard["duration"], heard.get("chunks", [])
+        result = {"text": heard["text"].strip(), "duration": heard["duration"]}
         if not is_timed:
-            return {"text": text, "duration": duration}
-        spans = [(each["text"].strip(), _times(duration, *each["timestamp"])) for each in chunks]
-        found = next((each["language"] for each in chunks if each.get("language")), language)
-        result = {"text": text, "duration": duration, "language": found or "unknown"}
+            return result
+        spans = [_span(each, heard["duration"]) for each in heard.get("chunks", ())]
         if by_word:
-            result["words"] = [{"word": word} | times for word, times in spans]
-            spans = [(text, _times(duration))]
-        return result | {"segments": [{"id": at, "text": said} | times for at, (said, times) in enumerate(spans)]}
+            result["words"] = [{"word": each["text"], "start": each["start"], "end": each["end"]} for each in spans]
+        segments = [{"id": at} | each for at, each in enumerate(_phrases(spans) if heard["are_words"] else spans)]
+        return result | {"language": heard["language"] or "unknown", "segments": segments}
 
     return transcribe
 
 
-def _times(duration: float, start: float | None = None, end: float | None = None) -> dict[str, float]:
-    """A model gives no end for speech that is cut off, and may give one that is past the file's."""
-    return {"start": min(start or 0.0, duration), "end": duration if end is None else min(end, duration)}
+def _span(chunk: dict[str, Any], duration: float) -> dict[str, Any]:
+    """A model gives no end for speech that is cut off, and may give times that are outside the file."""
+    start, end = chunk["timestamp"]
+    start = max(0.0, min(float(start or 0), duration))
+    end = duration if end is None else max(start, min(float(end), duration))
+    return {"text": chunk["text"].strip(), "start": start, "end": end}
+
+
+def _phrases(words: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A phrase ends with its sentence, at a pause, or when it is as long as a subtitle can be."""
+    phrases: list[dict[str, Any]] = []
+    for word in words:
+        last = phrases[-1] if phrases else None
+        if (
+            last is None
+            or last["text"].endswith((".", "?", "!"))
+            or word["start"] > last["end"] + _PAUSE_SECONDS
+            or len(last["text"]) > _PHRASE_CHARACTERS
+        ):
+            phrases.append(dict(word))
+        else:
+            last |= {"text": f"{last['text']} {word['text']}", "end": word["end"]}
+    return phrases

@@ -16,6 +16,7 @@ from typing import Any
 
 import uvloop
 
+from aiodag_server.http.fields import takes_audio
 from aiodag_server.http.payloads import examples
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.server.listening import exposure_warning
@@ -124,4 +125,8 @@ def _curl(served: ServedGraph, url: str) -> str:
     body, query = (json.dumps(example["body"]), examples.query_string(example)) if example else ("@body.json", "")
     target = shlex.quote(f"{url}/graphs/{served.name}{query}")
     key = "" if served.tracker.settings.api_key is None else ' -H "Authorization: Bearer $AIODAG_API_KEY"'
-    return f"curl {'-N ' if served.dag.plan.streams else ''}{target}{key} -d {shlex.quote(body)}"
+    files = [
+        name for name, schema in served.arguments.schemas.items() if takes_audio(schema) and name in served.keywords
+    ]
+    data = f"-F {files[0]}=@speech.wav" if files else f"-d {shlex.quote(body)}"
+    return f"curl {'-N ' if served.dag.plan.streams else ''}{target}{key} {data}"

@@ -89,7 +89,10 @@ class Target:
             raise UsageError(f"--model needs the `hf` extra, as in pip install '.[hf]' ({error})") from None
         say(f"Fetching {', '.join(self.models)}")
         options = (self.stages, self.dtype, self.kv_cache_tokens, self.launcher)
-        return Loaded(*load_models(self.models, *options, **self.model_flags))
+        loaded = Loaded(*load_models(self.models, *options, **self.model_flags))
+        if len(self.models) > 1:
+            say(", ".join(f"`{loaded.aliases[model]}` is {model}" for model in self.models))
+        return loaded
 
     def _load_target(self, target: str) -> Loaded:
         source, _, name = target.rpartition(":")

@@ -58,15 +58,16 @@ class CallingAnswer(Answer):
         form: CallFormat,
         names: list[str],
         starts_free: bool,
+        may_be_json: bool,
     ) -> None:
-        """If it `starts_free`, it is plain text until the model begins a call."""
+        """If it `starts_free`, it is plain text until the model begins a call. Else it `may_be_json` instead."""
         super().__init__(text, ends, None if starts_free else constraint)
         self._for_calls, self._grammars, self._form, self._names = constraint, grammars, form, names
         self._marker = grammars.encode(form.marker)
         self._starts = form.starts(names)
         self._before_calls = StopFilter(self._starts)
         self._held: list[int] = []
-        self._has_calls = False
+        self._may_be_json, self._has_calls = may_be_json, False
 
     @property
     def finish_reason(self) -> str:
@@ -84,7 +85,7 @@ class CallingAnswer(Answer):
         piece = self._before_calls.release(self._text.add(token))
         if self._before_calls.stopped:
             rest, self._before_calls = self._before_calls.rest, StopFilter(self._starts)
-            if not self._for_calls.accepts(tokens := self._grammars.encode(rest)):
+            if not self._for_calls.accepts(tokens := self._grammars.encode(self._form.in_its_own_words(rest))):
                 return piece + rest
             self._begin_calls(tokens)
         return piece
@@ -98,7 +99,7 @@ class CallingAnswer(Answer):
             return list(filter(None, [self._before_calls.held + self._text.finish()]))
         text = self._grammars.decode(self._held)
         if not (calls := self._form.parse(text, self._names)):
-            return list(filter(None, [text]))
+            return [text] if text and self._may_be_json else []  # Otherwise it was cut off before a call's name.
         self._has_calls = True
         functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
         return [{"tool_calls": [{"id": _call_id(), "type": "function", "function": each} for each in functions]}]

@@ -21,8 +21,9 @@ _ALIGNMENT = 16
 
 
 def to_device(values: Any, device: str) -> torch.Tensor:
-    """The host does not wait for the device."""
-    return torch.from_numpy(values).to(device, non_blocking=True)
+    """From pinned memory, the host does not wait for the device."""
+    tensor = torch.from_numpy(values)
+    return tensor if device == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _tile_size(counts: Any) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, Self
@@ -171,7 +172,9 @@ class Engine:
         if echo:
             first = said if described is None else {"text": said, "logprobs": described.describe_first(tokens[0])}
             request.items.append(first)
-        replica = min(self._replicas, key=lambda each: each.cost_of(request))
+        replica, *others = self._replicas
+        if others:
+            replica = min(self._replicas, key=lambda each: each.cost_of(request))
         async with contextlib.aclosing(replica.stream(request)) as items:
             async for item in items:
                 yield item
@@ -205,6 +208,9 @@ class Engine:
         if self._replicas:
             return
         limits = Limits(*map(min, zip(*every, strict=True)))
-        limits = limits._replace(cache_tokens=self._spec.kv_cache_tokens or limits.cache_tokens)
+        if (asked := self._spec.kv_cache_tokens or limits.cache_tokens) > limits.cache_tokens:
+            message = "kv_cache_tokens is %d, but the KV cache holds only the %d tokens that fit the memory"
+            logging.getLogger("aiodag").warning(message, asked, limits.cache_tokens)
+        limits = limits._replace(cache_tokens=min(asked, limits.cache_tokens))
         self._replicas += [Replica(step, self._spec, limits, needs_histories(self._rules)) for step in self._steps]
         self._tasks = [asyncio.create_task(each.run(), context=contextvars.Context()) for each in self._replicas]

@@ -60,9 +60,10 @@ class Forms:
                 constraint = grammars.constraint("response_format", f"start: content\n{content}")
                 if not functions:
                     return Answer(text, self._ends, constraint)
-            start = f"start: calls | content\n{content}" if content and not must_call else "start: calls"
+            may_be_json, starts_free = bool(content) and not must_call, not (content or must_call)
+            start = f"start: calls | content\n{content}" if may_be_json else "start: calls"
             calls = form.grammar(grammars.literal, functions, allows_several)
             constraint, names = grammars.constraint("tools", f"{start}\n{calls}"), [each["name"] for each in functions]
-            return CallingAnswer(text, self._ends, constraint, grammars, form, names, not (must_call or content))
+            return CallingAnswer(text, self._ends, constraint, grammars, form, names, starts_free, may_be_json)
 
         return await asyncio.to_thread(build)

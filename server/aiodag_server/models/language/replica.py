@@ -8,9 +8,7 @@ import asyncio
 import copy
 import itertools
 import logging
-import math
 import random
-import time
 from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
@@ -28,7 +26,6 @@ _MOST_UNREAD = 64
 """A request with this many unread items is paused, and gives up its blocks."""
 _MOST_LOSSES = 3
 """A request fails if its batch is lost more often than this for one token. It may be what kills the stage."""
-_SHUNNED_SECONDS = 5.0
 
 
 class _Flight(NamedTuple):
@@ -46,13 +43,11 @@ class Replica:
         """They start at random, so that they differ from those of an engine that ran before."""
         self._last_number: int | None = None
         self._is_cache_lost = False
-        self._failed_at = -math.inf
         self._wake = asyncio.Event()
 
     def cost_of(self, request: Request) -> tuple[bool, int, int]:
-        """The replica with the least cost gets the request. One that has just failed would otherwise look idle."""
-        has_failed = time.monotonic() < self._failed_at + _SHUNNED_SECONDS
-        return has_failed, len(self.scheduler), -len(self.scheduler.cached_prefix(request))
+        """The replica with the least cost gets the request. One with a stage that is down would otherwise look idle."""
+        return not self._step.stats().ready, len(self.scheduler), -len(self.scheduler.cached_prefix(request))
 
     async def stream(self, request: Request) -> AsyncGenerator[Any, None]:
         try:
@@ -149,9 +144,7 @@ class Replica:
         self._is_cache_lost = True
         if error is None:
             return
-        if not (is_unharmed := isinstance(error, CacheLostError)):
-            self._failed_at = time.monotonic()
-        else:
+        if is_unharmed := isinstance(error, CacheLostError):
             error = aiodag.ActorDiedError(f"the model's stages lost their cache {_MOST_LOSSES + 1} times in a row")
         for request in dict.fromkeys(chunk.sequence for chunk in chunks if not chunk.sequence.has_ended):
             request.losses += 1

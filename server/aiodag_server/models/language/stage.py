@@ -20,6 +20,9 @@ from aiodag_server.models.language.spec import Spec
 from aiodag_server.models.language.weights import Weights
 from aiodag_server.models.linear import make_linear
 
+_USUAL_MEMORY = {"cpu": 0.25, "cuda": 0.7}
+_MOST_MEMORY = 0.9
+"""The cache takes up to this share of the memory if its size is set."""
 _BATCH_TOKENS = {"cpu": 256, "cuda": 2048}
 _GATHERED_BYTES = {"cpu": 256 << 20, "cuda": 1 << 30}
 
@@ -58,9 +61,10 @@ class Stage:
         hardware = self._hardware
         slot_bytes = torch.Size(self._slot_shape).numel() * hardware.dtype.itemsize
         if hardware.device == "cuda":
-            room = 0.7 * torch.cuda.mem_get_info()[0] * hardware.cache_share
+            memory = torch.cuda.mem_get_info()[0] * hardware.cache_share
         else:
-            room = 0.25 * host_memory() / self._spec.actors_in_all
+            memory = host_memory() / self._spec.actors_in_all
+        room = memory * (_MOST_MEMORY if self._spec.kv_cache_tokens else _USUAL_MEMORY[hardware.device])
         slots = len(self._caches[0]) if self._caches else int(room / (slot_bytes * len(self._layers)))
         if self._ranks > 1:
             dist.all_reduce(least := torch.tensor(slots), dist.ReduceOp.MIN)

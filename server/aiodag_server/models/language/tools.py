@@ -14,8 +14,11 @@ Render = Callable[[list[dict[str, Any]], list[Any]], str | None]
 """It applies the chat template to messages and tools, and gives None if the template refuses them."""
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs"}
-_PROBE, _PROBE_ARGUMENTS = "probe_function", {"probe_key": "probe_value"}
+_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema", "additionalProperties"}
+_MOST_UNORDERED = 64
+"""llguidance can keep track of this many properties."""
+_WITH_TYPE = '{"type": "function", '
+_PROBE, _PROBE_ID, _PROBE_ARGUMENTS = "probe_function", "probe1234", {"probe_key": "probe_value"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,12 @@ class CallFormat:
 
     def starts(self, names: list[str]) -> list[str]:
         """Return the texts that show that a call has begun."""
-        return [self.marker] if self.marker else [self.opening + name + self.middle[:1] for name in names]
+        openings = (self.opening, self.opening.replace("{", _WITH_TYPE, 1))
+        return [self.marker] if self.marker else [each + name + self.middle for each in openings for name in names]
+
+    def in_its_own_words(self, start: str) -> str:
+        """A model may begin a bare call as the tool's description begins, with its type."""
+        return "{" + start.removeprefix(_WITH_TYPE) if start.startswith(_WITH_TYPE) else start
 
     def grammar(self, literal: Callable[[str], str], functions: list[Function], allows_several: bool) -> str:
         """Return the rule `calls`, and those that it needs."""
@@ -48,7 +56,7 @@ class CallFormat:
             return f"({' | '.join(options)})"
 
         more = f"{call(self.between)}*" if self.between and allows_several else ""
-        rules = [f"arguments{at}: {json_rule(_arguments(each))}" for at, each in enumerate(functions)]
+        rules = [_arguments_rule(f"arguments{at}", each.get("parameters") or {}) for at, each in enumerate(functions)]
         return "\n".join([f"calls: {call(self.opening)} {more} {literal(self.closing)}", *rules])
 
     def parse(self, text: str, names: list[str]) -> list[tuple[str, str]]:
@@ -65,14 +73,41 @@ class CallFormat:
         return calls
 
 
-def _arguments(function: Function) -> dict[str, Any]:
-    """A function takes only the parameters that it names, although JSON Schema allows others by default."""
-    schema: dict[str, Any] = {"type": "object", "properties": {}} | (function.get("parameters") or {})
-    required, named = schema.get("required", []), schema["properties"]
-    is_plain = schema.keys() <= _PLAIN_OBJECT and isinstance(required, list) and isinstance(named, dict)
-    if is_plain and all(isinstance(each, str) and each in named for each in required):
-        schema["additionalProperties"] = False
-    return schema
+def _arguments_rule(rule: str, parameters: dict[str, Any]) -> str:
+    """A function takes only the parameters that it names, and takes them in any order.
+
+    llguidance holds JSON to the order of its schema. A model that began with a later property could not go back.
+    """
+    schema: dict[str, Any] = {"type": "object", "properties": {}} | parameters
+    if not _is_plain_object(schema):
+        return f"{rule}: {json_rule(schema)}"
+    named, required = schema["properties"], set(schema.get("required", ()))
+    shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    # The rule `_rest` has a bit for each property that has been written. The required ones come first.
+    names = sorted(named, key=lambda name: name not in required)
+    first = [f"{rule}_{bit} {rule}_rest::{1 << bit:#x}" for bit in range(len(names))] + ['""'] * (not required)
+    rest = [f'", " {rule}_{bit} {rule}_rest::set_bit({bit}) %if bit_clear({bit})' for bit in range(len(names))]
+    rest.append(f'"" %if is_ones([0:{len(required)}])' if required else '""')
+    rules = [f'{rule}: "{{" ({" | ".join(first)}) "}}"'] + [f"{rule}_rest::_: {' | '.join(rest)}"] * bool(names)
+    for bit, name in enumerate(names):
+        rules.append(f'{rule}_{bit}: {_as_json(_as_json(name))} ": " {json_rule(named[name] | shared)}')
+    return "\n".join(rules)
+
+
+def _is_plain_object(schema: dict[str, Any]) -> bool:
+    """Say whether each of its properties can be enforced by itself."""
+    named, required = schema["properties"], schema.get("required", [])
+    return (
+        schema.keys() <= _PLAIN_OBJECT
+        and schema["type"] == "object"
+        and schema.get("additionalProperties", False) is False
+        and isinstance(named, dict)
+        and len(named) <= _MOST_UNORDERED
+        and all(isinstance(each, dict) and "$defs" not in each for each in named.values())
+        and isinstance(required, list)
+        and all(isinstance(each, str) and each in named for each in required)
+        and not re.search(r'"\$ref": "(?!#/\$defs/)', json.dumps(schema))
+    )
 
 
 def read_tools(tools: list[dict[str, Any]] | None, choice: Any) -> tuple[list[Function], bool]:
@@ -118,8 +153,9 @@ def find_format(render: Render, ends: list[str]) -> CallFormat | None:
     before, _, after = answered(content="\N{SECTION SIGN}").rpartition("\N{SECTION SIGN}")
 
     def parts(count: int) -> list[str]:
-        call = {"id": "a" * 9, "type": "function", "function": {"name": _PROBE, "arguments": _PROBE_ARGUMENTS}}
-        text = answered(tool_calls=[call] * count)
+        call = {"id": _PROBE_ID, "type": "function", "function": {"name": _PROBE, "arguments": _PROBE_ARGUMENTS}}
+        # A template writes the id that the server gave a call. The model does not.
+        text = answered(tool_calls=[call] * count).replace(f', "id": "{_PROBE_ID}"', "")
         shared = next((at for at, (a, b) in enumerate(zip(before, text, strict=False)) if a != b), len(before))
         text = text[shared:].removesuffix(after)
         for end in filter(None, ends):
@@ -147,7 +183,9 @@ def with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
                     calls.append(call | {"function": dict(function) | {"arguments": _from_json(arguments)}})
                 case _:
                     raise aiodag.InvalidInputError(f"messages[{index}].tool_calls: each needs a name and arguments")
-        parsed.append(message | {"tool_calls": calls, "content": message.get("content") or ""} if calls else message)
+        # Some templates look only for the key.
+        others = {name: value for name, value in message.items() if name != "tool_calls"}
+        parsed.append(others | {"tool_calls": calls, "content": message.get("content") or ""} if calls else others)
     return parsed
 
 

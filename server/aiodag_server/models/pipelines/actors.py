@@ -1,22 +1,20 @@
-"""There is one actor for each kind of value, so that HTTP knows a text from an upload.
+"""These are the actors for pipelines that take text or images. Each kind has its own, so that HTTP knows an upload.
 
-A pipeline takes a text that stands for an image or for audio as a path or a URL to read. None ever reaches it.
+A pipeline takes a text that stands for an image as a path or a URL to read. None ever reaches it.
 """
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy
 from PIL import Image
 
 import aiodag
 from aiodag_server.models.hardware import Hardware
 from aiodag_server.models.padding import MOST_PADDING, by_length, ignores_padding
-from aiodag_server.models.pipelines.audio import decode_audio
 from aiodag_server.models.pipelines.base import BasePipeline, Call, grouped
 from aiodag_server.models.pipelines.parameters import Parameters
-from aiodag_server.models.pipelines.tasks import SPEECH, TASKS
+from aiodag_server.models.pipelines.tasks import TASKS
 
 OTHER_FORMS: dict[str, Any] = {
     "text-classification": dict[str, str],
@@ -25,6 +23,12 @@ OTHER_FORMS: dict[str, Any] = {
 }
 """Besides a text, these tasks take a pair of texts, a table with a query, and messages."""
 
+_TRUNCATING: dict[str, dict[str, Any]] = {
+    "text-generation": {"handle_long_generation": "hole"},
+    "fill-mask": {"tokenizer_kwargs": {"truncation": True}},
+    "token-classification": {},
+}
+"""These pipelines have their own words for `truncation`. A prompt loses its start, so that the answer fits."""
 _MOST_CHARACTERS = 200_000
 _MOST_TOKENS = 8192
 """It holds for a model whose positions have no end."""
@@ -32,7 +36,6 @@ _NEW_TOKENS = 256
 """The text-generation pipeline makes this many by default."""
 _READS_THE_PADDING = ("repetition_penalty", "no_repeat_ngram_size", "min_length", "max_length")
 """These settings of `generate()` take the padding for a part of the prompt."""
-_MOST_SECONDS, _MOST_SECONDS_AT_ONCE = 3600, 300
 
 
 @aiodag.actor
@@ -60,9 +63,17 @@ class TextPipeline(BasePipeline):
         is_conversation = isinstance(call.value, list) and call.value and all(map(_is_message, call.value))
         if not isinstance(call.value, str | other) or (isinstance(call.value, list) and not is_conversation):
             raise aiodag.InvalidInputError(f"inputs: it must be a text, not this {type(call.value).__name__}")
+        if self._task == "text-classification" and isinstance(call.value, dict) and not _is_pair(call.value):
+            raise aiodag.InvalidInputError("inputs: a pair has a `text` and a `text_pair`, and nothing else")
         if (length := len(str(call.value))) > _MOST_CHARACTERS:
             raise aiodag.InvalidInputError(f"inputs: too long at {length} characters; the limit is {_MOST_CHARACTERS}")
         return call
+
+    def _keywords(self, calls: list[Call]) -> dict[str, Any]:
+        keywords = dict(super()._keywords(calls))
+        if self._task in _TRUNCATING and keywords.pop("truncation", False):
+            keywords |= _TRUNCATING[self._task]
+        return keywords
 
     def _checked_forward(self, inputs: Any, **settings: Any) -> Any:
         """A position past the model's last would trip an assertion on a GPU, which the actor does not survive."""
@@ -71,7 +82,7 @@ class TextPipeline(BasePipeline):
             own = self._model.generation_config.max_new_tokens if self._continues else None
             new = settings.get("max_new_tokens", own or _NEW_TOKENS) if self._continues else 0
             if length + new > limit:
-                advice = f", with max_new_tokens={new}" if new else ', and "truncation" is not set'
+                advice = f", with max_new_tokens={new}" if new else ""
                 raise aiodag.InvalidInputError(f"inputs: too long at {length} tokens{advice}; the model takes {limit}")
         return self._forward(inputs, **settings)
 
@@ -95,6 +106,11 @@ class TextPipeline(BasePipeline):
         return [[each] for each in results] if is_bare else results
 
 
+def _is_pair(value: dict[str, Any]) -> bool:
+    """The tokenizer takes the keys as its arguments, and ignores one that is misspelt."""
+    return {"text"} <= value.keys() <= {"text", "text_pair"} and all(isinstance(each, str) for each in value.values())
+
+
 def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(name), str) for name in ("role", "content"))
 
@@ -115,60 +131,3 @@ class ImagePipeline(BasePipeline):
     def _passes(self, calls: list[Call]) -> Iterable[list[int]]:
         # A classifier scales every image to one size, and a detector keeps its shape.
         return grouped(each.value.size if self._task == "object-detection" else None for each in calls)
-
-
-@aiodag.actor
-class AudioPipeline(BasePipeline):
-    def __init__(self, folder: Path, hardware: Hardware, task: str, parameters: dict[str, Any]) -> None:
-        super().__init__(folder, hardware, task, parameters)
-        self._rate = self._pipeline.feature_extractor.sampling_rate
-        self._window = getattr(self._pipeline.feature_extractor, "n_samples", 0)
-        """If it is not 0, the model always hears this many samples at once."""
-
-    @aiodag.batch(max_size=8)
-    def run(self, value: list[bytes], parameters: list[Parameters | None] | None = None) -> list[Any]:
-        return self._run(self._prepare_all(value, parameters))
-
-    @aiodag.batch(max_size=8)
-    def transcribe(self, audio: list[bytes], parameters: list[Parameters | None]) -> list[Any]:
-        """As `run`, with each file's `duration` in seconds. Timestamps and the language come as the model has them."""
-        calls = self._prepare_all(audio, list(map(self._within_reach, parameters)))
-        return [
-            result | {"duration": len(call.value) / self._rate}
-            if type(call) is Call and type(result) is dict
-            else result
-            for call, result in zip(calls, self._run(calls), strict=True)
-        ]
-
-    def _within_reach(self, parameters: Any) -> Any:
-        if self._model.can_generate():
-            has_languages = getattr(self._model.generation_config, "is_multilingual", False)
-            return {name: each for name, each in parameters.items() if has_languages or "language" not in name}
-        return {"return_timestamps": "word"} if parameters.get("return_timestamps") else {}
-
-    def _prepare(self, call: Call) -> Call:
-        samples, parameters = call
-        limit = _MOST_SECONDS if self._window or "chunk_length_s" in parameters else _MOST_SECONDS_AT_ONCE
-        if isinstance(samples, bytes | bytearray):
-            samples = decode_audio("audio", bytes(samples), self._rate, limit)
-        elif not (isinstance(samples, numpy.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
-            raise aiodag.InvalidInputError(f"audio: it must be a file's bytes, or floats at {self._rate} Hz")
-        if self._task == SPEECH and len(samples) > self._window > 0 and "chunk_length_s" not in parameters:
-            # The model finds where its next window starts by its own timestamps.
-            parameters = parameters | {"return_timestamps": parameters.get("return_timestamps") or True}
-        return Call(samples, parameters)
-
-    def _keywords(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        keywords = dict(super()._keywords(parameters))
-        if prompt := keywords.pop("prompt", None):
-            if not hasattr(self._pipeline.tokenizer, "get_prompt_ids"):
-                raise aiodag.InvalidInputError("prompt: this model takes none")
-            tokens = self._pipeline.tokenizer.get_prompt_ids(prompt, return_tensors="pt").to(self._model.device)
-            keywords["generate_kwargs"] = keywords.get("generate_kwargs", {}) | {"prompt_ids": tokens}
-        return keywords
-
-    def _passes(self, calls: list[Call]) -> Iterable[list[int]]:
-        # In a batch, the pipeline reports the first file's language for all, and times words by the longest file.
-        if calls[0].parameters.get("return_language") or calls[0].parameters.get("return_timestamps"):
-            return grouped(range(len(calls)))
-        return grouped(max(len(each.value), self._window) for each in calls)

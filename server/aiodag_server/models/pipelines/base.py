@@ -1,8 +1,9 @@
 """Runs a batch of calls through a transformers pipeline, so that each gets what it would get alone."""
 
+import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,12 +73,12 @@ class BasePipeline:
         return list(map(self._alone, calls))
 
     def _call_with_list(self, calls: list[Call]) -> list[Any]:
-        values, keywords = [each.value for each in calls], self._keywords(calls[0].parameters)
+        values, keywords = [each.value for each in calls], self._keywords(calls)
         return list(self._pipeline(values, batch_size=len(calls), **keywords))
 
     def _alone(self, call: Call) -> Any:
         try:
-            return self._pipeline(call.value, **self._keywords(call.parameters))
+            return self._pipeline(call.value, **self._keywords([call]))
         except aiodag.InvalidInputError as error:
             return error
         except (ValueError, TypeError, transformers.pipelines.PipelineException) as error:
@@ -85,8 +86,9 @@ class BasePipeline:
         except Exception as error:
             return error
 
-    def _keywords(self, parameters: dict[str, Any]) -> dict[str, Any]:
+    def _keywords(self, calls: list[Call]) -> dict[str, Any]:
         """The pipelines that generate from more than a text take the settings for that apart."""
+        parameters = calls[0].parameters
         if self._task in ("text-generation", SEQUENCE_TO_SEQUENCE) or not self._model.can_generate():
             return parameters
         settings = {name: value for name, value in parameters.items() if name in Generation.__annotations__}
@@ -102,12 +104,26 @@ def grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity, shows_progress = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if shows_progress:
+            transformers.logging.enable_progress_bar()
+
+
 def _load(folder: Path, hardware: Hardware, task: str) -> Any:
     model_type = read_json(folder / "config.json").get("model_type")
     auto_class = next(each for each in auto_classes(task) if class_names(each, model_type))
     try:
         # `pipeline` does not say which weights it has left random. In their stored dtype, they are only mapped here.
-        report = auto_class.from_pretrained(folder, dtype="auto", output_loading_info=True)[1]
+        with _quietly():
+            report = auto_class.from_pretrained(folder, dtype="auto", output_loading_info=True)[1]
         # What is not a layer's is for training, as the embedding of a masked frame is.
         check_loaded(folder, [name for name in report["missing_keys"] if name.endswith((".weight", ".bias"))])
         if task != SEQUENCE_TO_SEQUENCE:

@@ -19,7 +19,9 @@ class Generation(TypedDict, total=False):
     max_new_tokens: _Tokens
     min_new_tokens: _Tokens
     do_sample: bool
-    temperature: Annotated[float, Field(ge=0.001, le=100)]
+    temperature: Annotated[
+        float, Field(ge=0.001, le=100, description="For the likeliest tokens, set do_sample to false.")
+    ]
     top_k: Annotated[int, Field(ge=0)] | None
     top_p: _Fraction
     num_beams: _Count

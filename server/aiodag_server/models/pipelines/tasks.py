@@ -66,18 +66,24 @@ def find_task(model: str, folder: Path, asked: str | None) -> str:
     """It goes by the model's own files, so a folder needs no tag on the Hub."""
     config = read_json(folder / "config.json")
     model_type, architectures = config.get("model_type"), set(config.get("architectures") or ())
-    classes = {task: {name for each in auto_classes(task) for name in class_names(each, model_type)} for task in TASKS}
+    # The class of a bare model stands for tasks of every kind, so its processor says which of those it can have.
+    processor = str([read_json(folder / f"{each}_config.json") for each in ("preprocessor", "processor")])
+    kinds = {"text": True, "image": "image" in processor, "audio": "sampling_rate" in processor}
+    classes = {
+        name: {each for auto_class in auto_classes(name) for each in class_names(auto_class, model_type)}
+        for name, task in TASKS.items()
+        if kinds[task.takes]
+    }
     if asked is not None:
         task = str(transformers.pipelines.TASK_ALIASES.get(asked, asked))
         if not classes.get(task):
-            able = [each for each in TASKS if classes[each]]
+            able = [each for each in classes if classes[each]]
             raise aiodag.GraphError(
                 f"{model} cannot be served for the task {asked!r}{mistakes.candidates(asked, able)}"
             )
         return task
-    takes_images = "image" in str(read_json(folder / "preprocessor_config.json"))
-    for task in TASKS:
-        if classes[task] & architectures and (takes_images or task != "image-feature-extraction"):
+    for task in classes:
+        if classes[task] & architectures:
             return task
     raise aiodag.GraphError(
         f"{model} is not supported: it is a {model_type} model ({', '.join(architectures) or 'of no named class'}), "

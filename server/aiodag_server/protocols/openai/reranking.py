@@ -28,7 +28,7 @@ async def rerank(
     further = dict(result) if isinstance(result, dict) else {"scores": result}
     if "scores" not in further:
         raise TypeError(f"a graph behind /v1/rerank gives scores, or a dict with `scores`, not {[*further]}")
-    scores, tokens = list(map(float, further.pop("scores"))), further.pop("prompt_tokens", None) or 0
+    scores, tokens = list(map(float, further.pop("scores"))), further.pop("prompt_tokens", None)
     further.pop("order", None)
     if len(scores) != len(texts):
         raise ValueError(f"the graph gave {len(scores)} scores for {len(texts)} documents")
@@ -38,5 +38,5 @@ async def rerank(
     results: list[dict[str, Any]] = [{"index": index, "relevance_score": scores[index]} for index in order]
     if returns_documents if request.return_documents is None else request.return_documents:
         results = [each | {"document": {"text": texts[each["index"]]}} for each in results]
-    reply = {"id": f"rerank-{uuid.uuid4().hex}", "model": model, "results": results, "usage": {"total_tokens": tokens}}
-    return fields.extended(reply, further)
+    reply = {"id": f"rerank-{uuid.uuid4().hex}", "model": model, "results": results}
+    return fields.extended(reply if tokens is None else reply | {"usage": {"total_tokens": tokens}}, further)

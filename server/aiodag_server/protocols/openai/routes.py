@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from aiodag_server.http.context import RequestContext
+from aiodag_server.http.fields import takes_audio
 from aiodag_server.http.payloads import examples, formats
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import endpoint, json_reply, result_reply, stream_reply
@@ -50,7 +51,9 @@ def _is_model(served: ServedGraph) -> bool:
 
 
 def _fits(served: ServedGraph, needed: str) -> bool:
-    return _NEEDS[needed] <= served.keywords
+    # A transcriber has a `prompt` too, which does not make it a language model.
+    is_transcriber = needed == "prompt" and takes_audio(served.arguments.schemas.get("audio", {}))
+    return _NEEDS[needed] <= served.keywords and not is_transcriber
 
 
 class OpenAI:
@@ -104,8 +107,7 @@ class OpenAI:
     def _find(self, name: Any, needed: str | None = None) -> tuple[str, ServedGraph]:
         able = {model: served for model, served in self._models.items() if needed is None or _fits(served, needed)}
         if name is None and able:
-            # A transcriber has a `prompt` too, which does not make it a language model.
-            name = min(able, key=lambda model: "audio" in able[model].keywords)
+            name = next(iter(able))
         if isinstance(name, str) and name in able:
             return name, able[name]
         inputs = " and one named ".join(sorted(_NEEDS[needed or "messages"]))
