@@ -27,10 +27,10 @@ from benchmarks.work import Figures
 
 CLIENTS, TOKENS, SEEN_TOKENS = 16, 48, 1000
 
-OURS = ["aiodag_server.cli", "serve", f"--model={LANGUAGE}", "--stages=2", "--dtype=float32"]
+OURS = ["aiodag_server.cli", "serve", f"--model={LANGUAGE}", "--dtype=float32"]
 THEIRS = ["transformers.cli.transformers", "serve", LANGUAGE, "--continuous-batching", "--dtype=float32"]
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-TUNING = ["--cb-block-size=32", "--cb-num-blocks=48", "--cb-max-batch-tokens=1024"]
+TUNING = ["--cb-block-size=32", "--cb-num-blocks=96", "--cb-max-batch-tokens=1024"]
 
 Messages = list[dict[str, str]]
 
@@ -111,11 +111,14 @@ async def main() -> Figures:
     expected = tokenizer.decode(generate(next(conversations)), skip_special_tokens=True)
     with (
         server(OURS, "/health") as (ours, _),
+        server([*OURS, "--stages=2"], "/health") as (staged, _),
         server(THEIRS + TUNING, "/health", os.environ | _OFFLINE) as (theirs, _),
         _llama_server(model, tokenizer) as llama,
     ):
         served = {
-            name: _Served(url) for name, url in {"": ours, "_llama": llama, "_transformers": theirs}.items() if url
+            name: _Served(url)
+            for name, url in {"": ours, "_staged": staged, "_llama": llama, "_transformers": theirs}.items()
+            if url
         }
         for each in served.values():
             await each.check(expected)

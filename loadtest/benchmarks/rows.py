@@ -130,9 +130,11 @@ ROWS = {
         _own("a request through a barrier of 3 actors", "µs", "barrier", "the 3-stage echo", most=3),
     ],
     "models": [
-        Row("tokens, 16 clients, 2 stages", "/s", "language.loaded", _ENGINES, 1.4),
-        Row("tokens, 1 client, 2 stages", "/s", "language.alone", {"`generate()`": "language.alone_generate"}, 1.1),
-        Row("tokens, 1 client, 2 stages", "/s", "language.alone", {"llama.cpp": "language.alone_llama"}, 0.8),
+        Row("tokens, 16 clients", "/s", "language.loaded", _ENGINES, 1.4),
+        Row("tokens, 1 client", "/s", "language.alone", {"`generate()`": "language.alone_generate"}, 1.1),
+        Row("tokens, 1 client", "/s", "language.alone", {"llama.cpp": "language.alone_llama"}, 0.8),
+        Row("tokens, 16 clients, 2 stages", "/s", "language.loaded_staged", _ENGINES),
+        Row("tokens, 1 client, 2 stages", "/s", "language.alone_staged", {"llama.cpp": "language.alone_llama"}),
         Row("first token, 1,000 tokens seen before", "ms", "language.seen", {"unseen": "language.unseen"}, 10),
         Row(
             "embed, search and rerank, p50 at 1 client", "ms", "retrieval.p50", {"Ray Serve": "retrieval.p50_serve"}, 1
