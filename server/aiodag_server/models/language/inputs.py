@@ -38,9 +38,10 @@ def checked(method: Method) -> Method:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
-    def start(*args: Any, **kwargs: Any) -> Any:
+    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, *named = signature.bind(self, *args, **kwargs).arguments.items()  # By name, so that an error has it.
         try:
-            return validating(**signature.bind(*args, **kwargs).arguments)
+            return validating(self, **dict(named))
         except ValidationError as error:
             first = error.errors()[0]
             raise aiodag.InvalidInputError(f"{first['loc'][0]}: {first['msg']}") from None
