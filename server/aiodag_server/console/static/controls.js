@@ -30,7 +30,7 @@ function file({ contentMediaType }, isList) {
   control.multiple = isList;
   return {
     control,
-    hint: `${contentMediaType ? "image" : "bytes"}${isList ? ", one or more files" : ""}`,
+    hint: `${contentMediaType?.split("/")[0] ?? "bytes"}${isList ? ", one or more files" : ""}`,
     async json() {
       const texts = await Promise.all([...control.files].map(base64Of));
       return JSON.stringify(isList ? texts : texts[0]);

@@ -89,8 +89,8 @@ class AudioPipeline(BasePipeline):
             start, *tokens = self._pipeline.tokenizer.get_prompt_ids(prompt).tolist()
             settings["prompt_ids"] = torch.tensor([start, *tokens[-_PROMPT_TOKENS:]], device=self._model.device)
         most = int(_TOKENS_A_SECOND * (1 + max(len(each.value) for each in calls) / self._rate))
-        if self._model.can_generate() and most < _PROMPT_TOKENS:
-            settings.setdefault("max_new_tokens", most)
+        if self._model.can_generate() and most < _PROMPT_TOKENS and "max_new_tokens" not in settings:
+            settings.setdefault("max_length", most)  # It does not count the prompt.
         return keywords | {"generate_kwargs": settings} if settings else keywords
 
     def _passes(self, calls: list[Call]) -> Iterable[list[int]]:
