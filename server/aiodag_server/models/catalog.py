@@ -82,8 +82,11 @@ def _flows(model: str, kind: Kind, flags: _Flags, allocation: Allocation, proces
         from aiodag_server.models import predicting
         from aiodag_server.models.pipelines.tasks import SPEECH, find_task
 
-        task = find_task(model, fetch(model, kind), flags.task)
-        actor = predicting.PipelineClass(options, allocation).bind(model, task, flags.dtype, actors_in_all=processes)
+        task = find_task(model, folder := fetch(model, kind), flags.task)
+        # By its folder, so that the Hub is not asked again.
+        actor = predicting.PipelineClass(options, allocation).bind(
+            str(folder), task, flags.dtype, actors_in_all=processes
+        )
         flows = {"predict": predicting.flow_of_pipeline(actor, task)}
         return flows | {"transcribe": predicting.flow_of_transcriber(actor)} if task == SPEECH else flows
     from aiodag_server.models import encoding
@@ -101,10 +104,8 @@ def _allocate(kinds: Mapping[str, Kind], flags: _Flags, resources: Resources) ->
     demands: list[Demand] = []
     owners: list[tuple[str, int]] = []
     for model, kind in kinds.items():
-        size, (stages, ranks) = (
-            sum(path.stat().st_size for path in weight_files(fetch(model, kind))),
-            flags.layout(kind),
-        )
+        size = sum(path.stat().st_size for path in weight_files(fetch(model, kind)))
+        stages, ranks = flags.layout(kind)
         owners += [(model, stage) for _ in range(flags.replicas) for stage in range(stages) for _ in range(ranks)]
         demands += [Demand(max(1, size) / (stages * ranks), kind == "language")] * (len(owners) - len(demands))
     spread = shares_in_any_order if resources.is_on_ray else shares_in_order

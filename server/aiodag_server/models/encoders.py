@@ -129,7 +129,7 @@ class Embedder(_Encoder):
         super().__init__(AutoModel, folder, hardware, embedding.text_config)
         self._embedding = embedding
 
-    @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=lambda text: _characters(text))
+    @aiodag.batch(max_size=BATCH_TEXTS, max_cost=_BATCH_CHARACTERS, cost=_characters)
     def embed(self, text: list[str]) -> list[NDArray[numpy.float32] | Exception]:
         return [each if isinstance(each, Exception) else each[0] for each in self._encode("text", [text], self._pool)]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import aiodag
@@ -24,7 +24,12 @@ async def for_each(values: list[Any], execute: Callable[[Any], asyncio.Future[An
         while running:
             results.append(await running.popleft())
     finally:
-        for future in running:
-            if not (future.cancel() or future.cancelled()):
-                future.exception()  # Only the first failure is reported.
+        abandon(running)  # Only the first failure is reported.
     return results
+
+
+def abandon(futures: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel them, and keep asyncio from logging the errors of those that have failed already."""
+    for future in futures:
+        if not (future.cancel() or future.cancelled()):
+            future.exception()

@@ -11,7 +11,7 @@ import torch
 import aiodag
 from aiodag_server.models.cgroups import cpu_quota, memory_limit
 from aiodag_server.models.cluster import ray_cluster
-from aiodag_server.models.spreading import Share
+from aiodag_server.models.spreading import Share, spare_share
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -88,8 +88,7 @@ def choose_hardware(
     resources = allocation.resources if allocation else find_resources(launcher, device)
     gpus = resources.gpus or bool(num_gpus)
     on_each = math.ceil(actors / gpus) if gpus else math.inf
-    # Other models may yet be declared, so it leaves them some room, but too little for one more of its own actors.
-    spare = 1 / (5 * (on_each + 1)) if is_alone else 0
+    spare = spare_share(on_each) if is_alone else 0  # Other models may yet be declared.
     share = Share(num_gpus or min(most_gpus, (1 - spare) / on_each), min(1, num_gpus or 1 / on_each))
     cores, asked = 1 if gpus else resources.cores, options.get("threads", _threads_asked_for())
     return [

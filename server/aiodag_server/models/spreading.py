@@ -54,6 +54,11 @@ def _first_fit(parts: Sequence[int]) -> list[int]:
     return places
 
 
+def spare_share(per_gpu: float) -> float:
+    """Return what so many large actors on a GPU leave to small ones. It is too little for one more large one."""
+    return 1 / (5 * (per_gpu + 1))
+
+
 def shares_in_any_order(demands: Sequence[Demand], gpus: int) -> list[Share]:
     """These suit Ray, which places actors in any order, and again after a death. Shares by size might then not fit."""
     if len(demands) <= gpus:
@@ -65,8 +70,8 @@ def shares_in_any_order(demands: Sequence[Demand], gpus: int) -> list[Share]:
     count = next(count for count in range(fewest, len(sizes) + 1) if sum(sizes[count:]) < 2 / 3 * min(sizes[:count]))
     large, small = ranked[:count], ranked[count:]
     per_gpu = math.ceil(count / gpus)
-    # Every GPU keeps room for all the small ones, but too little for one more large one.
-    spare = 1 / (5 * (per_gpu + 1)) if small else 0
+    # Every GPU keeps room for all the small ones.
+    spare = spare_share(per_gpu) if small else 0
     # The largest have a GPU to themselves if the others can pair up. Other mixed fractions would not always fit.
     alone = 2 * gpus - count if per_gpu == 2 else 0
     shares = {at: (1 - spare) / (1 if rank < alone else per_gpu) for rank, at in enumerate(large)}

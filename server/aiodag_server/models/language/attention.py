@@ -51,8 +51,9 @@ class PagedAttention:
         firsts = numpy.flatnonzero(begins_a_tile)
         lasts = numpy.append(firsts[1:], len(owners)) - 1
         queries = numpy.minimum(firsts[:, None] + numpy.arange(self._size), lasts[:, None])
-        places = (begins_a_tile.cumsum() - 1) * self._size + offsets % self._size
-        self._padded, self._unpadded = to_device(queries.ravel(), device), to_device(places, device)
+        if self._size > 1:
+            places = (begins_a_tile.cumsum() - 1) * self._size + offsets % self._size
+            self._padded, self._unpadded = to_device(queries.ravel(), device), to_device(places, device)
         self.tokens, self._tiles = len(owners), len(firsts)
         tables = to_device(batch.tables[owners[firsts]], device)
         self._keys = {window: self._keys_of(positions[queries], tables, window, dtype, device) for window in windows}

@@ -140,10 +140,11 @@ class Engine:
             field, tokens = "prompt", await self._prompts.from_prompt(prompt)
         else:
             raise aiodag.InvalidInputError("messages: give either them or a prompt")
+        top_k = self._setting("top_k", top_k, 0)
         sampling = Sampling(
             self._setting("temperature", temperature, 1.0),
             self._setting("top_p", top_p, 1.0),
-            min(max(self._setting("top_k", top_k, 0), 0) or math.inf, self._spec.vocabulary),  # type: ignore[arg-type]
+            top_k if top_k and 0 < top_k < self._spec.vocabulary else self._spec.vocabulary,
             self._setting("min_p", min_p, 0.0),
             self._setting("repetition_penalty", repetition_penalty, 1.0),
             seed,

@@ -17,7 +17,7 @@ from aiodag_server.models.language.weights import Weights
 from aiodag_server.models.linear import Linear, make_linear
 
 
-def _norm(weight: torch.Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
+def make_norm(weight: torch.Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
     width = weight.shape[-1]
     if not (weight.is_cpu and weight.dtype is torch.float32):
         return lambda values: rms_norm(values, [width], weight, epsilon)
@@ -38,8 +38,8 @@ class Layer:
         self._key_heads = config.num_key_value_heads // weights.ranks
         self._width, self._scale, self._epsilon = attention.head_dim, attention.scaling, config.rms_norm_eps
         self._activation = module.mlp.act_fn.forward
-        self._before_attention = _norm(weights.read(f"{prefix}.input_layernorm.weight"), self._epsilon)
-        self._before_mlp = _norm(weights.read(f"{prefix}.post_attention_layernorm.weight"), self._epsilon)
+        self._before_attention = make_norm(weights.read(f"{prefix}.input_layernorm.weight"), self._epsilon)
+        self._before_mlp = make_norm(weights.read(f"{prefix}.post_attention_layernorm.weight"), self._epsilon)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
             for_queries, for_keys = (weights.read(f"{prefix}.self_attn.{each}_norm.weight") for each in "qk")

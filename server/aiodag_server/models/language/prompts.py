@@ -29,6 +29,7 @@ class Prompts:
         self.tokenizer = load_tokenizer(folder)
         self.context = context
         self._vocabulary = vocabulary
+        self._reserved = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - _TEMPLATE_OPTIONS
         self._most_characters = context * max(map(len, self.tokenizer.get_vocab()))
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         sample = self.tokenizer.encode("a , b .", add_special_tokens=False)
@@ -60,9 +61,8 @@ class Prompts:
         """`variables` are for the chat template."""
         if not self.tokenizer.chat_template:
             raise aiodag.InvalidInputError("messages: this model has no chat template, so it takes only a prompt")
-        for name in variables.keys() & inspect.signature(self.tokenizer.apply_chat_template).parameters.keys():
-            if name not in _TEMPLATE_OPTIONS:
-                raise aiodag.InvalidInputError(f"chat_template_kwargs: {name} is not a variable of the template")
+        for name in variables.keys() & self._reserved:
+            raise aiodag.InvalidInputError(f"chat_template_kwargs: {name} is not a variable of the template")
         for index, message in enumerate(messages):
             _check_message(index, message)
         has_calls = any("tool_calls" in message for message in messages)

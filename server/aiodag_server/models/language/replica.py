@@ -14,6 +14,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 import aiodag
+from aiodag_server.models.fan_out import abandon
 from aiodag_server.models.language.batches import Batch, CacheLostError, Limits, Pick
 from aiodag_server.models.language.packing import Chunks, pack_chunks, pack_picks, scored_positions
 from aiodag_server.models.language.requests import LogitsError, Request
@@ -165,6 +166,5 @@ class Replica:
         self.scheduler, self._last_number = Scheduler(self.scheduler.limits, self._spec.stages), None
 
     def _cancel_flights(self) -> None:
-        while self._flights:
-            if not (result := self._flights.pop().result).cancel() and not result.cancelled():
-                result.exception()  # Nobody is left to be told.
+        abandon(flight.result for flight in reversed(self._flights))
+        self._flights.clear()

@@ -12,7 +12,7 @@ from aiodag_server.models.checkpoints import BUILDING
 from aiodag_server.models.hardware import avoid_cudnn_attention, host_memory
 from aiodag_server.models.language.attention import PagedAttention, to_device
 from aiodag_server.models.language.batches import BLOCK_TOKENS, Batch, CacheLostError, Hidden, Limits, Picks
-from aiodag_server.models.language.layers import Layer
+from aiodag_server.models.language.layers import Layer, make_norm
 from aiodag_server.models.language.rotary import Rotary
 from aiodag_server.models.language.rules import read_rules
 from aiodag_server.models.language.sampling import Sampler
@@ -44,7 +44,7 @@ class Stage:
             self._layer_bytes = weights.bytes_read // len(layers)
             self._embedding = None if index else weights.embedding()
             if self._is_last and not rank:  # Only rank 0's result counts.
-                self._norm, self._epsilon = weights.read("model.norm.weight"), config.rms_norm_eps
+                self._norm = make_norm(weights.read("model.norm.weight"), config.rms_norm_eps)
                 self._head = make_linear(weights.head(self._embedding), None)
                 self._sampler = Sampler(read_rules(spec.folder), spec.vocabulary, hardware.device)
         self._width = config.hidden_size
@@ -99,8 +99,7 @@ class Stage:
         if picks is None or self._sampler is None:
             return []
         hidden = hidden.index_select(0, to_device(picks.rows, device))
-        logits = self._head(torch.nn.functional.rms_norm(hidden, hidden.shape[1:], self._norm, self._epsilon))
-        return self._sampler(logits.float(), picks)
+        return self._sampler(self._head(self._norm(hidden)).float(), picks)
 
     def _input(self, batch: Batch, before: Hidden | None) -> torch.Tensor:
         device, dtype = self._hardware.device, self._hardware.dtype

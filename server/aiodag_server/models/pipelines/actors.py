@@ -47,7 +47,8 @@ class TextPipeline(BasePipeline):
         if self._continues and tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         positions = getattr(self._model.config, "max_position_embeddings", None) or -1
-        self._most_tokens = min(positions, getattr(tokenizer, "model_max_length", positions)) if positions > 0 else None
+        own_limit = min(positions, getattr(tokenizer, "model_max_length", positions))
+        self._most_tokens = own_limit if positions > 0 else _MOST_TOKENS
         self._forward, self._pipeline.forward = self._pipeline.forward, self._checked_forward
 
     @aiodag.batch(max_size=32)
@@ -78,7 +79,7 @@ class TextPipeline(BasePipeline):
     def _checked_forward(self, inputs: Any, **settings: Any) -> Any:
         """A position past the model's last would trip an assertion on a GPU, which the actor does not survive."""
         if hasattr(tokens := inputs.get("input_ids"), "shape"):
-            length, limit = tokens.shape[-1], self._most_tokens or _MOST_TOKENS
+            length, limit = tokens.shape[-1], self._most_tokens
             own = self._model.generation_config.max_new_tokens if self._continues else None
             new = settings.get("max_new_tokens", own or _NEW_TOKENS) if self._continues else 0
             if length + new > limit:

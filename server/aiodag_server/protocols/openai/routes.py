@@ -46,14 +46,14 @@ def error_reply(problem: Problem) -> Response:
 _CHUNKS = formats.data_events(end=b"data: [DONE]\n\n", error=error_body)
 
 
-def _is_model(served: ServedGraph) -> bool:
-    return any(_fits(served, needed) for needed in _NEEDS)
+def _routes_of(served: ServedGraph) -> set[str]:
+    routes = {route for route, inputs in _NEEDS.items() if inputs <= served.keywords}
+    # A transcriber has a `prompt` too, which does not make it a language model.
+    return routes - {"prompt"} if takes_audio(served.arguments.schemas.get("audio", {})) else routes
 
 
 def _fits(served: ServedGraph, needed: str) -> bool:
-    # A transcriber has a `prompt` too, which does not make it a language model.
-    is_transcriber = needed == "prompt" and takes_audio(served.arguments.schemas.get("audio", {}))
-    return _NEEDS[needed] <= served.keywords and not is_transcriber
+    return needed in served.derive(_routes_of)
 
 
 class OpenAI:
@@ -64,7 +64,7 @@ class OpenAI:
     @property
     def _models(self) -> dict[str, ServedGraph]:
         """An update may change which graphs have the inputs of a model."""
-        graphs = {name: served for name, served in self._service.graphs.items() if served.derive(_is_model)}
+        graphs = {name: served for name, served in self._service.graphs.items() if served.derive(_routes_of)}
         aliased = {alias: graphs[name] for alias, name in self._service.aliases.items() if name in graphs}
         return aliased | {name: served for name, served in graphs.items() if name not in aliased}
 
