@@ -17,6 +17,8 @@ from aiodag_server.settings import Settings
 from tests.service.serving import connection, post_head, read_reply
 
 REQUESTS = 200
+WAITING = ("Reactor._has_input", "Reactor._fall_asleep", "Reactor._on_readable", "Link.has_hung_up")
+"""Which of these run depends on whether the reply finds the loop polling or asleep. Busy cores make it sleep."""
 
 
 @aiodag.actor
@@ -75,7 +77,9 @@ async def functions_of_a_request(url, inputs):
                 writer.write(request)
                 status, result = await read_reply(reader)
             assert (status, result["sum"]) == (200, 3)
-            seen.append([f"{module}:{code.co_qualname}" for code, module in modules.items()])
+            seen.append(
+                [f"{module}:{code.co_qualname}" for code, module in modules.items() if code.co_qualname not in WAITING]
+            )
     return min(seen, key=len)
 
 
@@ -85,4 +89,4 @@ async def test_a_plain_request_enters_few_functions(url, label):
     in_server = [name for name in in_all if name.startswith("aiodag_server")]
     assert in_server[0].endswith(".data_received"), "the count must begin at the socket"
     assert len(in_server) <= 24, "\n".join(in_server)
-    assert len(in_all) <= (68 if native.uncompiled else 16), "\n".join(in_all)  # A profiler sees only interpreted ones.
+    assert len(in_all) <= (66 if native.uncompiled else 16), "\n".join(in_all)  # A profiler sees only interpreted ones.
