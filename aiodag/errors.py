@@ -2,22 +2,32 @@
 
 
 class AiodagError(Exception):
-    """Every error of aiodag's derives from this one."""
+    """Every error of aiodag's derives from this one.
+
+    A method's own exception is not wrapped in one. It arrives as its own type, with a note that names the node, and
+    with the remote traceback as its cause.
+    """
 
     started = False
     """It says whether the request that failed with it had begun to run. If not, it is safe to send again."""
 
 
 class GraphError(AiodagError):
-    """The graph cannot work as it is written. Raised at bind or compile, never for one request."""
+    """The graph cannot work as it is written. It is raised by `bind`, `compile`, `scale` or `update`, and never for one
+    request.
+    """
 
 
 class NodeError(AiodagError):
-    """A call failed in a way that cannot be raised in the driver as it is."""
+    """A call failed in a way that cannot be raised in the caller as it is.
+
+    Its result or its exception does not pickle, or the exception is `StopIteration` or `CancelledError`. A result that
+    does not fit its batch or its type hint is one too.
+    """
 
 
 class InvalidInputError(AiodagError):
-    """The request is at fault. Methods raise it, and over HTTP its message goes out with a 422."""
+    """The request is at fault. Raise it in a method, and an HTTP client gets its message with a 422."""
 
 
 class OverloadedError(AiodagError):
@@ -25,11 +35,13 @@ class OverloadedError(AiodagError):
 
 
 class ActorDiedError(AiodagError):
-    """An actor that the request needs is gone."""
+    """An actor that the request needs has died. The message says which, and why."""
 
 
 class CollectiveError(AiodagError):
-    """Actors that had to act together did not."""
+    """A collective, a barrier or a transfer between GPUs failed. The message says which actors disagreed or were
+    missing.
+    """
 
 
 class ClosedError(AiodagError):

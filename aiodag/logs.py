@@ -9,7 +9,11 @@ from datetime import UTC, datetime
 from aiodag.errors import GraphError
 
 request_id: ContextVar[str | None] = ContextVar("aiodag_request_id", default=None)
-"""Set it around `execute` or `stream` to name the request. Its methods, on every actor, then find the same here."""
+"""This context variable names a request. Set it around `execute` or `stream`.
+
+The request's methods find the same name here, on every actor. It also labels each line that they print or log. A
+batched method finds the names of its requests, joined by commas.
+"""
 
 
 def _setting(name: str, choices: tuple[str, ...]) -> str:

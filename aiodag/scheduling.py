@@ -8,7 +8,21 @@ from contextvars import ContextVar
 from typing import Final, Generic, TypeVar
 
 priority: ContextVar[int] = ContextVar("aiodag_priority", default=0)
-"""Set it around `execute` or `stream`. A lower number goes first. The request's methods find the same here."""
+"""This context variable is a request's priority. A lower number goes first, and the default is 0.
+
+`execute` and `stream` read it when they are called. The request's methods find the same value here, and the requests
+that a flow or an actor makes for it inherit that.
+
+It orders the queue at the graph's entrance, the queue of every actor, and the calls that go into a batch. A full queue
+refuses its least urgent request, which may be one that was already waiting. Among equals it refuses the newest. If that
+belongs to a sequence, the sequence's newest request is refused, and the sequence can go on.
+
+- Nothing that runs is interrupted. If `max_inflight` requests have all started, an urgent one waits for the first of
+  them to end.
+- An `async def` that has started gives way only between the items of a stream. Its other awaits resume in asyncio's own
+  order.
+- `ordered=True` ignores priorities, and the requests of one sequence keep their order.
+"""
 
 MOST_PRIORITY: Final = 2**63 - 1
 _PLAIN: Final = (0, 0)

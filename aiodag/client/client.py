@@ -44,7 +44,30 @@ _IDLE_SECONDS = 4
 
 
 class Client:
-    """Use it with `async with`. Deadlines are `asyncio.timeout`; cancelling a call cancels it on the server."""
+    """Calls the graphs of an aiodag server. Use it with `async with`.
+
+    It sends and receives bytes, images, arrays and tensors, and imports neither Ray nor torch. Set a deadline with
+    `asyncio.timeout`. Cancelling a call cancels it on the server. Each call is sent with the current `aiodag.priority`.
+
+    A request that the server refused before it ran is sent again. That is a 429 or a 503 without `x-should-retry:
+    false`. The pause is the longer of `Retry-After` and a backoff that doubles from 0.05 to 1.6 s. Up to half as much
+    again is added at random. If the pause would end past the budget, the error is raised at once.
+
+    A failure raises the error that matches its status:
+
+    - 400, 413, 415 and 422 raise `InvalidInputError`.
+    - 401 raises `PermissionError`, and 404 raises `GraphError`.
+    - 429 raises `OverloadedError`, and 503 raises `ClosedError`.
+    - 500 raises `NodeError`, and 502 raises `ActorDiedError`.
+    - 408 and 504 raise `TimeoutError`.
+    - A server that cannot be reached raises `ConnectionError`. A reply that is cut short raises `ClosedError`.
+
+    Args:
+        url: This is the server's address, with any path prefix.
+        api_key: It is sent as a bearer token.
+        retry_budget: A refused request is sent again for this many seconds from the call. 0 turns that off.
+        ssl: This is an `ssl.SSLContext` that trusts the server's certificate, or False to check nothing.
+    """
 
     def __init__(
         self,
@@ -54,10 +77,6 @@ class Client:
         retry_budget: float = 5.0,
         ssl: SSLContext | bool = True,
     ) -> None:
-        """A request that is refused before it runs is sent again for up to `retry_budget` seconds.
-
-        `ssl` is a context that trusts the server's certificate, or False to check nothing.
-        """
         if not retry_budget >= 0:
             raise ValueError(f"retry_budget must be a number of seconds from 0, not {retry_budget}")
         if api_key is not None and not re.fullmatch(r"[ -~]*", api_key.strip()):
@@ -81,13 +100,20 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
+        """Closes its connections."""
         self._closed = True
         if session := self._session:
             self._session = None
             await session.close()
 
     async def execute(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives the graph's result or, for a stream, the list of its items."""
+        """Gives the graph's result or, for a stream, the list of its items.
+
+        Args:
+            name: This is the graph's name.
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         body, live = _encode(args, kwargs)
         if live is not None:
             items = [item async for item in self._over_socket(name, body, live, self._headers_now())]
@@ -100,7 +126,12 @@ class Client:
     def stream(self, name: str, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         """Yields the graph's items. The request is sent at the first read, and leaving early cancels it.
 
-        An iterator or an async iterable among the arguments feeds a live input, over a WebSocket.
+        One argument may be an iterator or an async iterable. It feeds a live input, over a WebSocket.
+
+        Args:
+            name: This is the graph's name.
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
         """
         (body, live), headers = _encode(args, kwargs), self._headers_now()
         return self._stream(name, body, headers) if live is None else self._over_socket(name, body, live, headers)

@@ -21,7 +21,17 @@ _EXHAUSTED = object()
 
 
 class SyncClient:
-    """Use it with `with`. It keeps a loop on a thread of its own, so any thread may call it."""
+    """This is `Client` for code that has no event loop. Use it with `with`, from any thread.
+
+    It reads a live input on a thread of its own, so that iterator may block.
+
+    Args:
+        url: This is the server's address, with any path prefix.
+        api_key: It is sent as a bearer token.
+        retry_budget: A refused request is sent again for this many seconds from the call. 0 turns that off.
+        ssl: This is an `ssl.SSLContext` that trusts the server's certificate, or False to check nothing.
+        timeout: A call, or the wait for a stream's next item, raises `TimeoutError` after this many seconds.
+    """
 
     def __init__(
         self,
@@ -32,7 +42,6 @@ class SyncClient:
         ssl: SSLContext | bool = True,
         timeout: float | None = None,
     ) -> None:
-        """A call, or the wait for a stream's next item, raises TimeoutError after `timeout` seconds."""
         self._client = Client(url, api_key, retry_budget=retry_budget, ssl=ssl)
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()
@@ -51,18 +60,32 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        """Calls that other threads still wait for are cancelled, and raise ClosedError."""
+        """Closes its connections. Calls that other threads still wait for are cancelled, and raise `ClosedError`."""
         with self._lock:
             self._stop()
         self._thread.join()
 
     def execute(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Gives the graph's result or, for a stream, the list of its items."""
+        """Gives the graph's result or, for a stream, the list of its items.
+
+        Args:
+            name: This is the graph's name.
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         args, kwargs = _unblocked(args, kwargs)
         return self._run(lambda: self._client.execute(name, *args, **kwargs))
 
     def stream(self, name: str, /, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
-        """Yields the graph's items. The request is sent at the first read, and leaving early cancels it."""
+        """Yields the graph's items. The request is sent at the first read, and leaving early cancels it.
+
+        One argument may be an iterator or an async iterable. It feeds a live input, over a WebSocket.
+
+        Args:
+            name: This is the graph's name.
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         args, kwargs = _unblocked(args, kwargs)
         return self._items(self._client.stream(name, *args, **kwargs))
 

@@ -18,7 +18,7 @@ from aiodag.graph.hints import Hint
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """It says what will run. `str()`, `mermaid()` and `diagram()` draw it."""
+    """This says what a graph or a flow will run. Print it, or make it the value of a notebook's cell."""
 
     inputs: Inputs
     streams: bool
@@ -68,6 +68,7 @@ class Plan:
         raise NotImplementedError
 
     def mermaid(self) -> str:
+        """Draws it as a Mermaid flowchart."""
         return drawing.mermaid(self.diagram())
 
     def _outline(self) -> str:

@@ -38,17 +38,39 @@ def check_call_timeout(seconds: Any) -> None:
 
 @dataclass(frozen=True)
 class ActorOptions:
+    """`@aiodag.actor(...)` and `Class.options(...)` take these as keywords."""
+
     name: str | None = None
+    """Errors, plans and metrics show this name. By default it is the class's name, with a number if that repeats. Two
+    actors of one graph cannot be given the same name.
+    """
     num_cpus: float = 0
+    """Ray reserves this many cores for the actor. The other launchers ignore it."""
     num_gpus: float = 0
+    """The actor gets this many whole GPUs, or this fraction of one."""
     threads: int = 1
+    """torch uses this many threads in the actor."""
     replicas: int | Autoscale = 1
+    """This many copies of the actor share the requests. With an `aiodag.Autoscale`, the count follows the load.
+
+    An actor with replicas cannot take part in a collective or a barrier. Nor can it use the `nccl`, `gloo` and
+    `cuda_ipc` transports, because those join fixed processes. It can have `ranks`.
+    """
     ranks: int = 1
+    """The actor is this many processes, which run each call together. Their default `torch.distributed` group is formed
+    before the constructor runs. Its methods must be plain `def`s, and it needs the local or the Ray launcher.
+    """
     max_restarts: int | None = None
+    """Each replica is restarted at most this often after a death. None and -1 mean that there is no limit."""
     call_timeout: float | None = None
+    """A call that runs for more than this many seconds counts as stuck, and the actor is restarted."""
     ray_options: Mapping[str, Any] | None = None
+    """These options are handed to Ray as they are. The other launchers ignore them, and log a warning that names them.
+    """
     health_interval: float = 10
+    """This many seconds pass between two calls of the actor's `check_health`."""
     scalable: bool = True
+    """If it is false, the actor never has a second replica, and `Dag.scale` refuses to add one."""
 
     def __post_init__(self) -> None:
         check_call_timeout(self.call_timeout)
@@ -183,7 +205,25 @@ class Method:
         return element_annotation(resolved) if self.batching else resolved
 
     def bind(self, /, *args: Any, **kwargs: Any) -> CallNode:
-        """Add a call to the open graph. Nodes may stand anywhere in lists, tuples and dicts."""
+        """Adds a call to the graph whose `with` block is open, and gives the node that stands for its result.
+
+        Every call that is bound runs, whether or not anything reads its result. Within one request, an actor starts its
+        calls in the order in which they were bound.
+
+        A generator's node is a stream. A method that is bound to a stream is called for each item, and its node is a
+        stream too. If that method is itself a generator, its items are flattened into one stream. Two streams can be
+        arguments of one call if they go item for item with the same generator.
+
+        A parameter's default may be a pydantic `Field`, as in `k: int = Field(3, le=5)`. The method then gets 3, and a
+        `default_factory` runs for each request. Only the HTTP server checks the field's limits.
+
+        Args:
+            *args: Each is a node, a constant or an `aiodag.State`. Nodes may also stand inside lists, tuples and dicts.
+            **kwargs: These are like `args`.
+
+        Raises:
+            GraphError: No block is open, the arguments do not fit the method, or a node comes from another block.
+        """
         return bind_call(self, args, kwargs)
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
@@ -223,6 +263,11 @@ class ActorClass:
         self._options = options
 
     def options(self, **changes: Any) -> ActorClass:
+        """Gives the class with other actor options, as in `Model.options(replicas=2).bind()`.
+
+        Args:
+            **changes: These options replace those of the decorator.
+        """
         return ActorClass(self._cls, self._options.updated(changes))
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -231,7 +276,26 @@ class ActorClass:
         _bind_without_an_actor(self._cls.__name__, name)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Actor:
-        """Declare an actor with these constructor arguments."""
+        """Declares an actor, and starts nothing. The result has the class's methods, which you bind into graphs.
+
+        A graph among the arguments lets the actor's async methods `execute` it, `stream` it and open sequences on it.
+
+        - Those requests go straight to that graph's actors. They are cancelled with the call that made them, and when
+          the actor dies.
+        - Their number has no limit. They get the `retries` and the `call_timeout` of the outer graph.
+        - That graph's actors start before this one, and stop after it. They appear in `Dag.stats()`, and can be scaled
+          by name. Their nodes have names such as `Generator/step/Model.next_token`.
+        - An actor with `ranks` cannot be given a graph. No actor can be given a graph that contains that actor.
+
+        A declared actor among the arguments is only a name for `aiodag.barrier`. Its methods cannot be called.
+
+        Args:
+            *args: The constructor gets these at every start.
+            **kwargs: The constructor gets these too.
+
+        Raises:
+            GraphError: The arguments do not fit the constructor, or one is a node of the graph that is being built.
+        """
         name = self._cls.__name__
         check_signature(name, inspect.signature(self._cls.__init__), (None, *args), kwargs)  # type: ignore[misc]
         for found in placeholders((args, kwargs)):
@@ -271,10 +335,30 @@ def actor(cls: type, /, **options: Any) -> Any: ...
 @overload
 def actor(**options: Any) -> Callable[[type], Any]: ...
 def actor(cls: type | None = None, /, **options: Any) -> Any:
-    """Let a class be declared as an actor, with `Class.bind(...)` or `Class.options(...).bind(...)`.
+    """Lets a class be declared as an actor. Use it bare, or with options, as in `@aiodag.actor(num_gpus=1)`.
 
-    The options are `name`, `num_cpus`, `num_gpus`, `threads`, `replicas`, `ranks`, `max_restarts`,
-    `call_timeout`, `health_interval`, `scalable` and `ray_options`. Calling the class still makes an ordinary object.
+    The class gains `bind` and `options`. Calling the class still makes an ordinary object. Classes from scripts and
+    notebooks work.
+
+    An actor starts with the first open graph that uses it, and stops with the last. Graphs that share an actor need the
+    same launcher and the same event loop.
+
+    - A method may be a `def`, an `async def`, or a generator of either kind.
+    - The constructor and the `def` methods share one thread. A running `def` is never interrupted, and it pauses the
+      actor's other work. Calls of `async def` methods overlap.
+    - A constructor or a `def` may call `asyncio.run`, as libraries with blocking wrappers do. It may also start tasks
+      on the actor's own loop, which it sees as running. A library that refuses to work beside a running loop needs a
+      thread. So does one that calls `asyncio.gather` before its own loop runs.
+    - An actor that is an async context manager is entered before its first request. It is exited on an orderly stop,
+      and has 30 s for that. An actor that is still inside a `def` a second after it was told to stop is killed.
+    - If the class has a method `check_health`, aiodag calls it before a replica takes requests, and then at intervals.
+      A replica whose check raises is restarted.
+    - A graph or a flow among the constructor's arguments arrives compiled and open. It may also stand in a list, a
+      tuple or a dict.
+
+    Args:
+        cls: This is the class, when the decorator is used bare.
+        **options: These are the actor options that `ActorOptions` lists.
     """
     checked = ActorOptions().updated(options)
 

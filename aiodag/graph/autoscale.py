@@ -17,16 +17,30 @@ def check_count(name: str, count: object, least: int) -> None:
 
 @dataclass(frozen=True)
 class Autoscale:
-    """It keeps about `target` requests running or waiting for each replica.
+    """Lets the load decide how many replicas an actor has. Pass it as the actor option `replicas`, or to `Dag.scale`.
 
-    The count grows within about a second of a lasting rise, and shrinks after `down_after` seconds of less load.
-    With `min=0` an unused actor stops, and the next request waits for it to start.
+    Only this actor's own load counts, so a quick stage does not grow because a slow one is behind. The count grows once
+    a rise in the load has lasted about half a second.
+
+    If the count has to grow again within a minute of shrinking, it waits longer before it shrinks the next time. That
+    keeps it steady under a steady load. The longer wait is a minute or twice the previous wait, up to an hour. It does
+    not apply once the load has fallen below a third of what it was.
+
+    A replica that cannot start is tried again, as after a death.
     """
 
     min: int = 1
+    """The actor has at least this many replicas. With 0, an unused actor stops, and the next request waits for it to
+    start. The graph stays ready meanwhile.
+    """
     max: int = 4
+    """The actor has at most this many replicas."""
     target: float = 2
+    """About this many requests run or wait at each replica. For a batched or an async method, choose the number of
+    calls that one replica handles well at once.
+    """
     down_after: float = 60
+    """The count shrinks after this many seconds of less load."""
 
     def __post_init__(self) -> None:
         check_count("Autoscale's min", self.min, 0)

@@ -46,11 +46,38 @@ def batch(
 def batch(
     max_size: Any = 32, max_wait: float = 0.0, max_cost: float | None = None, cost: Callable[..., float] | None = None
 ) -> Any:
-    """Have each parameter arrive as a list, with one entry for each call. The method returns a list of as many results.
+    """Makes a `def` or an `async def` method take many calls at once. Use it bare, or with options.
 
-    A batch is whatever is ready when the actor is free, after at most `max_wait` seconds for more. `cost` is given one
-    call's arguments, and a batch's costs add up to at most `max_cost`. An exception in the returned list fails its own
-    call. If the method raises, the calls are tried one by one, unless it takes a State.
+    Every parameter arrives as a list with one entry for each call. That includes constants, defaults and `State`s. The
+    method returns a list, an array or a tensor of the same length. Any other length is a `NodeError` for that batch.
+    The HTTP server checks an input against the type of the list's elements.
+
+    - A batch forms from all the requests, sequence steps, stream items and graphs that call the method. An `async def`
+      runs one batch at a time.
+    - The items of one stream share a batch if they come from another actor. From the same actor they come one by one,
+      and do not wait.
+    - A cancelled call leaves the queue. A running `async def` is cancelled only once all its calls are.
+    - A generator cannot be batched. Nor can a method that takes a stream `whole`, or one in a graph with
+      `ordered=True`.
+
+    An exception *in* the returned list fails only its own call. So does an exception from `cost`. If the method itself
+    raises, its calls are tried again one by one:
+
+    - Each try gets its arguments as they were before the batch, even if the method wrote to them. To allow that, the
+      mutable arguments of every batch of two or more are copied first. So keep a large object that all calls share on
+      `self`, and do not pass it to each call.
+    - An argument that has not changed is passed again as it is. A changed list, dict, set, array or plain object gets
+      its old contents back, as copies. Any other changed argument is replaced by its copy, and so is every changed
+      argument of an `async def`.
+    - A call is not tried again if the method takes a `State`, or if an argument holds a generator or an open file.
+      Those cannot be restored, so the call gets the batch's exception.
+
+    Args:
+        max_size: A batch has at most this many calls.
+        max_wait: A call waits at most this many seconds for others. With 0, a batch is whatever is ready when the actor
+            is free.
+        max_cost: The costs of a batch's calls add up to at most this. A call that costs more runs alone.
+        cost: This function is given one call's arguments, and returns its cost. It goes together with `max_cost`.
     """
     if callable(max_size) or isinstance(max_size, classmethod):
         return batch()(max_size)

@@ -23,9 +23,13 @@ class ChoiceMethod(Method):
 
 
 def either(*options: Any) -> CallNode:
-    """Gives the first of these nodes or constants that was not skipped. Over streams it chooses for each item.
+    """Stands for the first of its options that was not skipped. Over streams, it chooses for each item.
 
-    It is a call like any other, on the actor of the option that was bound last.
+    It is a call on the actor of the option that was bound last, and it waits for all its options. It goes ahead of that
+    actor's queue, but does wait for a `def` that is running there.
+
+    Args:
+        *options: These are nodes or constants. At least one must be the result of a method.
     """
     for each in options:
         if not isinstance(each, Node) and any(True for _ in placeholders(each)):

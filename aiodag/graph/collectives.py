@@ -16,6 +16,11 @@ from aiodag.graph.nodes import CallNode, Node, bind_call
 
 
 class ReduceOp(enum.Enum):
+    """Says how a collective combines tensors. It is `SUM`, `PRODUCT`, `MIN`, `MAX` or `AVG`.
+
+    All five take 16-, 32- and 64-bit floats. All but `AVG` also take `uint8`, `int8`, `int32` and `int64`.
+    """
+
     SUM = "sum"
     PRODUCT = "product"
     MIN = "min"

@@ -35,9 +35,16 @@ class Flow:
                 raise GraphError(f"the flow {self.name} must name each of its inputs, not take {parameter}")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs its body with no actors, for a test. Each graph is given by its keyword, as a function or as an object.
+        """Runs the flow's body with no actors, for a test.
 
-        With none of those keywords, the arguments are the function's own.
+        Pass a function in the place of each graph. It may be a `def`, an `async def` or a generator of either kind. The
+        body can `execute` it, `stream` it and open sequences on it. An object that has its own `execute`, such as a
+        mock or an open `Dag`, is passed as it is.
+
+        Args:
+            *args: These are the flow's inputs. A list can stand for a live input.
+            **kwargs: These are further inputs, and the stand-ins for the graphs. If no keyword names a graph, the
+                arguments are those of the undecorated function.
         """
         signature = with_plain_defaults(self.signature)
         graphs = {name: kwargs.pop(name) for name in self.graphs if name in kwargs}
@@ -80,7 +87,20 @@ def flow(function: Callable[..., Any], /, **graphs: Any) -> Flow: ...
 @overload
 def flow(**graphs: Any) -> Callable[[Callable[..., Any]], Flow]: ...
 def flow(function: Callable[..., Any] | None = None, /, **graphs: Any) -> Any:
-    """Make a flow. Each keyword is a graph or a flow, which arrives compiled in the parameter of its name."""
+    """Makes a flow of an async function or an async generator. Use it bare, or as `@aiodag.flow(step=graph)`.
+
+    A flow runs in the process that compiles it. It is compiled, executed, streamed and served as a graph is, and its
+    arguments and items are copied. A parameter that is annotated `AsyncIterator[...]` is a live input.
+
+    `max_inflight`, `max_queued` and `Dag.close` count the calls of the flow. The requests that its body makes are never
+    refused, so the body must pace itself. They are cancelled if the call fails or is cancelled. The body never runs
+    twice for one call, even with `retries`.
+
+    Args:
+        function: This is the body, when the decorator is used bare.
+        **graphs: Each is a graph or a flow. It arrives as an open `Dag` in the parameter of its name. The function's
+            other parameters are the flow's inputs.
+    """
     if function is None:
         return lambda function: Flow(function, graphs)
     return Flow(function, graphs)

@@ -15,11 +15,28 @@ TRANSPORTS = ("auto", "nccl", "gloo", "cuda_ipc", "shm")
 
 @dataclasses.dataclass(frozen=True)
 class TorchTensorType:
-    """`node.with_type_hint` applies it to every tensor in the value. In `shape`, None or -1 is any length."""
+    """Says how tensors travel between actors, and what they must look like. Pass it to `node.with_type_hint`.
+
+    It covers every tensor in the value, or in each item of a stream. It looks inside lists, tuples, dicts and
+    dataclasses. A tensor that does not match is a `NodeError`, or on an input an `InvalidInputError`.
+    """
 
     shape: Sequence[int | None] | None = None
+    """Each tensor must have this shape. None or -1 stands for any length, which may change from request to request."""
     dtype: Any = None
+    """Each tensor must have this torch dtype."""
     transport: str = "auto"
+    """This says how the tensors travel between actors.
+
+    - `"auto"` takes CUDA IPC on one GPU, NCCL between GPUs, and otherwise the host's memory.
+    - `"nccl"` goes from GPU to GPU. Both actors need `num_gpus`, and a GPU each.
+    - `"cuda_ipc"` goes through memory on the one GPU that both actors share.
+    - `"gloo"` carries CPU tensors by the same code as NCCL.
+    - `"shm"` goes through the host's memory.
+
+    Tensors on the other kind of device go through the host's memory, as the rest of the value does. So does everything
+    to or from the driver, or an actor with replicas. Inside one actor, a value stays where it is.
+    """
 
     def __post_init__(self) -> None:
         if self.transport not in TRANSPORTS:

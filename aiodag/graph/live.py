@@ -33,7 +33,20 @@ def is_live(call: BoundCall) -> bool:
 
 
 def streamed(input: Node) -> CallNode:
-    """Makes an input a stream, which binds like a generator's. The caller passes any iterable or async iterable."""
+    """Makes an input a stream, which binds as a generator's node does. Results then flow while the input is still
+    arriving.
+
+    - The caller passes any iterable or async iterable. It is read only as fast as the graph takes its items.
+    - A plain iterable is read on the event loop, so it must not block. Make an async generator of a source that does.
+    - If the iterable raises, the request fails with that exception.
+    - However the request ends, the iterable is closed. So a flow that passes its live input to a graph cannot read on
+      afterwards.
+    - An open file iterates by lines. To send it in even pieces, pass `iter(lambda: file.read(3200), b"")`.
+    - Once an item has been read, the request is never retried.
+
+    Args:
+        input: This is a whole input, such as `inp.audio`.
+    """
     if not (isinstance(input, Node) and isinstance(input._source, Argument)):
         raise GraphError("streamed() takes an input, such as inp.audio. To make a stream in a method, write `yield`")
     if input._path:

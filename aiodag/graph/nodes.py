@@ -62,12 +62,21 @@ class Node(Placeholder):
         self._path = path
 
     def __getitem__(self, key: Any) -> Node:
+        """`node[key]` stands for a part of the value. Only that part travels to the actor that reads it.
+
+        Args:
+            key: This is a constant, such as a dict's key or a list's index.
+        """
         if isinstance(key, Node):
             raise GraphError("a key must be a constant, not a node: index inside a method instead")
         return type(self)(self._block, self._source, (*self._path, key))
 
     def with_type_hint(self, hint: TorchTensorType) -> Self:
-        """Say how this value's tensors travel between actors, and what shape and dtype they must have."""
+        """Says how this value's tensors travel between actors, and what they must look like. Gives the same node.
+
+        Args:
+            hint: This is an `aiodag.TorchTensorType`.
+        """
         if not isinstance(hint, TorchTensorType):
             raise GraphError(f"with_type_hint takes an aiodag.TorchTensorType(...), not {hint!r}")
         self._block.hints.append((self._source, Hint(self._path, hint)))
@@ -98,7 +107,11 @@ class CallNode(Node):
         return isinstance(other, CallNode)
 
     def after(self, *others: Node | Whole) -> Self:
-        """Make this call wait until `others`, bound earlier, have ended."""
+        """Makes this call wait for calls whose results it does not read. Gives the same node.
+
+        Args:
+            *others: These calls were bound earlier. This one starts once they have all ended, or were skipped.
+        """
         for other in others:
             node = other.node if isinstance(other, Whole) else other
             if not isinstance(node, CallNode) or node._block is not self._block:
@@ -112,13 +125,37 @@ class CallNode(Node):
         return self
 
     def spread(self) -> Self:
-        """Send each item of this call's stream to whichever replica has room. The results keep their order."""
+        """Sends each item of this call's stream to whichever replica has room. Gives the same node.
+
+        The results keep the order of their items. Each replica batches its share, and a replica that is added takes
+        part at once. If a replica dies, `retries` runs only its items again.
+
+        - Each item and its result pass through the process that made the request. That costs about as much as a request
+          of its own, so spread a call that takes a millisecond or more.
+        - The call's other arguments are sent again with each item, and a `default_factory` runs for each item. So cut a
+          large image first, and spread its crops.
+        - The call waits for the calls that were bound before it on its actor, unless they give or read a stream. Those
+          calls run on one replica, so the other replicas do not see what they change.
+        - `compile` refuses to spread a call that takes a `State`, or that uses the `nccl`, `gloo` or `cuda_ipc`
+          transport. It also refuses `ordered=True`.
+        """
         self._source.is_spread = True
         return self
 
 
 class InputNode(Node):
-    """Opens a graph. `inp` is the one positional argument, `inp[0]` one of several, `inp.name` a keyword."""
+    """Opens a graph, as in `with aiodag.InputNode() as inp:`. One block is one graph.
+
+    - `inp.name` and `inp["name"]` stand for a keyword argument of each request.
+    - `inp[0]` stands for a positional argument.
+    - `inp` itself stands for the only positional argument.
+
+    Callers may leave out `k` if every method that takes `inp.k` gives that parameter the same default. A request with a
+    missing or an unknown argument raises a `TypeError`.
+
+    A node has no value until a request runs. So `f"{node}"`, `node + 1`, `node == "yes"` and `if node` raise a
+    `GraphError`. Pass the node to a method, and do the work there.
+    """
 
     def __init__(self) -> None:
         super().__init__(Block(), Argument(None))
@@ -149,7 +186,19 @@ class Whole(Placeholder):
 
 
 def whole(node: Node) -> Whole:
-    """Hand a stream to an async method as an async iterator. As an output it is the list of items."""
+    """Hands a whole stream to one call of an async method, as an async iterator. As a graph's output, it is the list of
+    the items.
+
+    The iterator lasts as long as the method. A task that reads on after that gets a `ClosedError` if it has missed
+    items. A method may return before it has read them all. A producer is cancelled once all its readers have left, and
+    does not start if they have left already.
+
+    `compile` refuses a graph in which a reader would wait for the end of its own stream. The error says who waits for
+    whom.
+
+    Args:
+        node: This is a stream.
+    """
     if not isinstance(node, CallNode):
         raise GraphError(
             "whole() takes a stream: a generator method's node, aiodag.streamed(inp.name), or a node bound to one"
@@ -158,7 +207,12 @@ def whole(node: Node) -> Whole:
 
 
 class MultiOutputNode:
-    """This joins several outputs, which come back as a list or a dict."""
+    """Joins several nodes into one output.
+
+    Args:
+        outputs: With a list of nodes, the result is a list. With a dict of nodes, it is a dict. A stream must be
+            wrapped in `aiodag.whole`.
+    """
 
     def __init__(self, outputs: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> None:
         if not isinstance(outputs, list | tuple | dict):
@@ -170,7 +224,14 @@ class MultiOutputNode:
 
 
 class State:
-    """It stands for an object that lives on an actor for one sequence, or outside one for one request."""
+    """Stands for an object that lives on an actor for one sequence. Pass it to `bind` as an argument.
+
+    Outside a sequence, the object lives for one request. It is dropped however the sequence ends, once the running
+    calls have returned. If it has a `close` method, that is called.
+
+    Args:
+        factory: The actor calls this to make the object.
+    """
 
     def __init__(self, factory: Callable[[], Any] = dict) -> None:
         if not callable(factory):

@@ -18,6 +18,15 @@ class Skip:
 
 
 SKIP: Final = Skip()
+"""A method returns this to skip the calls that depend on its result. It may also be a part that `node[key]` picks.
+
+- A skipped output is None.
+- In a stream, a skipped item keeps its place when two streams pair up. It disappears at the output, and in
+  `aiodag.whole`.
+- A skipped generator has no items. A method that takes it whole is stopped at its first read, and is skipped too.
+- If one rank of a collective is skipped, all are.
+- A skipped call goes ahead of its actor's queue, but does wait for a `def` that is running there.
+"""
 
 
 def first_not_skipped(*options: Any) -> Any:

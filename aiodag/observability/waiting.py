@@ -56,13 +56,18 @@ class SlowRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class Waiting:
+    """This says where a slow request is. Printing it gives one line for a log."""
+
     request: int | str
+    """This is the request's `aiodag.request_id`, or else its number."""
     seconds: float
     """The request was made this long ago."""
     node: str | None
+    """It waits at the node of this name. That is None while it waits to start."""
     actor: str | None
-    """The node and the actor are None while the request waits to start."""
+    """That node runs on this actor."""
     waits_for: str
+    """This says in words what it waits for."""
 
     def __str__(self) -> str:
         place = f" at {self.node}" if self.node else ""

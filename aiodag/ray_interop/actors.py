@@ -58,7 +58,28 @@ class AttachedActor(Actor):
 
 
 def attach(handle: Any) -> Any:
-    """Make a live Ray actor bindable. Blocks until that actor has answered one call, for a minute at most."""
+    """Makes a live Ray actor's methods bindable. aiodag must be installed on that actor's node.
+
+    It blocks until the actor has answered one call. On a loop that serves others, call it through `asyncio.to_thread`,
+    or first await `handle.__ray_ready__.remote()`.
+
+    Ray still owns the actor. Closing the graph leaves it alive, and it comes back after a death only if Ray's
+    `max_restarts` says so. It cannot be scaled. `call_timeout` fails its requests but kills nothing, so later calls
+    wait until the stuck one returns.
+
+    - A `def` or a generator that a graph calls runs on a thread of aiodag's, one call at a time. It may overlap a
+      `.remote()` call, so guard what both change with a lock.
+    - That thread does not see the constructor's thread-locals. torch's grad mode, its current device and its current
+      stream are among those, so set them in the method.
+    - An `async def` runs on the actor's own loop, or on that of its concurrency group. So it shares locks, queues and
+      events with `.remote()` calls.
+
+    Args:
+        handle: This is what `Class.remote()` gives.
+
+    Raises:
+        GraphError: The actor is dead, or has not answered within a minute.
+    """
     import ray
 
     if not isinstance(handle, ray.actor.ActorHandle):

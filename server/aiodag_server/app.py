@@ -142,22 +142,45 @@ def _error_reply_for(scope: Scope) -> ErrorReply:
 
 
 def create_app(graphs: Any, **settings: Any) -> FastAPI:
-    """Serve a dict of graphs, flows or compiled ones by name. They open and close with the app's lifespan.
+    """Gives a FastAPI app with all the routes of `aiodag serve`. Its graphs open and close with its lifespan.
 
-    The settings are the flags of `aiodag serve`, such as `max_queued=64`, `api_key="..."` and `cors_origins=[...]`.
+    The console is at `/` and at `/console`. If you add a `GET /` route, yours takes the root. The app can be mounted
+    under any prefix.
+
+    Unless you add middleware or set up OpenTelemetry, `POST /graphs/{name}` skips FastAPI's router. That saves most of
+    a small request's cost.
+
+    Args:
+        graphs: This is a dict by name. Each value is a graph, a flow, or an `aiodag.compile(...)` that is not open.
+        **settings: These are listed under `Settings`.
     """
     return App(Service(graphs, _settings(**settings)))
 
 
 def router(graphs: Any, **settings: Any) -> APIRouter:
-    """Return the routes and the lifespan of `create_app`, for `app.include_router`. The console is left out."""
+    """Gives the routes and the lifespan of `create_app`, for `app.include_router`. The console is left out.
+
+    An API key guards only these routes. For CORS, add Starlette's `CORSMiddleware` to your app.
+
+    Args:
+        graphs: This is a dict by name, as for `create_app`.
+        **settings: These are listed under `Settings`. `cors_origins` is refused.
+    """
     if settings.get("cors_origins"):
         raise ValueError("a router cannot answer CORS preflights: add Starlette's CORSMiddleware to your app")
     return make_router(Service(graphs, _settings(**settings)))
 
 
 async def respond(request: Request, outcome: Awaitable[Any] | AsyncIterator[Any]) -> Response:
-    """Answer with `dag.execute(...)` or `dag.stream(...)`, with the formats, problems and cancellation of /graphs."""
+    """Answers a route of your own with a graph's result or stream.
+
+    The reply has the formats and the errors of `POST /graphs/{name}`, and a client that disconnects cancels its
+    request. The result is sent whole, so fields that a return annotation leaves out are not removed.
+
+    Args:
+        request: This is the route's `fastapi.Request`.
+        outcome: This is what `dag.execute(...)` or `dag.stream(...)` gives.
+    """
     if (app := request.scope.get("app", respond)) not in _tracker_of:
         _tracker_of[app] = InflightTracker(getattr(getattr(app, "state", None), "aiodag_settings", Settings()))
     context = RequestContext(request.scope, request.receive, _tracker_of[app])

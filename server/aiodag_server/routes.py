@@ -33,6 +33,7 @@ def make_router(service: Service) -> APIRouter:
             methods=["POST"],
             name=name,
             summary=f"Run {name}",
+            description="Runs the graph, and answers with its result or its stream.",
             response_class=Response,
             openapi_extra=_Operation(served),
         )
@@ -41,12 +42,14 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs", summary="List the graphs")
     async def list_graphs() -> Response:
+        """Describes every graph, as `GET /graphs/{name}` does."""
         return json_reply({"graphs": await service.describe(list(service.graphs.values()))})
 
+    # A POST gets here only with a name that is not served.
     @router.post("/graphs/{name}", include_in_schema=False)
     @router.get("/graphs/{name}", summary="One graph's schemas, plan and live metrics", responses={"default": _PROBLEM})
     async def describe_graph(name: str) -> Response:
-        """A POST gets here only with a name that is not served."""
+        """Gives the graph's name, its schemas, its plan and its live metrics."""
         try:
             return json_reply((await service.describe([service.find(name)]))[0])
         except Problem as problem:
@@ -54,6 +57,7 @@ def make_router(service: Service) -> APIRouter:
 
     @router.get("/graphs/{name}/timeline", summary="Record a timeline for Perfetto", responses={"default": _PROBLEM})
     async def record_timeline(name: str, request: Request, seconds: str = "2") -> Response:
+        """Records what the actors do for `seconds`, which is 2 by default and 60 at most. Perfetto opens the reply."""
         # A recording is not tracked as a request, so it has no deadline, and a drain does not wait for it.
         try:
             if type(number := json_or_text(seconds)) not in (int, float):
@@ -66,12 +70,13 @@ def make_router(service: Service) -> APIRouter:
 
     add_probe = functools.partial(router.add_api_route, methods=["GET"], route_class_override=APIRoute)
     healthz, readyz = _probe(service.check_alive), _probe(service.check_ready)
-    for path, probe, summary in (
-        ("/healthz", healthz, "Whether the server answers, and has lost no graph for good"),
-        ("/readyz", readyz, "Whether every graph can take requests"),
+    for path, probe, summary, description in (
+        ("/healthz", healthz, "Liveness", "Answers 200, even while actors are down, until a graph is lost for good."),
+        ("/readyz", readyz, "Readiness", "Answers 200 while every graph can take requests, and otherwise 503."),
     ):
-        add_probe(path, probe, name=path[1:], summary=summary, responses={"default": _PROBLEM})
-    add_probe("/health", readyz, include_in_schema=False)  # Benchmarks of OpenAI servers probe it.
+        add_probe(path, probe, name=path[1:], summary=summary, description=description, responses={"default": _PROBLEM})
+    # Benchmarks of OpenAI servers probe it.
+    add_probe("/health", readyz, description="Answers as `/readyz` does.", include_in_schema=False)
     admin.add_route(router, service)
     prometheus.add_route(router, service)
     OpenAI(service).add_routes(router)

@@ -10,6 +10,8 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\sA-Z/*?#]+")
 
 @dataclass(frozen=True)
 class Settings:
+    """`create_app` and `router` take these as keywords. Each means what the flag of `aiodag serve` does."""
+
     launcher: str = "auto"
     max_inflight: int = 256
     max_queued: int = 1024

@@ -46,7 +46,11 @@ before_opening = contextvars.ContextVar[Callable[["Dag"], None] | None]("aiodag_
 
 
 def plan(graph: Any) -> Plan:
-    """Gives what `compile` would run, and starts nothing. `str()` and `.mermaid()` draw it."""
+    """Gives the `Plan` of what `compile` would run, and starts nothing.
+
+    Args:
+        graph: This is anything that `compile` takes, or a `Dag`.
+    """
     return graph.plan if isinstance(graph, Dag) else compile(graph).plan
 
 
@@ -61,7 +65,35 @@ def compile(
     ordered: bool = False,
     call_timeout: float | None = None,
 ) -> Dag:
-    """Checks a graph or a flow. Awaiting the result, or entering it with `async with`, starts its actors."""
+    """Checks a graph or a flow, and gives a `Dag`. Its actors start when you enter it with `async with`, or await it.
+
+    The graph is left unchanged, so it can be compiled again. There are no hidden deadlines: use `asyncio.timeout`.
+
+    The launcher says what the actors are:
+
+    - With `"local"` they are child processes, and this machine's GPUs are shared out among them.
+    - With `"ray"` they are Ray actors. The cluster is the one that this process is connected to, or that `RAY_ADDRESS`
+      names, or that runs on this machine. aiodag never starts Ray.
+    - With `"inline"` they are objects in this process, each on a thread, so breakpoints work. Values are still copied
+      between them.
+    - `"auto"` is `"ray"` if Ray is initialized, if `RAY_ADDRESS` is set, or if the graph holds Ray actors. Otherwise it
+      is `"local"`.
+
+    Args:
+        graph_or_flow: This is a graph's output node, a flow, or a `ray.dag` graph. The last always runs with
+            `ordered=True`.
+        launcher: This is one of the four names above.
+        max_inflight: This many requests run at once. Further ones wait in a queue.
+        max_queued: This many requests may wait. Further ones fail with `OverloadedError`. None means that there is no
+            limit.
+        retries: A request that is lost to an actor's death runs again, at most this often.
+        ordered: Every actor finishes one request before it starts the next, in the order of their admission. It does
+            not combine with `retries` or with batched methods.
+        call_timeout: This is the actor option of that name, for the actors that have none of their own.
+
+    Raises:
+        GraphError: The graph could hang or cannot run, or an option is wrong.
+    """
     if dags.is_ray_graph(graph_or_flow):
         graph_or_flow, ordered = dags.convert(graph_or_flow), True
     options = Options(launcher, max_inflight, max_queued, retries, ordered, call_timeout)
@@ -97,9 +129,14 @@ class Borrowed:
 
 
 class Dag:
-    """`aiodag.compile` makes it. While it is open, it belongs to the loop that opened it.
+    """This is a compiled graph or flow, which `aiodag.compile` makes.
 
-    One that is dropped while it is open closes itself, once its requests have ended.
+    Open it with `async with` or with `await`. That returns once all its actors are ready. If one cannot start, it
+    raises the cause, and leaves nothing running. Leaving `async with` closes it, and leaving by an exception cancels
+    its requests first.
+
+    While it is open, it belongs to the event loop that opened it. It can be opened again once it is closed. A `Dag`
+    that nothing refers to closes itself once its requests have ended, so running a notebook's cell twice leaks nothing.
     """
 
     _client: BaseClient
@@ -124,11 +161,12 @@ class Dag:
 
     @property
     def is_open(self) -> bool:
+        """Says whether it takes requests."""
         return self._state is _OPEN
 
     @property
     def is_full(self) -> bool:
-        """Says whether a request made now would fail with OverloadedError."""
+        """Says whether a request that is made now would fail with `OverloadedError`."""
         if self._loop is None or ((table := self._client.table).room > 0 and table.is_ready):
             return False
         return table.is_full and not table.outranks_another(self._client.priority)
@@ -193,13 +231,37 @@ class Dag:
             raise RuntimeError("a compiled graph can be used only on the event loop that opened it")
 
     def execute(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
-        """Copies the arguments, and gives a future of the result. Cancelling the future cancels the request."""
+        """Copies the arguments, starts a request, and gives a future of its result. For a stream, the result is the
+        list of its items.
+
+        The request succeeds once every call has ended. The first error fails it at once, and cancels the rest of it.
+
+        Cancelling the future cancels the request on every actor. Calls that have not started never do, coroutines are
+        cancelled, and generators are closed. The request keeps its place in `max_inflight` until every actor has let go
+        of it.
+
+        Args:
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+
+        Raises:
+            TypeError: An input is missing or unknown. This is raised at the call, and the other errors by the future.
+            OverloadedError: The queue was full.
+            ActorDiedError: An actor that the request needs has died, and no retry is left.
+            ClosedError: The `Dag` is not open.
+        """
         if asyncio.get_running_loop() is not self._loop:
             self._check_loop()
         return self._client.submit(self._client.new_request(), args, kwargs)
 
     async def submit(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
-        """Waits until fewer than `max_inflight` requests run, and then does what `execute` does."""
+        """Waits until fewer than `max_inflight` requests run, and then does what `execute` does. So it slows a producer
+        down.
+
+        Args:
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         self._check_loop()
         self.plan.inputs.match(args, kwargs)
         client = None
@@ -210,14 +272,24 @@ class Dag:
         return self.execute(*args, **kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
-        """It is like `execute`, but gives an async iterator of the output's items."""
+        """Starts a request as `execute` does, and gives a `Stream` of its items. A graph that does not stream gives one
+        item.
+
+        Args:
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         self._check_loop()
         return Stream(self._client, args, kwargs, None, self)
 
     def on_release(self, outcome: asyncio.Future[Any] | Stream, callback: Callable[[], object]) -> None:
-        """Calls `callback` once no actor holds the request behind this future or stream, which may be at once.
+        """Calls back once no actor holds a request any more, which may be at once.
 
-        After a failure or a cancellation that is later than the outcome, because a running `def` is not interrupted.
+        After a failure or a cancellation, that is later than the outcome, because a running `def` is not interrupted.
+
+        Args:
+            outcome: This is the request's future, or its stream.
+            callback: It is called with no arguments.
         """
         request = outcome._request if isinstance(outcome, Stream) else getattr(outcome, "request", None)
         if not isinstance(request, Request):
@@ -230,12 +302,21 @@ class Dag:
             request.on_release += (lambda _: loop.call_soon(callback),)
 
     def sequence(self) -> Sequence:
-        """Use it with `async with`. Its requests run one at a time, and share their `aiodag.State` objects."""
+        """Gives a new `Sequence`, for use with `async with`."""
         self._check_loop()
         return Sequence(lambda: self._client, self)
 
     async def call(self, method: Method, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method outside the graph and its limits. Gives a list with one result for each replica."""
+        """Calls a method on every replica of its actor, outside the graph and its limits. Gives a list with one result
+        for each.
+
+        It waits for a replica that is restarting. It is never retried.
+
+        Args:
+            method: This is a method of one of the graph's actors, such as `model.reset`.
+            *args: The method gets these.
+            **kwargs: The method gets these too.
+        """
         self._check_loop()
         if not isinstance(method, Method) or (name := self._name_of(method.actor)) is None:
             raise GraphError(f"call() takes a method of one of this graph's actors, not {method!r}")
@@ -251,11 +332,27 @@ class Dag:
         return actor if isinstance(actor, str) and actor in names.values() else None
 
     async def scale(self, actor: Any, replicas: int | Autoscale) -> None:
-        """Gives an actor this many replicas, in every open graph that shares it. It is a declared actor, or its name.
+        """Changes how many replicas an actor has, in every open graph that shares it. No request fails for that.
 
-        It returns once the new replicas serve, or once the removed ones have finished their requests and sequences
-        and have stopped. If a replica cannot start, it raises the cause, and the count stays as it was.
-        A number ends autoscaling, and an `Autoscale` begins it. At 0, the next request starts one replica.
+        It returns once the new replicas serve. When it removes replicas, it returns once they have finished their
+        requests and sequences and have stopped. A new replica starts with the code and the arguments that the first one
+        had.
+
+        - If a replica cannot start, this raises the cause, and the count stays as it was. The count also stays if you
+          cancel a call that adds replicas.
+        - If calls overlap, the last one decides. A replica that is still draining is taken back before a new one is
+          started.
+        - On Ray, a replica that does not fit waits as a pending actor, which Ray's autoscaler sees. This gives up on it
+          after ten minutes. A replica for which no node is large enough is refused at once.
+
+        Args:
+            actor: This is a declared actor, or its name in `stats()`.
+            replicas: A number from 0 to 1,024 sets the count, and ends autoscaling. At 0 the actor stops, and the next
+                request starts one replica. An `Autoscale` begins autoscaling.
+
+        Raises:
+            GraphError: The actor cannot have replicas. That holds for an actor in a collective, one with a tensor
+                transport, an attached Ray actor, and one with `scalable=False`.
         """
         self._check_loop()
         if not isinstance(replicas, Autoscale):
@@ -281,13 +378,35 @@ class Dag:
                 raise
 
     async def update(self, graph_or_flow: Any, *, overlap: bool = True, timeout: float | None = None) -> None:
-        """Replaces what this Dag runs. No request fails for it, and none sees both versions.
+        """Replaces what this `Dag` runs. No request fails for that, and none sees both versions.
 
-        Unchanged actors are kept, and the others start beside the old ones. Then every request that has not started
-        takes the new version. It returns when the old version has drained and stopped. What is left of that after
-        `timeout` seconds fails with ClosedError. If the new version cannot start, it raises the cause.
+        First the actors that have changed start beside the old ones, and pass their health checks. If that fails, this
+        raises the cause, and the old version has served throughout. Then every request that has not started takes the
+        new version. A request, a sequence or a call of a flow that has started ends on the old one. This returns when
+        the old version has drained and stopped.
 
-        With `overlap=False`, requests queue while the old actors stop and the new ones start.
+        An actor is kept, with its state, if it is the same declaration. It is also kept if its name, its options, its
+        constructor's arguments and its code are unchanged. Its code is the file of its class, and every file of yours
+        that this one imports, directly or through others. In any doubt the actor is replaced. Data files are not
+        compared.
+
+        - The `Dag` keeps its options and its counters, and `max_inflight` holds for both versions together.
+        - A replaced actor starts with as many replicas as its predecessor has, unless its `replicas` option has
+          changed. On Ray, new actors wait for room as they do in `scale`.
+        - An open sequence or an unread stream keeps the old version running. So do not await this in the task that
+          holds one, unless you give a timeout.
+        - The inputs may change, and a graph may become a flow. A queued request is matched to the new inputs, and gets
+          the new defaults. If it no longer fits, it fails with `InvalidInputError`.
+        - With `ordered=True`, requests queue while the old version drains, so that a kept actor still takes them in
+          order.
+
+        Args:
+            graph_or_flow: This is the new version.
+            overlap: Set it to false if the GPUs cannot hold both versions. Requests then queue while the old actors
+                stop and the new ones start. The graph is not ready meanwhile, and `max_queued` still holds. If the new
+                actors fail, the old ones are started again. An actor that another open graph shares is not stopped. A
+                `scale` whose replicas are still starting raises a `GraphError`.
+            timeout: What is left of the old version after this many seconds fails with `ClosedError`.
         """
         self._check_loop()
         if self._borrowed is not None:
@@ -322,6 +441,7 @@ class Dag:
         self.plan, self._client = version.plan, version.client
 
     def stats(self) -> Stats:
+        """Gives a `Stats`, which is a snapshot of the graph's load and health. The actors' figures are up to 0.2 s old."""
         if self._loop is None:
             return Stats.empty()
         version, table, now = self._versions.current, self._client.table, perf_counter()
@@ -338,7 +458,14 @@ class Dag:
         )
 
     async def record(self, seconds: float) -> dict[str, Any]:
-        """Records what the actors do in the next seconds. Saved as JSON, the result opens in Perfetto."""
+        """Records what the actors do from now on. Saved as JSON, the result opens in Perfetto.
+
+        A graph has one recording at a time. It keeps the last 100,000 slices of each actor, and shows all the graphs
+        that use those actors. The tracks of different hosts agree as well as their clocks do.
+
+        Args:
+            seconds: It records for this long, which is at most 60.
+        """
         self._check_loop()
         if self._is_recording:
             raise OverloadedError("this graph is being recorded already")
@@ -355,7 +482,15 @@ class Dag:
         return await version.controller.manage("metrics", version.prefix)  # type: ignore[no-any-return]
 
     async def close(self, timeout: float | None = None) -> None:
-        """Lets admitted requests end, and then stops. Those left after `timeout` seconds fail with ClosedError."""
+        """Lets the admitted requests end, and then stops the actors that no other graph uses. It is safe to call it
+        again.
+
+        The calls of requests that were already cancelled get 5 s to end. A stream whose buffer is full fails with
+        `ClosedError` if no task but the closing one could read it.
+
+        Args:
+            timeout: The requests that are left after this many seconds fail with `ClosedError`.
+        """
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):

@@ -17,7 +17,15 @@ _numbers = itertools.count(-1, -1)
 
 
 class Sequence:
-    """Use it with `async with`. Leaving lets its requests end, unless that is by an exception or out of a stream."""
+    """This is a series of requests that share their `aiodag.State` objects. `Dag.sequence` makes it.
+
+    Its requests run one at a time, in order, and on the same replicas. They are never retried. After one fails or is
+    cancelled, or its stream is left early, the states may disagree. So later requests raise `ClosedError`. A request
+    that is refused with `OverloadedError` never ran, and changes nothing.
+
+    Leaving its `async with` lets its requests end. Leaving by an exception, or in the middle of reading a stream,
+    cancels them.
+    """
 
     def __init__(self, current_client: Callable[[], BaseClient], dag: object) -> None:
         self._dag = dag  # It closes once nothing refers to it.
@@ -44,9 +52,21 @@ class Sequence:
         client.perform()
 
     def execute(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        """Does what `Dag.execute` does, after the sequence's earlier requests.
+
+        Args:
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         return (client := self._client).submit(client.new_request(), args, kwargs, self._state)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        """Does what `Dag.stream` does, after the sequence's earlier requests.
+
+        Args:
+            *args: These are the graph's positional inputs.
+            **kwargs: These are its keyword inputs.
+        """
         return Stream(self._client, args, kwargs, self._state, self._dag)
 
     def __del__(self) -> None:

@@ -17,7 +17,12 @@ from aiodag.graph.skipping import SKIP
 class Stream:
     """This is an async iterator of a request's items. It ends without an error only if the whole request succeeded.
 
-    Closing it, dropping it or cancelling a read cancels the request.
+    - A producer runs at most 64 items, or 8 MB, ahead of its slowest reader. Other requests are not held up.
+    - Closing the stream, dropping it or cancelling a read cancels the request. So does leaving the `async with` of its
+      graph or its sequence.
+    - A `break` alone cancels nothing while a variable still holds the stream. Use `contextlib.aclosing` then.
+    - An error in a call that feeds this stream arrives after the items before it, unless one of them takes more than a
+      second longer. Any other error arrives at once.
     """
 
     _over = True
@@ -77,6 +82,7 @@ class Stream:
             raise
 
     async def aclose(self) -> None:
+        """Cancels the request, unless it has ended."""
         self._leave()
 
     def _leave(self) -> None:

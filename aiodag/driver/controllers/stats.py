@@ -20,39 +20,57 @@ _NONE = (0, 0, 0.0, 0.0, 0, 0)
 
 @dataclass(frozen=True)
 class NodeStats:
+    """These are one node's totals since its graph opened."""
+
     actor: str
+    """The node runs on the actor of this name."""
     calls: int
+    """It counts each entry of a batch, and each item that the method is called for."""
     errors: int
+    """This many calls have raised."""
     seconds: float
+    """The method has run for this long in all, with its awaits."""
     wait_seconds: float
     """Calls have waited this long in all, from when they had their arguments until they started."""
     batches: int
+    """A batched method has run this many batches."""
     queued: int
     """This many calls have their arguments, and now wait for their actor.
 
-    Both figures include the requests that the caller holds back because this actor has no room for them.
+    This and `wait_seconds` include the requests that the caller holds back because the actor has no room for them.
     """
 
 
 @dataclass(frozen=True)
 class EdgeStats:
+    """An edge carries one node's results to one process."""
+
     source: str
+    """This is the node's name, or `input`."""
     receiver: str
+    """This is the actor's name, or `caller`."""
     transport: str
+    """This says how the values travel, such as `shm`, `tcp` or `nccl`."""
     bytes: int
+    """The edge has carried this many bytes."""
 
 
 @dataclass(frozen=True)
 class ActorStats:
+    """These describe one actor, with all its replicas."""
+
     pid: int | None
     """This is the process id of its first replica, or of that replica's rank 0."""
     alive: bool
     """It is true while any replica is up."""
     calls: int
+    """This is the sum of its nodes' calls."""
     seconds: float
+    """This is the sum of its nodes' seconds."""
     pids: list[int | None]
     """Each replica has its process id here, or None while it is down. Those that are being removed are left out."""
     restarts: int
+    """Its replicas have been restarted this often."""
     start_seconds: float
     """Its latest start took this long on the slowest replica."""
     busy_seconds: float
@@ -63,20 +81,32 @@ class ActorStats:
     lost: bool = False
     """It is true once every replica is down for good, as opposed to restarting."""
     wanted_replicas: int = 1
+    """It should have this many replicas."""
     ready_replicas: int = 0
     """This many take requests. Those that are starting or draining do not count."""
 
 
 @dataclass(frozen=True)
 class Stats:
+    """`Dag.stats` gives this snapshot."""
+
     inflight: int
+    """This many requests have been admitted, and have not ended."""
     queued: int
+    """This many requests wait at the entrance."""
     ready: bool
+    """It is true while the graph can start requests."""
     nodes: Mapping[str, NodeStats]
+    """Each node has its `NodeStats` here, by name."""
     actors: Mapping[str, ActorStats]
+    """Each actor has its `ActorStats` here, by name."""
     waiting: Sequence[Waiting]
-    """It says where each slow request is, oldest first. One may wait at several nodes."""
+    """Each `Waiting` says where a slow request is, with the oldest first. A request may wait at several nodes.
+
+    It lists the first hundred queued requests, and every running one that is older than about half a second.
+    """
     edges: Sequence[EdgeStats]
+    """Each edge has its `EdgeStats` here."""
     lost: str | None = None
     """It says why the graph will never run a request again. It is None while the graph serves or may recover."""
     version: int = 1

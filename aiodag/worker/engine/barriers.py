@@ -21,10 +21,19 @@ _waiting: dict[int, asyncio.Future[Verdict]] = {}
 
 
 async def barrier(names: Iterable[Any], timeout: float | None = None) -> None:
-    """In an async method, waits until each of these actors, this one among them, has called it with the same set.
+    """Waits, inside an async method, until each of these actors has called it with the same set.
 
-    They are names or declared actors. Calls pair up in order within one request, and those made under `dag.call`
-    pair among themselves. A call that is cancelled withdraws. So does one that times out, with a CollectiveError.
+    Calls pair up in order within one request. Calls that are made under `Dag.call` pair up among themselves. A call
+    that is cancelled or times out withdraws.
+
+    Args:
+        names: These are the actors' names, or the declared actors. The calling actor must be among them. A declared
+            actor may reach the method as a constant, as an argument or as a module's global.
+        timeout: It waits for at most this many seconds.
+
+    Raises:
+        CollectiveError: The time ran out. The message says who came, who did not, and where else they waited. It is
+            raised at once for an unknown actor, an actor with replicas, or a set without the calling actor.
     """
     if (current := current_call.get()) is None:
         raise CollectiveError("aiodag.barrier works only in an async method that a graph or dag.call has called")

@@ -36,7 +36,9 @@ def _show_version(is_asked: bool) -> None:
 def _options(
     _: Annotated[
         bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and its form."),
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, help="Show the version, and whether it is compiled."
+        ),
     ] = False,
 ) -> None:
     """Only `--version` comes before a subcommand."""
@@ -51,24 +53,24 @@ TargetName = Annotated[
     str | None,
     typer.Argument(
         envvar="AIODAG_TARGET",
-        help="module:name or file.py:name: a graph, a flow, a dict of them, an app, or a function that gives one.",
+        help="What to load, as module:name or file.py:name.",
     ),
 ]
 Keywords = Annotated[
-    list[str] | None, _flag("set", "A keyword for a TARGET that is a function, as key=value. May be repeated.")
+    list[str] | None, _flag("set", "A keyword for a TARGET that is a function, as key=value. Repeat it for more.")
 ]
 Model = Annotated[
     list[str] | None,
-    _flag("model", "A Hugging Face model: its name or its folder. May be repeated."),
+    _flag("model", "The name or the folder of a Hugging Face model. Repeat it for more."),
 ]
 Stages = Annotated[int, _flag("stages", "How many actors share a language model's layers.", min=1)]
 Replicas = Annotated[int, _flag("replicas", "How many copies of each model share the requests.", min=1, max=1024)]
 Ranks = Annotated[int, _flag("ranks", "How many processes share each layer of a language model.", min=1)]
 Threads = Annotated[
     int | None,
-    _flag("threads", "torch's threads in each process of a model; by default its share of the cores.", min=1),
+    _flag("threads", "torch's threads in each process of a model. The default is its share of the cores.", min=1),
 ]
-Device = Annotated[Literal["auto", "cpu", "cuda"], _flag("device", "Where models run. auto is the GPUs, if any.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], _flag("device", "Where models run. auto takes any GPUs.")]
 Task = Annotated[str | None, _flag("task", "A model's transformers task, if it is not the one that its class names.")]
 Dtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
@@ -99,74 +101,84 @@ def serve(
     stages: Stages = 1,
     dtype: Dtype = "auto",
     kv_cache_tokens: Annotated[
-        int | None, _flag("kv-cache-tokens", "Tokens that a language model keeps at once; by default what fits.", min=2)
+        int | None,
+        _flag("kv-cache-tokens", "The size of a language model's KV cache. The default is what fits.", min=2),
     ] = None,
-    host: Annotated[str, _flag("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _flag("port", "The port to listen on; 0 picks a free one.", min=0, max=65535)] = 8000,
+    host: Annotated[str, _flag("host", "The address to listen on. :: takes IPv4 too.")] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "The port to listen on. 0 picks a free one.", min=0, max=65535)] = 8000,
     launcher: Annotated[Literal["auto", "ray", "local", "inline"], _flag("launcher", "Where actors run.")] = "auto",
-    timeout: Annotated[float | None, _flag("timeout", "Seconds that a request may take.")] = Settings.timeout,
+    timeout: Annotated[
+        float | None, _flag("timeout", "Seconds that a request may take. A Request-Timeout header can shorten it.")
+    ] = Settings.timeout,
     max_inflight: Annotated[
-        int, _flag("max-inflight", "Requests that run at once, per graph.", min=1)
+        int, _flag("max-inflight", "How many requests of each graph run at once.", min=1)
     ] = Settings.max_inflight,
     max_queued: Annotated[
-        int, _flag("max-queued", "Requests that may wait, per graph; more get a 429.", min=0)
+        int, _flag("max-queued", "How many requests of each graph may wait. More get a 429.", min=0)
     ] = Settings.max_queued,
     max_body_bytes: Annotated[
-        int, _flag("max-body-bytes", "The largest body; a larger one gets a 413.", min=0)
+        int, _flag("max-body-bytes", "The largest body or WebSocket message. A larger one gets a 413.", min=0)
     ] = Settings.max_body_bytes,
     drain_timeout: Annotated[
         float, _flag("drain-timeout", "Seconds that admitted requests get after SIGTERM or Ctrl-C.", min=0)
     ] = Settings.drain_timeout,
     retries: Annotated[
-        int, _flag("retries", "Times that a request is run again after an actor's death.", min=0)
+        int, _flag("retries", "How often a request runs again after an actor's death.", min=0)
     ] = Settings.retries,
     call_timeout: Annotated[
         float | None, _flag("call-timeout", "Seconds that one call may take before its actor is restarted.")
     ] = Settings.call_timeout,
     max_queued_bytes: Annotated[
         int,
-        _flag("max-queued-bytes", "Bytes of large bodies, and again of unread replies; more get a 429.", min=0),
+        _flag("max-queued-bytes", "The budget for large bodies, and again for unread replies. More gets a 429.", min=0),
     ] = Settings.max_queued_bytes,
     max_nesting: Annotated[
-        int, _flag("max-nesting", "Levels of arrays and objects in a body; more get a 400.", min=0)
+        int, _flag("max-nesting", "How deeply a body may be nested. A deeper one gets a 400.", min=0)
     ] = Settings.max_nesting,
     max_containers: Annotated[
-        int, _flag("max-containers", "Arrays and objects in one body; more get a 413.", min=0)
+        int, _flag("max-containers", "How many arrays and objects a body may have. More get a 413.", min=0)
     ] = Settings.max_containers,
     max_tensor_bytes: Annotated[
-        int, _flag("max-tensor-bytes", "The largest array or tensor in a request; a larger one gets a 413.", min=0)
+        int, _flag("max-tensor-bytes", "The largest array or tensor in a request. A larger one gets a 413.", min=0)
     ] = Settings.max_tensor_bytes,
     body_timeout: Annotated[
-        float, _flag("body-timeout", "Seconds for the headers, the body, or a live item; slower gets a 408.")
+        float, _flag("body-timeout", "Seconds for the headers, the body or a live item to arrive. Later gets a 408.")
     ] = Settings.body_timeout,
     stall_timeout: Annotated[
         float, _flag("stall-timeout", "Seconds that a reply may go unread before it is cancelled.")
     ] = Settings.stall_timeout,
     keep_alive_timeout: Annotated[
-        float, _flag("keep-alive-timeout", "Seconds that an idle connection stays open.", min=0)
+        float,
+        _flag("keep-alive-timeout", "Seconds that an idle connection stays open. Keep it above your proxy's.", min=0),
     ] = 75.0,
     api_key: Annotated[str | None, _flag("api-key", "The key that every request but the probes must carry.")] = None,
     tls_cert: Annotated[Path | None, _flag("tls-cert", "A PEM certificate chain, to serve HTTPS.")] = None,
-    tls_key: Annotated[Path | None, _flag("tls-key", "Its PEM key, unless the same file holds it.")] = None,
+    tls_key: Annotated[
+        Path | None, _flag("tls-key", "The certificate's PEM key, unless its own file holds that.")
+    ] = None,
     cors_origin: Annotated[
-        list[str] | None, _flag("cors-origin", "An origin whose pages may call the server, or *. May be repeated.")
+        list[str] | None, _flag("cors-origin", "An origin whose pages may call the server, or *. Repeat it for more.")
     ] = None,
     metrics: Annotated[bool, typer.Option(envvar="AIODAG_METRICS", help="Count requests, and serve /metrics.")] = True,
-    log_format: Annotated[Literal["plain", "json"], _flag("log-format", "Of the log and actors' output.")] = "plain",
+    log_format: Annotated[
+        Literal["plain", "json"], _flag("log-format", "The format of the log, and of what actors print.")
+    ] = "plain",
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
-        _flag("log-level", "In the server and the actors.", case_sensitive=False),
+        _flag("log-level", "The least level that the server and the actors log.", case_sensitive=False),
     ] = "warning",
     keywords: Keywords = None,
     workers: Annotated[
-        int, _flag("workers", "Front-end processes, which share the port and one set of actors.", min=1, max=256)
+        int, _flag("workers", "How many front-end processes share the port and the actors.", min=1, max=256)
     ] = 1,
     reload: Annotated[
         bool, _flag("reload", "Update the graphs when a file of the TARGET changes, as SIGHUP does.")
     ] = False,
-    admin_key: Annotated[str | None, _flag("admin-key", "The key for `aiodag scale`. Without it, nobody can.")] = None,
+    admin_key: Annotated[
+        str | None, _flag("admin-key", "The key for `aiodag scale`. Without one, the service cannot be scaled.")
+    ] = None,
     max_image_pixels: Annotated[
-        int, _flag("max-image-pixels", "Pixels of all the images in one request; more get a 413.", min=0)
+        int, _flag("max-image-pixels", "How many pixels the images of one request may have. More get a 413.", min=0)
     ] = Settings.max_image_pixels,
     replicas: Replicas = 1,
     ranks: Ranks = 1,
@@ -174,7 +186,17 @@ def serve(
     device: Device = "auto",
     task: Task = None,
 ) -> None:
-    """Serve graphs, or Hugging Face models, over HTTP."""
+    """Serve graphs, or Hugging Face models, over HTTP.
+
+    TARGET is a graph, a flow, an `aiodag.compile(...)` that is not open, or a dict of those by name. It may also be a
+    FastAPI app, or a function that returns any of these.
+
+    A function is called with the keywords of `--set`. Each value is converted by its parameter's annotation, and may be
+    JSON.
+
+    A compiled graph keeps its own `max_inflight` and `max_queued`. `--retries` and `--call-timeout` hold for the graphs
+    that have none of their own, and an ordered graph gets no retries.
+    """
     from aiodag_server.http.server import listening
     from aiodag_server.running.command import run_command
     from aiodag_server.running.listeners import Serving
@@ -241,12 +263,15 @@ def plan(
 def call(
     name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
     inputs: Annotated[
-        list[str] | None, typer.Argument(help="One JSON body, or keyword=value pairs. keyword=@FILE sends a file.")
+        list[str] | None,
+        typer.Argument(
+            help="One JSON body, or key=value pairs. key=@FILE sends a file, and key=@- the standard input."
+        ),
     ] = None,
-    url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, _flag("url", "The server's address.")] = "http://127.0.0.1:8000",
     api_key: Annotated[str | None, _flag("api-key", "The server's API key.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a result of bytes to this file.")] = None,
-    priority: Annotated[int, typer.Option(help="A lower number goes first.")] = 0,
+    priority: Annotated[int, typer.Option(help="The request's priority. A lower number goes first.")] = 0,
 ) -> None:
     """Call a served graph, and print its result or its items as they come."""
     from aiodag_server.cli.calling import run_call
@@ -262,7 +287,7 @@ def scale(
     name: Annotated[str, typer.Argument(help="The graph's name, or its whole URL.")],
     actor: Annotated[str, typer.Argument(help="The actor's name, as the console shows it.")],
     replicas: Annotated[int, typer.Argument(help="How many replicas it is to have.", min=0)],
-    url: Annotated[str, _flag("url", "The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, _flag("url", "The server's address.")] = "http://127.0.0.1:8000",
     admin_key: Annotated[str | None, _flag("admin-key", "The server's admin key.")] = None,
 ) -> None:
     """Set the replicas of a served graph's actor, and wait until they serve or have stopped."""

@@ -16,6 +16,13 @@ from aiodag_server.http.replies import endpoint, json_reply, problem_reply
 from aiodag_server.http.service import Service
 
 _EXAMPLE = '{"replicas": 3}'
+_DESCRIPTION = (
+    f"Sets an actor's replicas to the count in a body such as `{_EXAMPLE}`, and answers once they serve. "
+    'An object such as `{"min": 1, "max": 8}` in the place of the count begins autoscaling. '
+    "The route exists only with `--admin-key`, and takes that key alone. The change goes on if the client disconnects. "
+    "A wrong count gets a 422. An actor that cannot have replicas, or for which there is no room, gets a 409. "
+    "A replica that fails to start gets a 500 with the cause."
+)
 _RULE = [each.name for each in dataclasses.fields(aiodag.Autoscale)]
 _OPERATION = {
     "security": [{"apiKey": []}],
@@ -42,13 +49,14 @@ def add_route(router: APIRouter, service: Service) -> None:
             methods=["PUT"],
             name="scale",
             summary="Set an actor's replicas, with the admin key",
+            description=_DESCRIPTION,
             openapi_extra=_OPERATION,
             route_class_override=APIRoute,
         )
 
 
 async def _scale(service: Service, context: RequestContext) -> Response:
-    """The change goes on if the client leaves, because a proxy may give up before a large model has loaded."""
+    """The change outlasts its client, because a proxy may give up before a large model has loaded."""
     if not service.guard.admits_admin(context.scope):
         detail = "the admin key is missing or wrong: send it as `Authorization: Bearer KEY` or `X-API-Key: KEY`"
         raise Problem(401, detail, headers=[(b"www-authenticate", b'Bearer realm="aiodag admin"')])

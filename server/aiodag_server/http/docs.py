@@ -14,6 +14,7 @@ _FILES = "docs/static"
 
 def add_routes(app: FastAPI) -> None:
     async def swagger(_: Request) -> Response:
+        """Shows the API in Swagger UI, with each graph's inputs. The page needs no internet."""
         return get_swagger_ui_html(
             openapi_url=_SCHEMA,
             title=app.title,
@@ -24,6 +25,7 @@ def add_routes(app: FastAPI) -> None:
         )
 
     async def redoc(_: Request) -> Response:
+        """Shows the API in ReDoc."""
         return get_redoc_html(
             openapi_url=_SCHEMA,
             title=app.title,
@@ -33,7 +35,8 @@ def add_routes(app: FastAPI) -> None:
         )
 
     async def schema(_: Request) -> Response:
-        """The pages resolve a server's URL against this one's, so their requests keep a proxy's prefix."""
+        """Gives the OpenAPI document in the form that those two pages load."""
+        # They resolve a server's URL against this one's, so their requests keep a proxy's prefix.
         return JSONResponse({"servers": [{"url": ".."}]} | app.openapi())
 
     for path, endpoint in (("/docs", swagger), ("/redoc", redoc), (f"/{_SCHEMA}", schema)):

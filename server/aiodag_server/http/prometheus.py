@@ -50,6 +50,7 @@ def add_route(router: APIRouter, service: Service) -> None:
 
     @router.get("/metrics", summary="Metrics for Prometheus", response_class=Response)
     async def metrics(request: Request) -> Response:
+        """Gives the metrics in Prometheus's format. `--no-metrics` removes this route."""
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         figures = await service.figures(with_families=True)
         # The default registry has the process's own metrics, and any that flows keep.

@@ -41,6 +41,7 @@ _JSON = dataclasses.replace(
 
 def endpoint(service: Service) -> Callable[[WebSocket, str], Awaitable[None]]:
     async def run_over_socket(websocket: WebSocket, name: str) -> None:
+        """Runs the graph once, and feeds its live input with the socket's messages."""
         try:
             if not service.guard.admits(websocket.scope):
                 raise access.missing_key()

@@ -19,7 +19,12 @@ class ModelClass:
         self._options, self._allocation = options or {}, allocation
 
     def options(self, **changes: Any) -> Self:
-        """It takes the options of any actor. `num_gpus` and `threads` replace those that it would choose."""
+        """Gives the model's class with other actor options, as in `Embedder.options(replicas=2)`.
+
+        Args:
+            **changes: These are any actor options but `ranks`. `num_gpus` and `threads` replace those that aiodag would
+                choose.
+        """
         aiodag.actor(**self._options | changes)  # It refuses a wrong one.
         if changes.get("ranks", 1) != 1:
             raise aiodag.GraphError("only a language model can be split over ranks: give this one replicas")

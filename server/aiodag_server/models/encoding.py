@@ -21,7 +21,16 @@ class EmbedderClass(ModelClass):
     def bind(
         self, model: str, dtype: str = "auto", *, device: Device = "auto", actors_in_all: int | None = None
     ) -> Any:
-        """Declare an embedding model. Its `embed` takes a text and gives a vector."""
+        """Declares an embedding model. Its batched method `embed(text)` gives a vector.
+
+        Args:
+            model: This is a name on the Hugging Face Hub, or a folder.
+            dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own
+                type on a GPU.
+            device: This is `"cpu"` or `"cuda"`. `"auto"` takes the GPUs if there are any.
+            actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores
+                or the GPUs.
+        """
         folder = fetch(model, "embedding")
         config = read_embedding_config(model, folder)
         return self._declare(encoders.Embedder, folder, dtype, device, actors_in_all, config)
@@ -31,7 +40,16 @@ class RerankerClass(ModelClass):
     def bind(
         self, model: str, dtype: str = "auto", *, device: Device = "auto", actors_in_all: int | None = None
     ) -> Any:
-        """Declare a reranker. Its `score` takes a query and a list of documents, and gives a score for each."""
+        """Declares a reranker. Its batched method `score(query, documents)` gives a score for each document.
+
+        Args:
+            model: This is a name on the Hugging Face Hub, or a folder.
+            dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own
+                type on a GPU.
+            device: This is `"cpu"` or `"cuda"`. `"auto"` takes the GPUs if there are any.
+            actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores
+                or the GPUs.
+        """
         folder = fetch(model, "reranking")
         config = read_reranking_config(model, folder)
         return self._declare(encoders.Reranker, folder, dtype, device, actors_in_all, *config)
@@ -41,12 +59,34 @@ Embedder, Reranker = EmbedderClass(), RerankerClass()
 
 
 def embedding_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
-    """`embed(texts)` gives `embeddings`, with a row for each text, and `prompt_tokens`. A long text is truncated."""
+    """Gives the flow that `--model` serves as `embed`.
+
+    It takes up to 2,048 `texts`, and optionally `dimensions`. It gives a dict of `embeddings`, with a row for each
+    text, and `prompt_tokens`.
+
+    Args:
+        model: This is a name on the Hugging Face Hub, or a folder.
+        dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own type
+            on a GPU.
+        actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores or
+            the GPUs.
+    """
     return flow_of_embedder(Embedder.bind(model, dtype, actors_in_all=actors_in_all))
 
 
 def reranking_flow(model: str, dtype: str = "auto", *, actors_in_all: int = 1) -> Any:
-    """`rerank(query, documents)` gives `scores`, one for each document, and `order`: their indexes, best first."""
+    """Gives the flow that `--model` serves as `rerank`.
+
+    It takes a `query` and up to 2,048 `documents`. It gives a dict of `scores`, with one for each document, and
+    `order`, which lists their indexes from the best.
+
+    Args:
+        model: This is a name on the Hugging Face Hub, or a folder.
+        dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own type
+            on a GPU.
+        actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores or
+            the GPUs.
+    """
     return flow_of_reranker(Reranker.bind(model, dtype, actors_in_all=actors_in_all))
 
 

@@ -24,10 +24,27 @@ _OWN_OPTIONS = ("replicas", "ranks")
 
 
 class LanguageModel:
-    """`actor` is its engine, whose `generate`, `chat` and `complete` bind into graphs.
+    """Declares a causal language model of the type `llama`, `mistral`, `qwen2` or `qwen3`, which runs on aiodag's
+    engine.
 
-    `generate` and `chat` are also flows, which share that actor. The flow `chat` is the engine's `complete`.
-    `actors_in_all` counts the processes of other models on this machine too.
+    Its attribute `actor` is the engine, whose methods bind into graphs. Its attributes `generate` and `chat` are flows
+    around that same actor, ready to serve. The flow `chat` has the inputs and the items of the engine's `complete`.
+
+    Args:
+        model: This is a name on the Hugging Face Hub, or a folder.
+        stages: The layers are divided among this many actors, which run one after another. Each loads only its own
+            weights.
+        dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own type
+            on a GPU.
+        ranks: This many processes share each layer of a stage. The count must divide the model's attention heads and
+            its key-value heads.
+        replicas: There are this many copies of all the stages. `Dag.scale` cannot change the count, but an update can.
+        device: This is `"cpu"` or `"cuda"`. `"auto"` takes the GPUs if there are any.
+        kv_cache_tokens: Each replica's KV cache holds this many tokens. By default it fills a quarter of the memory, or
+            70% of what is free on the GPUs. A cache that needs more than 90% of that memory is made smaller, with a
+            warning.
+        actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores or
+            the GPUs.
     """
 
     def __init__(
@@ -80,7 +97,11 @@ class LanguageModel:
         self.chat = _flow("chat", self.actor.complete, example)
 
     def options(self, **changes: Any) -> "LanguageModel":
-        """Declare the model again, with other `replicas` or `ranks`, a `name`, or actor options for its stages."""
+        """Declares the model again with other options, as in `LanguageModel(name).options(replicas=2).actor`.
+
+        Args:
+            **changes: These are `replicas`, `ranks`, the engine's `name`, or actor options for the stages.
+        """
         own = {name: changes.pop(name) for name in _OWN_OPTIONS if name in changes}
         return self._again(**own, _options=self._options | changes)
 

@@ -31,9 +31,19 @@ class PipelineClass(ModelClass):
         device: Device = "auto",
         actors_in_all: int | None = None,
     ) -> Any:
-        """Declare a model. Its `run` takes one value, and gives what transformers' `pipeline` gives for it.
+        """Declares any model that has a transformers pipeline.
 
-        `parameters` are passed to the pipeline with every call.
+        Its batched method `run(value, parameters=None)` gives what that pipeline gives for the value.
+
+        Args:
+            model: This is a name on the Hugging Face Hub, or a folder.
+            task: This is the pipeline's task. By default it follows from the model's class.
+            dtype: This is `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is float32 on a CPU, and the model's own
+                type on a GPU.
+            parameters: These arguments are passed to the pipeline with every call.
+            device: This is `"cpu"` or `"cuda"`. `"auto"` takes the GPUs if there are any.
+            actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores
+                or the GPUs.
         """
         task = find_task(model, folder := fetch(model, "pipeline"), task)
         return self._declare(_ACTORS[TASKS[task].takes], folder, dtype, device, actors_in_all, task, parameters or {})

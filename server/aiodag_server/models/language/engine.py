@@ -66,7 +66,11 @@ class Engine:
         repetition_penalty: inputs.RepetitionPenalty = None,
         response_format: inputs.Object | None = None,
     ) -> AsyncIterator[str]:
-        """Stream the text that continues `prompt`."""
+        """Streams the text that continues `prompt`, with no chat template. Each piece holds whole characters.
+
+        At temperature 0 and in float32, the text equals that of transformers' `generate()`. The parameters mean what
+        they do in `complete`.
+        """
         async with contextlib.aclosing(self._text_of(dict(locals()))) as pieces:
             async for piece in pieces:
                 yield piece
@@ -89,7 +93,7 @@ class Engine:
         response_format: inputs.Object | None = None,
         chat_template_kwargs: inputs.Object | None = None,
     ) -> AsyncIterator[str]:
-        """Stream the text that answers `messages`."""
+        """Streams the text that answers `messages`. The parameters mean what they do in `complete`."""
         async with contextlib.aclosing(self._text_of(dict(locals()))) as pieces:
             async for piece in pieces:
                 yield piece
@@ -127,7 +131,42 @@ class Engine:
         top_logprobs: inputs.Alternatives = 0,
         echo: bool = False,
     ) -> AsyncGenerator[str | dict[str, Any], None]:
-        """Stream pieces of text, and dicts of tool calls, log probabilities and counts, as the OpenAI routes take."""
+        """Streams pieces of text, with dicts of tool calls, log probabilities, counts of tokens and the finish reason.
+
+        The OpenAI routes turn those items into replies. A request whose logits are NaN fails alone, with an error that
+        says so.
+
+        Args:
+            messages: This is the conversation, with its texts and its tool calls. Give either this or `prompt`.
+            prompt: This is a text or a list of tokens. An empty text stands for the tokenizer's start token.
+            max_tokens: With the prompt, it must fit the model's context and the KV cache. None means 2,048, or what is
+                left of the context.
+            temperature: 0 always takes the likeliest token. None means the model's own setting, or else 1.
+            top_p: Only the likeliest tokens whose probabilities add up to this are drawn. None means the model's own
+                setting.
+            seed: A request's draws depend on its seed alone, and not on the other requests.
+            stop: This is a string or a list of them. The text ends before the first one, even if that spans tokens.
+            presence_penalty: This is subtracted from the logit of each token that the answer has used.
+            frequency_penalty: This is subtracted once for each use.
+            ignore_eos: The answer goes on past the model's end token.
+            top_k: Only this many of the likeliest tokens are drawn. 0 and -1 mean no limit, and None means the model's
+                own setting.
+            min_p: Tokens that are less likely than this share of the likeliest are not drawn. None means the model's
+                own setting.
+            repetition_penalty: It means what it does in transformers. None means the model's own setting.
+            response_format: With `{"type": "json_object"}` or `{"type": "json_schema", ...}`, the model can choose only
+                tokens that keep its answer valid.
+            chat_template_kwargs: These are variables for the chat template, such as `{"enable_thinking": False}`.
+            logit_bias: It maps tokens to numbers that are added to their logits.
+            tools: These are the functions that the model may call, in OpenAI's shape.
+            tool_choice: This is `"auto"`, `"required"`, `"none"` or a named function.
+            parallel_tool_calls: If it is false, the answer has at most one call.
+            logprobs: The items include the model's own log probabilities, before the temperature, the penalties or a
+                schema. The end token is listed too.
+            top_logprobs: Each token is listed with this many alternatives, which is at most 20.
+            echo: The answer begins with the prompt. With `logprobs` the prompt is scored too, even if `max_tokens` is
+                0.
+        """
         functions, must_call = read_tools(tools, tool_choice)
         if messages is not None and prompt is None:
             if echo:
@@ -181,7 +220,10 @@ class Engine:
                 yield item
 
     async def stats(self) -> list[dict[str, int]]:
-        """Give each replica's counts. The list is empty until the first request has sized the caches."""
+        """Gives each replica's blocks, running and waiting requests, preemptions and reused tokens.
+
+        Call it with `dag.call`. The list is empty until the first request has sized the caches.
+        """
         return list(map(metrics.counts_of, self._replicas))
 
     def _setting(self, name: str, given: Any, neutral: Any) -> Any:

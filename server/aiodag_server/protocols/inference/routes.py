@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import AsyncGenerator, Awaitable
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -87,7 +88,14 @@ class Inference:
         for method, path, handle in routes:
             run = endpoint(handle, self._service.tracker, error_reply)
             kind = APIRoute if path in PROBES else guarded
-            router.add_api_route(path, run, methods=[method], include_in_schema=False, route_class_override=kind)
+            router.add_api_route(
+                path,
+                run,
+                methods=[method],
+                description=inspect.getdoc(handle),
+                include_in_schema=False,
+                route_class_override=kind,
+            )
 
     def _find(self, context: RequestContext) -> ServedGraph:
         asked = context.scope["path_params"]
@@ -97,24 +105,29 @@ class Inference:
         return served
 
     async def _server(self, context: RequestContext) -> Response:
+        """Gives the server's name, its version and its extensions."""
         extensions = ["binary_tensor_data", "generate"]
         return json_reply({"name": "aiodag", "version": version("aiodag-serve"), "extensions": extensions})
 
     async def _live(self, context: RequestContext) -> Response:
+        """Answers as `/healthz` does."""
         await self._service.check_alive()
         return json_reply({"live": True})
 
     async def _ready(self, context: RequestContext) -> Response:
+        """Answers as `/readyz` does."""
         await self._service.check_ready()
         return json_reply({"ready": True})
 
     async def _model_ready(self, context: RequestContext) -> Response:
+        """Answers 200 while this graph can take requests."""
         self._service.tracker.check_open()
         if not (served := self._find(context)).dag.stats().ready:
             raise Problem(503, f"not ready: {served.name}")
         return json_reply({"name": served.name, "ready": True})
 
     async def _metadata(self, context: RequestContext) -> Response:
+        """Describes the graph's inputs and outputs as tensors."""
         served = self._find(context)
         inputs = [tensors.describe(name, served.arguments.schemas[each.name]) for name, each in _inputs(served).items()]
         outputs = list(served.derive(_declared_outputs).values())
@@ -123,6 +136,7 @@ class Inference:
         )
 
     async def _infer(self, context: RequestContext) -> Response:
+        """Runs the graph on tensors, which are sent as JSON or in binary."""
         served = self._find(context)
         served.admit(context)
         request, outcome = await _start_inference(served, context, *await _split(context, await context.read_body()))
@@ -133,6 +147,7 @@ class Inference:
         return await _reply(context, _head(served, request.id), request, _named(result), declared)
 
     async def _generate(self, context: RequestContext) -> Response:
+        """Runs the graph on a text, and gives its whole text."""
         served, head, args, kwargs = await self._text_request(context)
         outcome = _start(served, context, args, kwargs)
         del args, kwargs  # The request has its own copy.
@@ -141,6 +156,7 @@ class Inference:
         return await result_reply(context, fields | head)
 
     async def _generate_stream(self, context: RequestContext) -> Response:
+        """Runs the graph on a text, and sends an event for each item."""
         served, head, args, kwargs = await self._text_request(context)
         events = _events(served.stream(context, args, kwargs), head)
         del args, kwargs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 import time
 from typing import Any
@@ -86,6 +87,7 @@ class OpenAI:
                 endpoint(handle, self._service.tracker, error_reply),
                 methods=[method],
                 name=handle.__name__.lstrip("_"),
+                description=inspect.getdoc(handle),
                 tags=["OpenAI"],
                 openapi_extra=operation,
                 route_class_override=guarded,
@@ -120,9 +122,11 @@ class OpenAI:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "aiodag"}
 
     async def _list_models(self, context: RequestContext) -> Response:
+        """Lists the graphs that any of the OpenAI routes can serve."""
         return json_reply({"object": "list", "data": [self._card(name) for name in self._models]})
 
     async def _describe_model(self, context: RequestContext) -> Response:
+        """Describes one of those graphs."""
         return json_reply(self._card(self._find(context.scope["path_params"]["name"])[0]))
 
     def _admit(self, context: RequestContext, needed: str) -> None:
@@ -145,9 +149,11 @@ class OpenAI:
         return *self._choose(context, needed, body.get("model"), body.get("priority")), body
 
     async def _chat(self, context: RequestContext) -> Response:
+        """Runs a graph that has an input named `messages`."""
         return await self._generate(context, "messages")
 
     async def _complete(self, context: RequestContext) -> Response:
+        """Runs a graph that has an input named `prompt`."""
         return await self._generate(context, "prompt")
 
     async def _generate(self, context: RequestContext, needed: str) -> Response:
@@ -160,17 +166,21 @@ class OpenAI:
         return await result_reply(context, await context.wait(completion.whole()))
 
     async def _embed(self, context: RequestContext) -> Response:
+        """Runs a graph that has an input named `texts`."""
         return await result_reply(context, await embed(context, *await self._read(context, "texts")))
 
     async def _rerank(self, context: RequestContext) -> Response:
+        """Runs a graph that has inputs named `query` and `documents`."""
         asked = await self._read(context, "documents")
         return await result_reply(context, await rerank(context, *asked, returns_documents=True))
 
     async def _rerank_v2(self, context: RequestContext) -> Response:
+        """Does what `/v1/rerank` does, but by default leaves the documents out of the reply."""
         asked = await self._read(context, "documents")
         return await result_reply(context, await rerank(context, *asked, returns_documents=False))
 
     async def _transcribe(self, context: RequestContext) -> Response:
+        """Runs a graph that has an input named `audio`."""
         self._admit(context, "audio")
         form = await transcriptions.read_form(context)
         name, priority = (transcriptions.own_field(context, form, each) for each in ("model", "priority"))
