@@ -476,7 +476,7 @@ class Dag:
             self._is_recording = False
 
     async def metrics(self) -> dict[str, list[Any]]:
-        """Gives the metric families in each actor's prometheus-client registry, with `actor` and `replica` labels."""
+        """Gives the metric families in each actor's prometheus-client registry, labelled by actor and replica."""
         self._check_loop()
         version = self._versions.current
         return await version.controller.manage("metrics", version.prefix)  # type: ignore[no-any-return]
