@@ -8,7 +8,7 @@ STAGES ?= 2
 # Tests and benchmarks start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test test-quick test-oldest test-gpu lint bench bench-gpu has-gpu chaos
+.PHONY: reference setup serve test test-quick test-oldest test-gpu lint bench bench-gpu has-gpu chaos
 
 # The build does nothing unless the source has changed. pip leaves it to this rule, which shows its progress.
 setup: $(VENV)/.installed
@@ -41,7 +41,7 @@ test-quick: setup
 test-oldest:
 	$(MAKE) test-quick VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# These two take the Python that has this machine's CUDA build of torch, and install nothing. See docs/tensors.md.
+# These two take the Python that has this machine's CUDA build of torch, and install nothing. See docs/development/testing.md.
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/server:$(CURDIR)/loadtest$(PYTHONPATH:%=:%)
 
 has-gpu:
@@ -58,6 +58,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed
+	AIODAG_COMPILED=0 $(BIN)/python docs/generate.py
 
 bench chaos:
 	$(MAKE) -C loadtest $@

@@ -1,5 +1,5 @@
 # From the root of the clone: docker build -f docker/Dockerfile --target cpu -t aiodag-serve:cpu .
-# The other target is cuda. See docs/deployment.md.
+# The other target is cuda. See docs/reference/containers.md.
 
 FROM python:3.11-slim-bookworm AS base
 

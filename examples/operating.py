@@ -1,4 +1,4 @@
-"""A service to scale and to update while it runs. docs/operating.md walks through it.
+"""A service to scale and to update while it runs. docs/operating.md shows how.
 
 aiodag serve examples/operating.py:build --set weights=/tmp/current --admin-key secret
 """

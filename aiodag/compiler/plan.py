@@ -64,7 +64,11 @@ class Plan:
         raise NotImplementedError
 
     def diagram(self, prefix: str = "") -> drawing.Diagram:
-        """Gives its nodes and arrows, as dicts and lists."""
+        """Gives its nodes and arrows, as dicts and lists.
+
+        Args:
+            prefix: It is put before the name of each node.
+        """
         raise NotImplementedError
 
     def mermaid(self) -> str:

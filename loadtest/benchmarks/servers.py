@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 _START_SECONDS = 300
 _NOTED_CHARACTERS = 4000
@@ -21,6 +22,7 @@ def server(
     probe: str,
     environment: Mapping[str, str] | None = None,
     python: str | None = sys.executable,
+    log_path: Path | None = None,
 ) -> Iterator[tuple[str, int]]:
     """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds.
 
@@ -33,7 +35,7 @@ def server(
         command = [*arguments, "--host", "127.0.0.1", "--port", str(port)]
     else:
         command = [python, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
-    with tempfile.TemporaryFile("w+") as log:
+    with log_path.open("a+") if log_path else tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
         try:
             deadline = time.monotonic() + _START_SECONDS

@@ -1,1 +1,1 @@
-"""Kills actors under checked load: `python -m chaos`."""
+"""Soaks a service with kills, scaling and updates under checked load: `python -m chaos`."""

@@ -1,139 +1,113 @@
-"""Serves graphs of every kind, loads them, kills their actors at random, and reports what the clients saw.
-
-Then it scales and updates another service under load, and kills its front ends.
-"""
+"""Serves graphs of every kind under checked load. It scales and updates them, and then also kills their processes."""
 
 import argparse
 import asyncio
 import contextlib
+import math
 import os
 import random
-import statistics
 import sys
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
 
 import aiohttp
 import psutil
 import uvloop
 
-from aiodag.client import Client
 from benchmarks.private_ray import private_ray
 from benchmarks.servers import server
-from chaos import changes
-from chaos.graphs import SPARED, served
-from chaos.kills import Figures, Kill, keep_killing
-from chaos.traffic import Outcomes, keep_sending
+from chaos.changes import ADMIN_KEY, Operator
+from chaos.report import Report, table
+from chaos.traffic import Traffic
 
-_CLIENTS_PER_GRAPH = 4
-_WARM_UP_SHARE = 0.2
-_RAY_SLOWNESS = 5
-"""Ray takes seconds to start an actor, so it gets this many times fewer changes."""
-_SOUND = ("right", "disconnected", "actor died")
+_SHARES = {"local": 7, "ray": 1}
+"""Ray takes seconds to start an actor, so it gets a smaller share of the work."""
+_KILLS_FOR_AN_UPDATE = 20
+"""Each update comes with two changes of scale."""
 
 
-@dataclass
-class Report:
-    outcomes: Outcomes
-    kills: list[Kill]
-    footprints: list[dict[str, float]]
-    """One is taken after the warm-up, and one at the end."""
-
-    def faults(self) -> list[str]:
-        """Lists what breaks the promise on any machine. Times depend on the machine, and are only reported."""
-        found = [f"{graph}: {count} {kind}" for (graph, kind), count in self.outcomes.items() if kind not in _SOUND]
-        found += [f"{graph}: no right answer" for graph in served if not self.outcomes[graph, "right"]]
-        if failed := self.outcomes["plain", "actor died"]:
-            found.append(f"plain: {failed} failed in spite of replicas and retries")
-        return found
-
-    def rows(self) -> dict[str, str]:
-        outcomes: Counter[str] = Counter()
-        for (_, outcome), count in self.outcomes.items():
-            outcomes[outcome] += count
-        times = {
-            "death noticed": [kill.noticed for kill in self.kills],
-            "back in service": [kill.recovered for kill in self.kills],
-            "of that, beyond the actor's start-up": [kill.recovered - kill.start_up for kill in self.kills],
-        }
-        before, after = self.footprints
-        return {
-            "requests": f"{outcomes.total():,}",
-            "kills": f"{len(self.kills)}",
-            "wrong answers": f"{outcomes['wrong']}",
-            "hangs": f"{outcomes['hung']}",
-            "disconnects": f"{outcomes['disconnected']:,}",
-            "failed with `ActorDiedError`": f"{outcomes['actor died']:,}",
-            "of those, with two replicas and retries": f"{self.outcomes['plain', 'actor died']}",
-            **{
-                f"{name}: median, longest": f"{statistics.median(each) * 1e3:,.0f}, {max(each) * 1e3:,.0f} ms"
-                for name, each in times.items()
-            },
-            **{f"{name}: after warm-up, at the end": f"{before[name]:.0f}, {after[name]:.0f}" for name in before},
-        }
+@contextlib.asynccontextmanager
+async def _under_load(traffic: Traffic, rng: random.Random) -> AsyncIterator[asyncio.TaskGroup]:
+    traffic.is_over = False
+    async with asyncio.TaskGroup() as clients:
+        clients.create_task(traffic.send(rng))
+        async with asyncio.TaskGroup() as changes:
+            yield changes
+        traffic.is_over = True
 
 
-async def _footprint(figures: Figures, server_pid: int) -> dict[str, float]:
-    for graph in served:
-        await figures.until(graph, lambda stats: stats["ready"] and not stats["inflight"] + stats["queued"], 0.02)
-    await asyncio.sleep(1.5)  # Unused shared memory goes back within a second.
-    footprint: dict[str, float] = {}
-    for name, pid in (("server", server_pid), ("a spared actor", (await figures.of("plain"))["actors"][SPARED]["pid"])):
-        process = psutil.Process(pid)
-        footprint |= {f"{name}, MB": process.memory_info().rss / 1e6, f"{name}, descriptors": process.num_fds()}
-    return footprint
+async def _change(operator: Operator, rounds: int, rng: random.Random) -> None:
+    for _ in range(rounds):
+        for change in rng.sample([operator.scale, operator.scale, operator.update], 3):
+            await change()
 
 
-async def _run(url: str, server_pid: int, seconds: float, rng: random.Random) -> Report:
-    report = Report(Counter(), [], [])
-    async with aiohttp.ClientSession(url) as session:
-        figures = Figures(session)
-        for share in (_WARM_UP_SHARE, 1 - _WARM_UP_SHARE):
-            async with Client(url) as client, asyncio.TaskGroup() as group:
-                stop = asyncio.Event()
-                for graph in [*served] * _CLIENTS_PER_GRAPH:
-                    group.create_task(keep_sending(client, graph, random.Random(rng.random()), report.outcomes, stop))
-                report.kills += await keep_killing(figures, list(served), rng, seconds * share)
-                stop.set()
-            report.footprints.append(await _footprint(figures, server_pid))
-    return report
+async def _kill(operator: Operator, traffic: Traffic, kills: float, answers: float, rng: random.Random) -> None:
+    """Goes on until there have been this many kills and this many right answers. It changes the service meanwhile."""
+
+    def answered() -> int:
+        return sum(count for (_, outcome), count in traffic.outcomes.items() if outcome == "right")
+
+    async with _under_load(traffic, rng) as changes:
+        changing, next_change = None, operator.kills
+        while operator.kills < kills or answered() < answers:
+            if operator.kills >= next_change and (changing is None or changing.done()):
+                changing, next_change = (
+                    changes.create_task(_change(operator, 1, rng)),
+                    next_change + _KILLS_FOR_AN_UPDATE,
+                )
+            if operator.kills / kills <= answered() / answers or answered() >= answers:
+                await operator.kill()
+            await asyncio.sleep(rng.uniform(0, 0.1))
 
 
-def run(launcher: str, seconds: float, updates: int, seed: int) -> tuple[Report | None, changes.Report | None]:
+async def _soak(url: str, pid: int, folder: Path, report: Report, kills: float, answers: float, seed: int) -> None:
+    rng, traffic = random.Random(seed), Traffic(url, report.calm)
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as http:
+        operator = Operator(http, traffic, pid, folder, rng)
+        report.seconds = operator.seconds
+        async with _under_load(traffic, rng):
+            await _change(operator, math.ceil(kills / _KILLS_FOR_AN_UPDATE / 2), rng)
+        report.footprints.append(await operator.footprint())
+        traffic.outcomes = report.deadly
+        for share in (0.5, 1):
+            await _kill(operator, traffic, kills * share, answers * share, rng)
+            report.footprints.append(await operator.footprint())
+
+
+def run(launcher: str, front_ends: int, kills: float, answers: float, seed: int) -> Report:
+    report = Report(front_ends)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(private_ray(log_to_driver=False)) if launcher == "ray" else {}
-        arguments = ["aiodag_server.cli", "serve", "chaos.graphs:served", f"--launcher={launcher}"]
-        deaths = None
-        if seconds:
-            with server(arguments, "/readyz", os.environ | cluster) as (url, pid):
-                deaths = uvloop.run(_run(url, pid, seconds, random.Random(seed)))
-        updates //= _RAY_SLOWNESS if launcher == "ray" else 1
-        return deaths, changes.run(launcher, cluster, updates, seed) if updates else None
-
-
-def _print_table(reports: Mapping[str, Report | changes.Report]) -> None:
-    columns = [report.rows() for report in reports.values()]
-    print(f"| | {' | '.join(reports)} |\n|---|{'--:|' * len(reports)}")
-    for row in columns[0]:
-        print(f"| {row} | {' | '.join(column[row] for column in columns)} |")
-    print()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "version").write_text("1")
+        arguments = ["aiodag_server.cli", "serve", "chaos.graphs:build", f"--set=version_file={folder / 'version'}"]
+        arguments += [f"--launcher={launcher}", f"--workers={front_ends}", f"--admin-key={ADMIN_KEY}"]
+        with server(arguments, "/readyz", os.environ | cluster, log_path=folder / "log") as (url, pid):
+            uvloop.run(_soak(url, pid, folder, report, kills, answers, seed))
+            family = psutil.Process(pid).children(recursive=True)
+        report.strays = len(psutil.wait_procs(family, timeout=10)[1])
+    return report
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600, help="shared among the launchers")
-    parser.add_argument("--launchers", nargs="+", choices=["local", "ray"], default=["local", "ray"])
+    parser.add_argument("--kills", type=int, default=1000, help="the least number, over all runs")
+    parser.add_argument("--requests", type=int, default=5_000_000, help="the least number of right answers beside them")
+    parser.add_argument("--launchers", nargs="+", choices=_SHARES, default=list(_SHARES))
+    parser.add_argument("--workers", nargs="+", type=int, choices=[1, 2], default=[1, 2], help="counts of front ends")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--updates", type=int, default=100, help="with twice as many changes of scale; a fifth on Ray")
     options = parser.parse_args()
-    seconds = options.seconds / len(options.launchers)
-    runs = {name: run(name, seconds, options.updates, options.seed) for name in options.launchers}
-    faults = []
-    for part in range(2):
-        if reports := {name: report for name, each in runs.items() if (report := each[part])}:
-            _print_table(reports)
-            faults += [f"{name}: {fault}" for name, report in reports.items() for fault in report.faults()]
+    runs = [(launcher, front_ends) for launcher in options.launchers for front_ends in options.workers]
+    reports, faults = {}, []
+    for launcher, front_ends in runs:
+        share = _SHARES[launcher] / sum(_SHARES[each] for each, _ in runs)
+        name = f"{launcher}, `--workers {front_ends}`"
+        reports[name] = run(launcher, front_ends, options.kills * share, options.requests * share, options.seed)
+        faults += [f"{name}: {fault}" for fault in reports[name].faults()]
+        print(f"{name} has ended, with {len(reports[name].faults())} faults", file=sys.stderr)
+    print(table(reports))
     print(*faults, sep="\n", file=sys.stderr)
     return int(bool(faults))
 

@@ -1,199 +1,141 @@
-"""Scales and updates a service with two front ends under load, and then does so beside kills."""
+"""Scales, updates and kills parts of a running service. Each change returns once the service has settled."""
 
 import asyncio
 import contextlib
-import os
 import random
 import signal
-import statistics
-import tempfile
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import aiohttp
 import psutil
-import uvloop
 
-import aiodag
-from aiodag.client import Client
-from benchmarks.servers import server
-from chaos.kills import Figures
-from chaos.traffic import HANG_SECONDS
-from chaos.versioned import SCALED, SPARED, expected
+from chaos.graphs import HOMES, RANKS, SPARED
+from chaos.traffic import HANG_SECONDS, Traffic
 
-_GRAPHS = ("chain", "streamed", "sequence", "held")
-_CLIENTS_PER_GRAPH = 2
-_KEY = "chaos"
-_FRONT_ENDS = 2
+ADMIN_KEY = "chaos"
+_RANK_SHARE = 0.03
+_FRONT_END_SHARE = 0.05
+"""These two take seconds to start, so they are killed less often."""
 
 
-@dataclass
-class Report:
-    calm: Counter[str] = field(default_factory=Counter)
-    """These are the outcomes of the requests while nothing was killed."""
-    deadly: Counter[str] = field(default_factory=Counter)
-    seconds: dict[str, list[float]] = field(default_factory=dict)
-    """It has the time of each change, by its kind."""
-    footprints: list[dict[str, float]] = field(default_factory=list)
-    strays: int = 0
-
-    def faults(self) -> list[str]:
-        found = [f"{count} {kind} during scaling and updates" for kind, count in self.calm.items() if kind != "right"]
-        found += [f"{n} {kind} beside kills" for kind, n in self.deadly.items() if kind not in ("right", "lost")]
-        found += [f"{self.strays} processes outlived the server"] if self.strays else []
-        return found if self.calm["right"] and self.deadly["right"] else [*found, "no right answer"]
-
-    def rows(self) -> dict[str, str]:
-        before, after = self.footprints
-        return {
-            "requests while it changes": f"{self.calm.total():,}",
-            "of those, failed or wrong": f"{self.calm.total() - self.calm['right']}",
-            "requests beside kills": f"{self.deadly.total():,}",
-            "of those, lost to a kill": f"{self.deadly['lost']:,}",
-            "of those, wrong or hung": f"{self.deadly.total() - self.deadly['right'] - self.deadly['lost']}",
-            **{
-                f"{kind}: count, median": f"{len(each)}, {statistics.median(each) * 1e3:,.0f} ms"
-                for kind, each in self.seconds.items()
-            },
-            **{f"{name}: after warm-up, at the end": f"{before[name]:.0f}, {after[name]:.0f}" for name in before},
-        }
-
-
-class _Operator:
-    def __init__(self, session: aiohttp.ClientSession, pid: int, version_file: Path, rng: random.Random) -> None:
-        self.version = 1
-        """Every front end has had this version in service since before now."""
-        self._session = session
-        self._figures = Figures(session)
+class Operator:
+    def __init__(
+        self, http: aiohttp.ClientSession, traffic: Traffic, pid: int, folder: Path, rng: random.Random
+    ) -> None:
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        """It has the time of each change, by its kind."""
+        self._http = http
+        self._traffic = traffic
         self._server = psutil.Process(pid)
-        self._version_file = version_file
+        self._folder = folder
         self._rng = rng
         self._counts: dict[str, int] = {}
+        self._spared_front_ends = self._front_ends()[:1]
 
-    def front_ends(self) -> list[psutil.Process]:
+    @property
+    def kills(self) -> int:
+        return sum(len(each) for kind, each in self.seconds.items() if kind.startswith("kill"))
+
+    def _front_ends(self) -> list[psutil.Process]:
         return [each for each in self._server.children() if "front_end" in " ".join(_command_of(each))]
 
+    async def _ask(self, method: str, path: str, body: Any = None) -> Any:
+        """It asks again if a front end dies before it has answered."""
+        async with asyncio.timeout(HANG_SECONDS):
+            while True:
+                with contextlib.suppress(aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
+                    async with self._http.request(method, path, json=body, headers={"x-api-key": ADMIN_KEY}) as reply:
+                        return await (reply.text() if path == "/metrics" else reply.json())
+
+    async def _stats(self, graph: str) -> Any:
+        return (await self._ask("GET", f"/graphs/{graph}"))["stats"]
+
+    async def _timed(self, kind: str, has_settled: Callable[[], Awaitable[object]]) -> None:
+        started = perf_counter()
+        while not await has_settled():
+            if perf_counter() > started + HANG_SECONDS:
+                raise TimeoutError(f"the service did not settle after this change: {kind}")
+            await asyncio.sleep(0.03)
+        self.seconds[kind].append(perf_counter() - started)
+
+    async def _set_replicas(self, actor: str, count: int) -> bool:
+        self._counts[actor] = count
+        answer = await self._ask("PUT", f"/graphs/{HOMES[actor]}/actors/{actor}", {"replicas": count})
+        if answer.get("replicas") != count:
+            raise AssertionError(f"scaling {actor} to {count} gave {answer}")
+        return True
+
     async def scale(self) -> None:
-        actor = self._rng.choice(SCALED[graph := self._rng.choice(list(SCALED))])
-        count = self._counts[actor] = self._rng.choice([n for n in (1, 2, 3) if n != self._counts.get(actor, 1)])
-        body, headers = {"replicas": count}, {"x-api-key": _KEY}
-        async with self._session.put(f"/graphs/{graph}/actors/{actor}", json=body, headers=headers) as response:
-            if (await response.json()).get("replicas") != count:
-                raise AssertionError(f"scaling {actor} to {count} gave {await response.text()}")
+        actor = self._rng.choice(list(HOMES))
+        count = self._rng.choice([each for each in (1, 2, 3) if each != self._counts.get(actor, 1)])
+        await self._timed("scale", lambda: self._set_replicas(actor, count))
 
     async def update(self) -> None:
-        self._version_file.write_text(str(self.version + 1))
-        old = (await self._figures.of("chain"))["actors"]["first"]["pid"]
+        (self._folder / "version").write_text(str(self._traffic.version + 1))
+        log = self._folder / "log"
+        start = log.stat().st_size
+
+        async def has_ended() -> bool:
+            with log.open() as file:
+                file.seek(start)
+                if "the update failed" in (said := file.read()):
+                    raise AssertionError(said)
+            return "Updated after" in said
+
         self._server.send_signal(signal.SIGHUP)
-        # The old actors stop only when every front end has switched and drained.
-        await self._figures.until("chain", lambda s: s["version"] > self.version and not psutil.pid_exists(old), 0.02)
-        self.version += 1
+        await self._timed("update", has_ended)
+        self._traffic.version += 1
 
-    async def kill_a_front_end(self) -> None:
-        (victim := self._rng.choice(self.front_ends())).kill()
-        async with asyncio.timeout(HANG_SECONDS):
-            while victim.is_running() or f"aiodag_front_ends {_FRONT_ENDS}" not in await self._metrics():
-                await asyncio.sleep(0.05)
+    async def kill(self) -> None:
+        victims, draw = [each for each in self._front_ends() if each not in self._spared_front_ends], self._rng.random()
+        if victims and draw < _FRONT_END_SHARE:
+            await self._kill_front_end(victims[0])
+        elif draw > 1 - _RANK_SHARE:
+            await self._kill_actor("kill a member of a collective", "collective", f"rank{self._rng.randrange(RANKS)}")
+        else:
+            actor = self._rng.choice(list(HOMES))
+            await self._kill_actor("kill an actor", HOMES[actor], actor)
 
-    async def _metrics(self) -> str:
-        with contextlib.suppress(aiohttp.ClientError):  # The victim may have accepted this connection.
-            async with self._session.get("/metrics") as response:
-                return await response.text()
-        return ""
+    async def _kill_front_end(self, victim: psutil.Process) -> None:
+        async def is_back() -> bool:
+            return not victim.is_running() and "aiodag_front_ends 2" in await self._ask("GET", "/metrics")
 
-    async def kill_an_actor(self) -> None:
-        actor = self._rng.choice(SCALED[graph := self._rng.choice(list(SCALED))])
+        victim.kill()
+        await self._timed("kill a front end", is_back)
 
-        def pids(stats: Any) -> Any:
-            return stats["actors"][actor]["pids"]
+    async def _kill_actor(self, kind: str, graph: str, actor: str) -> None:
+        """An update or a change of scale may be under way, and may have stopped the victim already."""
+        victim = self._rng.choice((await self._stats(graph))["actors"][actor]["pids"])
 
-        os.kill(victim := self._rng.choice(pids(await self._figures.of(graph))), signal.SIGKILL)
-        await self._figures.until(graph, lambda stats: victim not in pids(stats) and all(pids(stats)), 0.02)
+        async def is_back() -> bool:
+            stats = await self._stats(graph)
+            return bool(stats["ready"] and victim not in (pids := stats["actors"][actor]["pids"]) and all(pids))
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if victim is not None and psutil.Process() in (process := psutil.Process(victim)).parents():
+                process.kill()
+                await self._timed(kind, is_back)
 
     async def footprint(self) -> dict[str, float]:
-        for actor, graph in {actor: graph for graph, actors in SCALED.items() for actor in actors}.items():
-            body, headers, self._counts[actor] = {"replicas": 1}, {"x-api-key": _KEY}, 1
-            (await self._session.put(f"/graphs/{graph}/actors/{actor}", json=body, headers=headers)).close()
+        """Measures the processes that are never killed, with no load and with one replica of each actor."""
+        for actor in HOMES:
+            await self._set_replicas(actor, 1)
         await asyncio.sleep(1.5)  # Unused shared memory goes back within a second.
-        spared = psutil.Process((await self._figures.of("chain"))["actors"][SPARED]["pid"])
-        footprint: dict[str, float] = {}
-        for name, process in (
-            ("controller", self._server),
-            ("a front end", self.front_ends()[0]),
-            ("a kept actor", spared),
-        ):
-            footprint |= {f"{name}, MB": process.memory_info().rss / 1e6, f"{name}, descriptors": process.num_fds()}
-        return footprint
+        spared = psutil.Process((await self._stats("streamed"))["actors"][SPARED]["pid"])
+        processes = {"the server": self._server, "a spared actor": spared}
+        processes |= {"a spared front end": each for each in self._spared_front_ends}
+        return {
+            f"{name}, {unit}": figure
+            for name, process in processes.items()
+            for unit, figure in (("MB", process.memory_info().rss / 1e6), ("descriptors", process.num_fds()))
+        }
 
 
 def _command_of(process: psutil.Process) -> list[str]:
     with contextlib.suppress(psutil.Error):
         return process.cmdline()
     return []
-
-
-async def _outcome(client: Client, graph: str, operator: _Operator, token: str) -> str:
-    least, items = operator.version, []
-    try:
-        async with asyncio.timeout(HANG_SECONDS), contextlib.aclosing(client.stream(graph, tags=[token])) as stream:
-            async for item in stream:
-                items.append(item)
-        outcome = "right"
-    except TimeoutError:
-        outcome = "hung"
-    except (aiodag.ActorDiedError, ConnectionError):
-        outcome = "lost"
-    except Exception as error:
-        is_cut = isinstance(error, aiodag.ClosedError) and "was cut short" in str(error)
-        outcome = "lost" if is_cut else f"unexpected {error!r}"
-    wholes = [expected(graph, token, str(version)) for version in range(least, operator.version + 2)]
-    return outcome if any(items == (each if outcome == "right" else each[: len(items)]) for each in wholes) else "wrong"
-
-
-async def _under_load(
-    url: str, operator: _Operator, changes: list[str], outcomes: Counter[str], report: Report
-) -> None:
-    is_over = False
-
-    async def keep_sending(client: Client, graph: str) -> None:
-        while not is_over:
-            outcomes[await _outcome(client, graph, operator, os.urandom(8).hex())] += 1
-            await asyncio.sleep(0.01)
-
-    async with Client(url) as client, asyncio.TaskGroup() as group:
-        for graph in _GRAPHS * _CLIENTS_PER_GRAPH:
-            group.create_task(keep_sending(client, graph))
-        for change in changes:
-            started = perf_counter()
-            await getattr(operator, change.replace(" ", "_"))()
-            report.seconds.setdefault(change, []).append(perf_counter() - started)
-        is_over = True
-
-
-async def _run(url: str, pid: int, version_file: Path, updates: int, rng: random.Random) -> Report:
-    report, few = Report(), max(updates // 10, 1)
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as session:
-        operator = _Operator(session, pid, version_file, rng)
-        for count in (few, updates):
-            changes = ["scale", "scale", "update"] * count
-            await _under_load(url, operator, rng.sample(changes, len(changes)), report.calm, report)
-            report.footprints.append(await operator.footprint())
-        changes = ["scale", "update", "kill a front end", "kill an actor"] * 2 * few
-        await _under_load(url, operator, rng.sample(changes, len(changes)), report.deadly, report)
-    return report
-
-
-def run(launcher: str, cluster: Mapping[str, str], updates: int, seed: int) -> Report:
-    with tempfile.TemporaryDirectory() as folder:
-        (version_file := Path(folder, "version")).write_text("1")
-        arguments = ["aiodag_server.cli", "serve", "chaos.versioned:build", f"--set=version_file={version_file}"]
-        arguments += [f"--launcher={launcher}", f"--workers={_FRONT_ENDS}", f"--admin-key={_KEY}"]
-        with server(arguments, "/readyz", os.environ | cluster) as (url, pid):
-            report = uvloop.run(_run(url, pid, version_file, updates, random.Random(seed)))
-            family = psutil.Process(pid).children(recursive=True)
-        report.strays = len(psutil.wait_procs(family, timeout=10)[1])
-    return report

@@ -103,7 +103,13 @@ def test_on_kubernetes_the_drain_fits_the_grace_period_and_ray_outlives_it():
 
 def test_every_variable_that_the_files_name_is_one_that_serve_reads():
     known = {each.envvar for each in typer.main.get_command(app).commands["serve"].params}
-    files = [DOCKER / "Dockerfile", *DOCKER.glob("bin/*"), *DOCKER.rglob("*.yaml"), ROOT / "docs/deployment.md"]
+    files = [
+        DOCKER / "Dockerfile",
+        *DOCKER.glob("bin/*"),
+        *DOCKER.rglob("*.yaml"),
+        ROOT / "docs/deployment.md",
+        ROOT / "docs/reference/containers.md",
+    ]
     assert {name for path in files for name in re.findall(r"AIODAG_[A-Z_]+", path.read_text())} <= known
 
 

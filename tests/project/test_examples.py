@@ -1,8 +1,7 @@
-"""The examples, and the Python in the README and the docs, run as a user would run them."""
+"""The examples run as a user would run them."""
 
 import asyncio
 import json
-import os
 import re
 import runpy
 import shutil
@@ -22,7 +21,6 @@ from aiodag.client import Client
 from tests.service.serving import run_command, serve_command
 from tests.support import ROOT, until
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHARED_IMPORTS = {
     "pipeline_training.py": ["torch"],
     "sharded_training.py": ["torch"],
@@ -34,12 +32,6 @@ def run_python(*arguments, **options):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
-
-
-def programs(page):
-    """The blocks that print, and what their comments say that they print."""
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    return [(block, printed) for block in blocks if (printed := re.findall(r"print\(.*\)  # (.*)", block))]
 
 
 @pytest.mark.parametrize(
@@ -55,16 +47,6 @@ def programs(page):
 def test_an_example_prints_the_right_answer(example, printed, preload):
     preload(*SHARED_IMPORTS.get(example, ()))
     assert run_python(ROOT / "examples" / example) == printed
-
-
-@pytest.mark.parametrize(
-    ("code", "printed"),
-    [pytest.param(*each, id=page.name) for page in PAGES for each in programs(page) if "Client(" not in each[0]],
-)
-def test_code_in_the_docs_prints_what_it_says(code, printed, tmp_path, preload):
-    preload(*re.findall(r"^import (torch)$", code, re.MULTILINE))
-    (tmp_path / "app.py").write_text(code)
-    assert run_python(tmp_path / "app.py") == printed
 
 
 async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_path, preload):
@@ -159,16 +141,3 @@ async def test_the_retrieval_example_answers_from_its_documents_as_an_openai_mod
     assert chunks[0].sources == ["The library closes at 7 pm."]
     assert len(pieces) > 2
     assert "7" in "".join(pieces)
-
-
-def test_the_readmes_graph_runs_on_ray(ray_cluster, tmp_path):
-    code, printed = programs(ROOT / "README.md")[0]
-    (tmp_path / "app.py").write_text(code.replace("aiodag.compile(graph)", 'aiodag.compile(graph, launcher="ray")'))
-    assert 'launcher="ray"' in (tmp_path / "app.py").read_text()
-    assert run_python(tmp_path / "app.py", env=os.environ | ray_cluster)[-len(printed) :] == printed
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []

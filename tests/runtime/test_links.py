@@ -8,7 +8,7 @@ import socket
 import msgspec
 import pytest
 import uvloop
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import aiodag
@@ -16,10 +16,10 @@ from aiodag.protocol import frames, messages
 from aiodag.transport import handshake, rings
 from aiodag.transport.handshake import Endpoint, Listener
 from aiodag.transport.reactor import Reactor
+from tests.fuzzing import damaged, seeded
 from tests.kit import Kit
 from tests.support import until
 
-quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 numbers = st.integers(0, 2**32 - 1)
 fields = (st.binary(), numbers, numbers, numbers)
 sound_frames = st.tuples(st.integers(0, frames.MESSAGE - 1), st.just(frames.INLINE), *fields, st.binary())
@@ -30,6 +30,9 @@ odd_frames = st.tuples(
     *fields,
     anything.map(msgspec.msgpack.encode),
 )
+MESSAGE_KINDS = [
+    each for each in vars(messages).values() if isinstance(each, type) and issubclass(each, messages.Message)
+]
 
 
 def encoded(some):
@@ -40,7 +43,7 @@ def delivered(frame):
     return frame[0], *frame[2:]
 
 
-def feed(pieces):
+def feed(pieces, **handlers):
     """Gives the frames and the losses that a link makes of these bytes, followed by the end of the connection."""
     seen, losses = [], []
 
@@ -48,7 +51,7 @@ def feed(pieces):
         reactor = Reactor(asyncio.get_running_loop())
         ours, theirs = socket.socketpair()
         link = reactor.connect(
-            ours, lambda _, error: losses.append(error), on_frame=lambda *each: seen.append(each[1:])
+            ours, lambda _, error: losses.append(error), on_frame=lambda *each: seen.append(each[1:]), **handlers
         )
         with theirs:
             for piece in pieces:
@@ -63,14 +66,14 @@ def feed(pieces):
     return seen, losses
 
 
-@quick
+@seeded
 @given(st.lists(sound_frames, max_size=8), st.integers(1, 60))
 def test_frames_survive_any_split(some, size):
     data = encoded(some)
     assert feed(data[at : at + size] for at in range(0, len(data), size)) == (list(map(delivered, some)), [None])
 
 
-@quick
+@seeded
 @given(
     sound_frames,
     st.lists(sound_frames | odd_frames, min_size=1, max_size=3),
@@ -83,6 +86,34 @@ def test_damage_ends_the_link_once_and_keeps_what_came_before(first, rest, damag
         data[at % len(data)] = byte
     seen, losses = feed([encoded([first]) + data])
     assert (seen[0], len(losses)) == (delivered(first), 1)
+
+
+@st.composite
+def control_messages(draw):
+    """Each has the tag of a real message, and about as many fields. Those are of any type."""
+    kind = draw(st.sampled_from(MESSAGE_KINDS))
+    count = len(kind.__struct_fields__) + draw(st.sampled_from([0, 0, 0, 1, -1]))
+    field = st.sampled_from([0, 1, 7, 2**40, -1]) | st.text(max_size=3) | st.booleans() | anything
+    return msgspec.msgpack.encode([kind.__name__, *(draw(field) for _ in range(count))])
+
+
+def test_a_control_message_arrives_as_its_own_type_or_ends_the_link():
+    outcomes = set()
+
+    @seeded
+    @given(damaged(control_messages()))
+    def check(message):
+        taken, after = [], (frames.VALUE, frames.INLINE, b"route", 1, 2, 3, b"after")
+        data = encoded([(frames.MESSAGE, frames.INLINE, message, 5, 0, 0, b"attached"), after])
+        seen, (loss,) = feed([data], on_message=lambda _, *each: taken.append(each))
+        assert seen == ([] if loss else [delivered(after)])
+        for decoded, call, attachment in taken:
+            assert (messages.decode(messages.encode(decoded)), call, attachment) == (decoded, 5, b"attached")
+            assert type(decoded).__name__.encode() in message
+        outcomes.add("lost" if loss else "taken" if taken else "the link's own")
+
+    check()
+    assert outcomes >= {"lost", "taken"}
 
 
 def test_an_absurd_length_is_not_waited_for():

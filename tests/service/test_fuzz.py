@@ -1,18 +1,18 @@
-"""Generated input: the binary decoders under hypothesis, and the OpenAPI document under schemathesis.
-
-Both are seeded. AIODAG_TEST_SEEDS runs more examples.
-"""
+"""Generated bodies, forms and WebSocket messages under hypothesis, and the OpenAPI document under schemathesis."""
 
 import asyncio
+import contextlib
+import io
 import json
 import math
 import os
 import struct
 import subprocess
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-import hypothesis
+import aiohttp
 import msgpack
 import numpy
 import pytest
@@ -20,6 +20,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from PIL import Image
 
 import aiodag
 import aiodag_server
@@ -27,20 +28,12 @@ from aiodag.client import wire
 from aiodag_server.http.payloads import formats
 from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.problems import Problem
+from tests.fuzzing import SEEDS, damaged, seeded
 from tests.service.graphs import Document, shout
 from tests.service.serving import serving, status
 from tests.support import PATIENCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
-
-SEEDS = int(os.environ.get("AIODAG_TEST_SEEDS", 60))
-seeded = hypothesis.settings(
-    max_examples=4 * SEEDS,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
 
 TENSOR_DTYPES = sorted(name for name, each in vars(torch).items() if isinstance(each, torch.dtype))
 DATATYPE_SIZES = {
@@ -95,15 +88,6 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(plain_values | others, inner, max_size=2),
     max_leaves=3,
 )
-
-
-@st.composite
-def damaged(draw, bodies):
-    body = draw(bodies)
-    if draw(st.integers(0, 3)) < 3:
-        return body
-    at = draw(st.integers(0, len(body)))
-    return body[:at] + draw(st.binary(max_size=5)) + body[at + draw(st.integers(0, 5)) :]
 
 
 @st.composite
@@ -164,6 +148,15 @@ async def mixed(data: bytes, /, scale: float = 1, *, tags: list[int] | None = No
     return len(data)
 
 
+def taking_live(annotation):
+    async def take(values, times: int = 1):
+        async for value in values:
+            yield type(value).__name__
+
+    take.__annotations__["values"] = AsyncIterator[annotation]
+    return aiodag.flow(take)
+
+
 ANNOTATIONS = {
     "anything": object,
     "array": numpy.ndarray,
@@ -177,6 +170,17 @@ ANNOTATIONS = {
 }
 
 
+UPLOADS = ANNOTATIONS | {"image": Image.Image, "files": list[bytes]}
+
+
+@pytest.fixture(scope="module")
+async def uploads():
+    graphs = {name: taking(each) for name, each in UPLOADS.items()}
+    graphs |= {f"live_{name}": taking_live(each) for name, each in UPLOADS.items()} | {"mixed": mixed}
+    async with serving(aiodag_server.create_app(graphs, launcher="inline")) as (http, _):
+        yield http
+
+
 @pytest.fixture(scope="module")
 async def server():
     graphs = {name: taking(each) for name, each in ANNOTATIONS.items()}
@@ -185,16 +189,14 @@ async def server():
         yield served
 
 
-@pytest.fixture
-async def post(http):
-    """For hypothesis, which runs on a thread while this loop serves."""
+async def on_this_loop(check):
+    """Runs hypothesis on a thread, while this loop serves. `check` is given a function that awaits on this loop."""
     loop = asyncio.get_running_loop()
+    await asyncio.to_thread(check, lambda work: asyncio.run_coroutine_threadsafe(work, loop).result(PATIENCE))
 
-    def post(path, body, headers):
-        request = http.post(path, data=body, headers=headers | {"x-api-key": "key"})
-        return asyncio.run_coroutine_threadsafe(status(request), loop).result(PATIENCE)
 
-    return post
+async def post(http, path, body, headers):
+    return await status(http.post(path, data=body, headers=headers | {"x-api-key": "key"}))
 
 
 @seeded
@@ -209,31 +211,117 @@ def test_msgpack_is_refused_or_decodes_to_what_can_be_sent_back(body):
         assert wire.encode(wire.decode(again)) == again
 
 
-async def test_no_msgpack_body_is_a_500(post):
+async def test_no_msgpack_body_is_a_500(http):
     seen = set()
 
     @seeded
     @given(st.sampled_from(list(ANNOTATIONS)), damaged(values.map(lambda value: msgpack.packb([value]))))
-    def check(name, body):
-        seen.add(got := post(f"/graphs/{name}", body, {"content-type": formats.MSGPACK}))
+    def check(wait, name, body):
+        seen.add(got := wait(post(http, f"/graphs/{name}", body, {"content-type": formats.MSGPACK})))
         assert got < 500, (name, body)
 
-    await asyncio.to_thread(check)
+    await on_this_loop(check)
     assert seen == {200, 400, 422}
 
 
-async def test_no_binary_tensor_is_a_500(post):
+async def test_no_binary_tensor_is_a_500(http):
     seen = set()
 
     @seeded
     @given(st.sampled_from(["echo", *ANNOTATIONS]), inference_bodies())
-    def check(name, length_and_body):
+    def check(wait, name, length_and_body):
         length, body = length_and_body
-        seen.add(got := post(f"/v2/models/{name}/infer", body, {"inference-header-content-length": str(length)}))
+        seen.add(
+            got := wait(post(http, f"/v2/models/{name}/infer", body, {"inference-header-content-length": str(length)}))
+        )
         assert got < 500, (name, body)
 
-    await asyncio.to_thread(check)
+    await on_this_loop(check)
     assert seen == {200, 400}
+
+
+def picture(kind):
+    Image.new("RGB", (3, 2)).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+json_texts = st.recursive(
+    plain_values.filter(lambda each: not isinstance(each, bytes)),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["title", "times", "values", ""]), inner)
+    ),
+    max_leaves=3,
+).map(json.dumps)
+contents = damaged(
+    json_texts.map(str.encode) | st.sampled_from(["PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP"]).map(picture)
+)
+
+
+@st.composite
+def forms(draw):
+    """The Content-Type, and the body."""
+    body = b""
+    for _ in range(draw(st.sampled_from([1, 1, 1, 0, 2, 3]))):
+        name = draw(st.sampled_from([b"value"] * 4 + [b"0", b"scale", b"tags", b"", b"\xff", b'a"b']))
+        more = draw(
+            st.sampled_from([b"", b'; filename="a.png"', b'; filename=""', b"; filename*=utf-8''%ff", b"; name*0"])
+        )
+        kind = draw(
+            st.sampled_from([b"", b"Content-Type: application/json\r\n", b"content-type: text/plain; charset=x\r\n"])
+        )
+        head = draw(damaged(st.just(b'Content-Disposition: form-data; name="%b"%b\r\n%b' % (name, more, kind))))
+        body += b"--edge\r\n%b\r\n%b\r\n" % (head, draw(contents))
+    boundary = draw(
+        st.sampled_from(
+            ["boundary=edge"] * 6 + ['boundary="edge"', "boundary=", "boundary*=x", "boundary=" + "e" * 300]
+        )
+    )
+    return f"multipart/form-data; {boundary}", draw(damaged(st.just(body + b"--edge--\r\n")))
+
+
+async def test_no_form_is_a_500(uploads):
+    seen = set()
+
+    @seeded
+    @given(st.sampled_from([*UPLOADS, "mixed", "live_bytes", "live_image"]), forms())
+    def check(wait, name, form):
+        seen.add(got := wait(post(uploads, f"/graphs/{name}", form[1], {"content-type": form[0]})))
+        assert got < 500
+
+    await on_this_loop(check)
+    assert seen >= {200, 400, 422}
+
+
+async def converse(http, name, messages, is_binary):
+    """Gives the status with which the server ends the request. It must end it, and say how."""
+    async with http.ws_connect(
+        f"/graphs/{name}", headers={wire.ARGUMENTS_HEADER: "split"} if is_binary else {}
+    ) as socket:
+        with contextlib.suppress(aiohttp.ClientError):  # It may have refused an earlier message.
+            for message in [*messages, ""]:
+                await (socket.send_str if isinstance(message, str) else socket.send_bytes)(message)
+        entries = [(wire.decode if is_binary else json.loads)(each.data) async for each in socket]
+    return 200 if entries[-1] == {"end": True} else entries[-1]["error"]["status"]
+
+
+@pytest.mark.parametrize("is_binary", [False, True], ids=["a browser's", "the client's"])
+async def test_no_websocket_message_is_a_500_or_a_hang(uploads, is_binary):
+    seen, texts = set(), damaged(json_texts.map(str.encode)).map(lambda each: each.decode(errors="replace"))
+    anything = texts | damaged(values.map(msgpack.packb)) | contents
+    triples = st.tuples(
+        st.lists(plain_values, max_size=1), st.dictionaries(plain_values, values, max_size=1), plain_values
+    )
+    usual = st.just(msgpack.packb([[], {}, "values"]) if is_binary else "{}")
+    firsts = st.integers(0, 3).flatmap(lambda draw: usual if draw else anything | triples.map(msgpack.packb))
+
+    @seeded
+    @given(st.sampled_from([*(f"live_{name}" for name in UPLOADS), "mixed"]), firsts, st.lists(anything, max_size=2))
+    def check(wait, name, first, items):
+        seen.add(got := wait(converse(uploads, name, [first, *items], is_binary)))
+        assert got < 500
+
+    await on_this_loop(check)
+    assert seen >= {200, 400, 422}
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import copy
 import enum
 
+import msgspec
 import numpy
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from aiodag.serialization import direct
 from aiodag.serialization.values import LARGE, Packer, unpack
+from tests.fuzzing import damaged, seeded
 
 SHAPES = st.sampled_from([(), (1,), (3, 2), (2, 1, 4), (LARGE - 1,), (LARGE,)])
 TORCH_DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.uint8, torch.bool]
@@ -134,3 +136,32 @@ def test_a_value_that_is_not_plain_is_left_to_the_pickler():
     for other in ({1, 2}, list(range(100)), "long" * 2000, numpy.ma.ones(2), numpy.float32(1), {(1, 2): 3}):
         payload = Packer().snapshot(value := [torch.ones(2), other])
         assert not is_direct(payload) and describe(unpack(payload)) == describe(copy.deepcopy(value))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_header_raises_or_gives_an_array_of_just_the_bytes_that_came():
+    """The skeleton is a pickle, which a link trusts. So only the arrays' headers and bytes are damaged."""
+    start = Packer().snapshot((numpy.ones(1),))
+    start = start[: start.index(b"\x91\x95")]  # One header, of five fields, follows the skeleton.
+    names = st.sampled_from([*vars(torch)][::40]) | st.from_regex(r"[<|][biufcOSUVM]\d{0,2}", fullmatch=True)
+    shapes = st.lists(st.sampled_from([0, 1, 2, 4, -1, 2**40, 2**63]), max_size=3)
+    sound = st.sampled_from([(0, "float32", [2, 2]), (0, "bfloat16", [8]), (1, "<f8", [2]), (1, "|u1", [4, 4])])
+    odd = st.tuples(st.integers(0, 2), names, shapes) | st.tuples(st.just(0), st.just("uint8"), shapes)
+    headers = st.builds(
+        lambda header, data: [[*header, data, b""]], sound | odd, st.sampled_from([b"a" * 16, b"a", None])
+    )
+    outcomes = set()
+
+    @seeded
+    @given(damaged(headers.map(msgspec.msgpack.encode)))
+    def check(encoded):
+        try:
+            (array,) = unpack(start + encoded)
+        except Exception:
+            outcomes.add("refused")
+        else:
+            outcomes.add(type(array))
+            assert array.nbytes == len(msgspec.msgpack.decode(encoded)[0][3])
+
+    check()
+    assert outcomes == {"refused", numpy.ndarray, torch.Tensor}

@@ -441,7 +441,7 @@ class Dag:
         self.plan, self._client = version.plan, version.client
 
     def stats(self) -> Stats:
-        """Gives a `Stats`, which is a snapshot of the graph's load and health. The actors' figures are up to 0.2 s old."""
+        """Gives a `Stats` of the graph's load and health. The actors' figures are up to 0.2 s old."""
         if self._loop is None:
             return Stats.empty()
         version, table, now = self._versions.current, self._client.table, perf_counter()
