@@ -147,13 +147,22 @@ class Lease:
             offers[name] = Offer(plan, self.pool, directory, self._call_timeout, counters, f"{name}/")
         return offers
 
+    def holders_first(self) -> list[list[ReplicaSet]]:
+        """Gives its actors in groups, in the order in which to stop them. A holder may use its graphs as it stops."""
+        groups, left = [], list(self.directory)
+        while left:
+            held = {actor for each in left for plan in self._held.get(each, {}).values() for actor in plan.all_actors}
+            groups.append([self.directory[each][1] for each in left if each not in held])
+            left = [each for each in left if each in held]
+        return groups
+
     async def release(self) -> None:
         for each in self.replica_sets:
             each.users -= 1
         unused = [each for each in self.replica_sets if not each.users]
         try:
-            for group in holders_first(unused):
-                await asyncio.gather(*(each.stop() for each in group))
+            for group in self.holders_first():
+                await asyncio.gather(*(each.stop() for each in group if each in unused))
         finally:
             for each in unused:
                 self.pool.forget(each)
@@ -164,13 +173,3 @@ def _has_same_code(old: ReplicaSet, new: ReplicaSet) -> bool:
     if old.fingerprint is None or new.fingerprint is None:
         return False
     return is_same(old.fingerprint, old.template.environment.sources, new.fingerprint, new.template.environment.sources)
-
-
-def holders_first(replica_sets: list[ReplicaSet]) -> list[list[ReplicaSet]]:
-    """Gives them in groups, in the order in which to stop them. An actor may use its graphs while it stops."""
-    groups = []
-    while replica_sets:
-        needed = [each for holder in replica_sets if holder.before_build for each in holder.referred]
-        groups.append([each for each in replica_sets if each not in needed])
-        replica_sets = [each for each in replica_sets if each in needed]
-    return groups

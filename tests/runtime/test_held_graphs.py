@@ -97,6 +97,16 @@ async def test_a_held_graph_may_have_a_barrier(compiled):
         assert await asyncio.gather(*map(dag.execute, range(20))) == [[n, n + 1] for n in range(20)]
 
 
+async def test_holders_that_name_each_other_for_a_barrier_stop_before_their_graphs(compiled, journal):
+    team, held = [], with_state(Model.bind("v1"))
+    team += [Holder.bind(held, team, journal), Holder.bind(held, team, journal)]
+    with aiodag.InputNode() as inp:
+        graph = aiodag.MultiOutputNode([each.once.bind(inp) for each in team])
+    async with compiled(graph) as dag:
+        assert [each[0] for each in await dag.execute(1)] == [[1], [1]]
+    assert journal.entries == ["last word [0]"] * 2
+
+
 async def test_what_cannot_work_is_refused(compiled):
     graphs = []
     selfish = Holder.bind(graphs)

@@ -11,7 +11,7 @@ from aiodag.compiler.plan import GraphPlan, Plan
 from aiodag.controller import inspection
 from aiodag.controller.counters import Counters
 from aiodag.controller.deployment import Deployment, Offer
-from aiodag.controller.leases import Lease, holders_first
+from aiodag.controller.leases import Lease
 from aiodag.controller.pool import ActorPool
 from aiodag.controller.replica_sets import Directory, ReplicaSet
 from aiodag.driver.controllers.base import Controller
@@ -71,7 +71,7 @@ class LocalController(Controller):
 
     async def suspend(self) -> None:
         """Stops the actors that nothing else holds, to make room for their successors."""
-        for group in holders_first(self._lease.replica_sets):
+        for group in self._lease.holders_first():
             await asyncio.gather(*(each.suspend() for each in group))
 
     def resume(self) -> None:
