@@ -98,7 +98,7 @@ def pin_modules(dags: Iterable[Dag], old: Mapping[str, ModuleType] | None) -> No
     """Call it before these modules are imported anew. The versions in service go on with the old classes."""
     reloading.supersede(old or {})
     for dag in dags:
-        for _, client in dag._versions.current.clients() if dag.is_open else ():
+        for client in dag._versions.current.clients() if dag.is_open else ():
             client.modules = old
 
 

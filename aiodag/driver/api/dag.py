@@ -445,7 +445,7 @@ class Dag:
         if self._loop is None:
             return Stats.empty()
         version, table, now = self._versions.current, self._client.table, perf_counter()
-        stats, clients = version.controller.actors_stats(version.prefix), [each for _, each in version.clients()]
+        stats, clients = version.controller.actors_stats(version.prefix), list(version.clients())
         waiting = [*stats.waiting, *(each for client in clients for each in client.waiting(now))]
         is_ready = all(each.table.is_ready and not (each.table.is_closed or each.table.is_paused) for each in clients)
         return dataclasses.replace(

@@ -79,10 +79,11 @@ class Version:
                 self._resources.push_async_callback(spread.close)
                 await deployment.open()
 
-    def clients(self) -> Iterator[tuple[str, BaseClient]]:
-        yield self.prefix, self.client
+    def clients(self) -> Iterator[BaseClient]:
+        """Yields its own client first, and then those of its spread calls and of a flow's graphs."""
+        yield self.client
         if isinstance(self.client, GraphClient):
-            yield from ((self.prefix, each) for each in self.client.context.spread_clients.values())
+            yield from self.client.context.spread_clients.values()
         for graph in self.graphs.values():
             yield from graph._versions.current.clients()
 
@@ -99,12 +100,12 @@ class Version:
         notice = self.client.loop.call_later(_NOTICE_SECONDS, self._say_what_is_left)
         try:
             async with asyncio.timeout_at(deadline):
-                for _, client in self.clients():
+                for client in self.clients():
                     await client.wait_until_finished(with_sequences=client is self.client)
                 await self.controller.drain()
         except TimeoutError:
             cause = "the graph was updated, and the old version's time to finish has run out"
-            for _, client in self.clients():
+            for client in self.clients():
                 client.table.fail_all(lambda: ClosedError(cause))
                 client.table.end_sequences(cause)
                 client.perform()

@@ -40,7 +40,7 @@ class Endpoint:
         request: GraphRequest | None = table.attempts.get(attempt)
         if request is not None:
             if kind == frames.VALUE and request.phase is RUNNING and not graph.own_calls:
-                request.on_value(edge, amount, payload)
+                request.on_value(edge, payload)
             elif kind == frames.RELEASED:
                 table.on_released(request, link.peer)
             elif request.phase <= FAILING:

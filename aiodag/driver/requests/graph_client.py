@@ -49,7 +49,6 @@ class GraphClient(BaseClient):
         super().__init__(table, plan, on_submit)
         self.deployment = deployment
         self._endpoint = endpoint
-        self._is_closed = False
         self._is_asleep = False
         """An actor has been scaled to zero, and the controller has not been told of a request yet."""
         self._rest_timer: asyncio.TimerHandle | None = None
@@ -58,7 +57,6 @@ class GraphClient(BaseClient):
         self.new_request = functools.partial(GraphRequest, self.context)
 
     async def close(self) -> None:
-        self._is_closed = True
         self.abort(cancel=False)
         del self._endpoint.graphs[key_of(self.deployment.number)]
         if self._rest_timer is not None:
@@ -92,7 +90,7 @@ class GraphClient(BaseClient):
             worker = windows.due.pop()
             self.context.links[worker].tell(messages.Ping(self.deployment.number, table.latest_on(worker)))
         windows.is_active = False
-        if self._rest_timer is None and windows.needs_timer and not self._is_closed:
+        if self._rest_timer is None and windows.needs_timer and not self._is_aborted:
             self._rest_timer = self.loop.call_later(REST_SECONDS, self._end_rest, context=Context())
         if self._is_asleep and (table.pending.size or table.retry_queue.waiting):
             self._is_asleep = False

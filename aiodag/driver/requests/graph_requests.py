@@ -228,7 +228,7 @@ class GraphRequest(Request):
         if kind == frames.ITEMS:
             self._on_items(edge, payload)
         elif kind == frames.VALUE:
-            self.on_value(edge, amount, payload)
+            self.on_value(edge, payload)
         elif kind == frames.FAILED:
             self.on_error(unpack_failure(payload), bool(amount))
         elif kind == frames.END and amount == BROKEN_OFF:
@@ -238,7 +238,7 @@ class GraphRequest(Request):
         elif kind != frames.BEGIN:
             raise frames.ProtocolError(f"a client does not take a frame of kind {kind} here")
 
-    def on_value(self, number: int, _: int, payload: Payload) -> None:
+    def on_value(self, number: int, payload: Payload) -> None:
         if self.inbox is not None:
             self.result_bytes += size_of(payload)
         try:
