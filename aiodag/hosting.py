@@ -21,9 +21,10 @@ from aiodag.concurrency import start_abandonable
 from aiodag.controller.clients import ClientHandle
 from aiodag.controller.deployment import Offer
 from aiodag.controller.fingerprints import fingerprint_of
-from aiodag.driver.api.dag import Borrowed, Dag, before_opening
+from aiodag.driver.api.dag import Dag, before_opening
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.api.updates import Update
+from aiodag.driver.api.versions import Borrowed
 from aiodag.driver.controllers.local import LocalController
 from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats

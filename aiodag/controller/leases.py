@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from aiodag.compiler.placement import gpu_ties
@@ -24,20 +24,19 @@ from aiodag.launchers.environment import Environment
 from aiodag.serialization.failures import summarize
 from aiodag.serialization.picklers import pickle_with_code
 
-Opener = Callable[[Mapping[str, Plan]], Callable[..., Any]]
-"""It is given the graphs that an actor holds, and gives the `open_graphs` of that actor's blueprint."""
-
 
 class Lease:
     """`keep` comes first, then `start`, and `release` in any case."""
 
-    def __init__(self, pool: ActorPool, plan: Plan, call_timeout: float | None, opener: Opener) -> None:
-        """It takes over one `enter` of the pool."""
+    def __init__(
+        self, pool: ActorPool, plan: Plan, call_timeout: float | None, open_graphs: Callable[..., Any]
+    ) -> None:
+        """It takes over one `enter` of the pool. `open_graphs` is a blueprint's, but takes the plans first."""
         self.pool = pool
         self.directory: dict[Actor, tuple[str, ReplicaSet]] = {}
         self._plan = plan
         self._call_timeout = call_timeout
-        self._opener = opener
+        self._open_graphs = open_graphs
         self._names = plan.all_actors
         self._held = {actor: graphs for _, part in plan.all_parts() for actor, graphs in part.held.items()}
         self._predecessors: dict[str, ReplicaSet] = {}
@@ -83,7 +82,8 @@ class Lease:
     def _describe(self, actor: Actor, environment: Environment) -> ReplicaSet:
         blueprint, name = actor._without_graphs()[0], self._names[actor]
         if actor in self._held:
-            blueprint = dataclasses.replace(blueprint, open_graphs=self._opener(self._held[actor]))
+            open_graphs = functools.partial(self._open_graphs, dict(self._held[actor]))
+            blueprint = dataclasses.replace(blueprint, open_graphs=open_graphs)
         template = Template(blueprint, environment)
         try:
             template.pickled = pickle_with_code(blueprint) if self.pool.launcher.needs_blueprint(actor) else None

@@ -8,27 +8,22 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import socket
-from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any, Self
 
 from aiodag import mistakes
 from aiodag.compiler.plan import Plan
 from aiodag.compiler.planner import make_plan
-from aiodag.concurrency import all_or_none
+from aiodag.driver.api.held import open_held_graphs
 from aiodag.driver.api.options import Options
 from aiodag.driver.api.sequences import Sequence
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.api.updates import Update
-from aiodag.driver.api.versions import OnSubmit, Version, Versions
-from aiodag.driver.controllers.base import Controller
+from aiodag.driver.api.versions import Borrowed, OnSubmit, Version, Versions
 from aiodag.driver.controllers.local import LocalController
-from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.client import BaseClient
-from aiodag.driver.requests.held import adopt_into_call
-from aiodag.driver.requests.limits import Others
 from aiodag.driver.requests.phases import RELEASED
 from aiodag.driver.requests.request import Request
 from aiodag.errors import ClosedError, GraphError, OverloadedError
@@ -37,7 +32,6 @@ from aiodag.graph.autoscale import Autoscale, check_count
 from aiodag.ray_interop import dags
 from aiodag.ray_interop.actors import AttachedActor
 from aiodag.serialization.failures import drop_own_frames
-from aiodag.transport.reactor import Reactor
 
 _closing: set[asyncio.Task[None]] = set()
 """The loop holds its tasks only weakly."""
@@ -115,17 +109,6 @@ class _State(enum.Enum):
 
 
 _OPEN = _State.OPEN
-
-
-@dataclasses.dataclass(frozen=True)
-class Borrowed:
-    """A Dag with this starts no actors. It is a graph of a flow's or of an actor's, or is in a front end."""
-
-    controller: Controller
-    prefix: str | None = None
-    """It is set if the controller is that of a flow."""
-    version: int = 1
-    others: Others | None = None
 
 
 class Dag:
@@ -222,7 +205,7 @@ class Dag:
         self._versions, self._client = Versions(version, options, borrowed.others if borrowed else None), version.client
 
     async def _open_version(self, version: Version) -> None:
-        await version.open(self._options, self._on_submit, _inner_dag)
+        await version.open(self._options, self._on_submit, Dag)
 
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._loop:
@@ -528,33 +511,9 @@ class Dag:
                 self._loop.call_soon_threadsafe(_close_dropped, self)
 
 
-def _inner_dag(plan: Plan, options: Options, on_submit: OnSubmit, controller: Controller, prefix: str) -> Dag:
-    return Dag(plan, options, on_submit, Borrowed(controller, prefix))
-
-
-def _own_controller(plan: Plan, options: Options, before: LocalController | None = None) -> LocalController:
-    def opener(plans: Mapping[str, Plan]) -> Callable[..., Any]:
-        return functools.partial(_held_graphs, dict(plans), options.retries)
-
-    return LocalController(plan, options.launcher, options.call_timeout, opener, before)
-
-
-@contextlib.asynccontextmanager
-async def _held_graphs(
-    plans: Mapping[str, Plan], retries: int, sock: socket.socket, reactor: Reactor
-) -> AsyncIterator[dict[str, Dag]]:
-    """This runs in an actor that holds graphs, from before its constructor until it has stopped."""
-    connection, graphs = Connection(sock, reactor), {}
-    try:
-        await connection.open()
-        for name, each in plans.items():
-            borrowed = Borrowed(RemoteController(connection, name, has_stats=False))
-            graphs[name] = Dag(each, Options(retries=retries), adopt_into_call, borrowed)
-        await all_or_none(each.__aenter__() for each in graphs.values())
-        yield graphs
-    finally:
-        await asyncio.gather(*(each.close(0) for each in graphs.values()))
-        await connection.close()
+def _own_controller(plan: Plan, options: Options, before: LocalController | None) -> LocalController:
+    open_graphs = functools.partial(open_held_graphs, Dag, options.retries)
+    return LocalController(plan, options.launcher, options.call_timeout, open_graphs, before)
 
 
 def _close_dropped(dag: Dag) -> None:

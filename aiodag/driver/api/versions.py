@@ -7,6 +7,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from aiodag.compiler import spreading
@@ -28,7 +29,21 @@ _CLEAN_UP_SECONDS = 2.0
 """Cancelled flows may take this long to end before their graphs stop."""
 _NOTICE_SECONDS = 10.0
 
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A Dag with this starts no actors. It is a graph inside a flow or an actor, or it is in a front end."""
+
+    controller: Controller
+    prefix: str | None = None
+    """It is set if the controller is that of a flow."""
+    version: int = 1
+    others: Others | None = None
+
+
 OnSubmit = Callable[[Request], None]
+MakeDag = Callable[[Plan, Options, OnSubmit, Borrowed], Any]
+"""This is the class Dag. A flow's body and an actor are given their graphs as Dags."""
 
 
 class Version:
@@ -48,7 +63,7 @@ class Version:
         if not self._is_inner:
             self._resources.push_async_callback(controller.release)
 
-    async def open(self, options: Options, on_submit: OnSubmit | None, inner_dag: Callable[..., Any]) -> None:
+    async def open(self, options: Options, on_submit: OnSubmit | None, make_dag: MakeDag) -> None:
         """`close` must follow, even if this fails."""
         plan, controller = self.plan, self.controller
         limits = {"max_inflight": options.max_inflight, "max_queued": options.max_queued}
@@ -59,7 +74,7 @@ class Version:
             self.client = flow = FlowClient(plan, graphs, controller.endpoint.request_ids, on_submit, **limits)
             inner = Options(options.launcher, retries=options.retries, call_timeout=options.call_timeout)
             for name, each in plan.graphs.items():
-                graphs[name] = inner_dag(each, inner, flow.adopt, controller, f"{self.prefix}{name}/")
+                graphs[name] = make_dag(each, inner, flow.adopt, Borrowed(controller, f"{self.prefix}{name}/"))
             self._resources.push_async_callback(lambda: all_or_none(each.close(0) for each in graphs.values()))
             self._resources.push_async_callback(flow.wait_for_tasks)
             self._resources.push_async_callback(flow.wait_until_empty, _CLEAN_UP_SECONDS)

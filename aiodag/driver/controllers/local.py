@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -34,14 +34,14 @@ class LocalController(Controller):
         plan: Plan,
         launcher: str,
         call_timeout: float | None,
-        opener: Callable[[Mapping[str, Plan]], Callable[..., Any]],
-        before: LocalController | None = None,
+        open_graphs: Callable[..., Any],
+        before: LocalController | None,
     ) -> None:
         """`before` is that of the version which this one is to replace."""
         pool = ActorPool.enter(
             before.offer.pool.launcher_name if before else launcher, LOCAL.on_frame, LOCAL.on_message
         )
-        self._lease = Lease(pool, plan, call_timeout, opener)
+        self._lease = Lease(pool, plan, call_timeout, open_graphs)
         counters = before.offer.counters if before else Counters()
         self.offer: Offer = Offer(plan, pool, {}, call_timeout, counters, forward=self.manage)
         self._before = before
