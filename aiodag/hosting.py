@@ -25,7 +25,6 @@ from aiodag.driver.api.dag import Dag, before_opening
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.api.updates import Update
 from aiodag.driver.api.versions import Borrowed
-from aiodag.driver.controllers.local import LocalController
 from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.limits import LAST, Others, Rank
@@ -160,12 +159,8 @@ class Host:
     def _find_offer(self, offer: str) -> Offer | None:
         for dag, number in self._numbers.items():
             for version in (*dag._versions.serving, dag._versions.staged):
-                if (
-                    version
-                    and offer == f"{number}.{version.number}"
-                    and isinstance(version.controller, LocalController)
-                ):
-                    return version.controller.offer
+                if version and version.own_controller and offer == f"{number}.{version.number}":
+                    return version.own_controller.offer
         return None
 
 

@@ -187,21 +187,17 @@ class Dag:
         if self._on_submit is None and (announce := before_opening.get()):
             announce(self)
         options = self._options = self.options
-        before, self._predecessor = self._predecessor and self._predecessor._versions.current, None
-        if (borrowed := self._borrowed) is None:
-            kept = before.controller if before and isinstance(before.controller, LocalController) else None
-            version = Version(self.plan, before.number + 1 if before else 1, _own_controller(self.plan, options, kept))
-        else:
-            version = Version(self.plan, borrowed.version, borrowed.controller, borrowed.prefix)
+        before, self._predecessor = self._predecessor._versions.current if self._predecessor else None, None
+        version = _make_version(self.plan, options, borrowed := self._borrowed, before)
         try:
-            if borrowed is None and isinstance(version.controller, LocalController):
-                await version.controller.keep()
+            if version.own_controller:
+                await version.own_controller.keep()
             await self._open_version(version)
         except BaseException:
             await asyncio.shield(version.close())
             raise
-        if borrowed is None and isinstance(version.controller, LocalController):
-            version.controller.take_over()
+        if version.own_controller:
+            version.own_controller.take_over()
         self._versions, self._client = Versions(version, options, borrowed.others if borrowed else None), version.client
 
     async def _open_version(self, version: Version) -> None:
@@ -411,13 +407,7 @@ class Dag:
             graph_or_flow, options = dags.convert(graph_or_flow), dataclasses.replace(options, ordered=True)
         is_compiled = isinstance(graph_or_flow, Dag)
         planned = graph_or_flow.plan if is_compiled else make_plan(graph_or_flow, ordered=bool(options.ordered))
-
-        def make(old: Version) -> Version:
-            if borrowed is not None:
-                return Version(planned, borrowed.version, borrowed.controller)
-            assert isinstance(old.controller, LocalController)
-            return Version(planned, old.number + 1, _own_controller(planned, options, old.controller))
-
+        make = functools.partial(_make_version, planned, options, borrowed)
         return Update(self._versions, make, self._open_version, self._on_switch)
 
     def _on_switch(self, version: Version) -> None:
@@ -511,9 +501,13 @@ class Dag:
                 self._loop.call_soon_threadsafe(_close_dropped, self)
 
 
-def _own_controller(plan: Plan, options: Options, before: LocalController | None) -> LocalController:
+def _make_version(plan: Plan, options: Options, borrowed: Borrowed | None, before: Version | None) -> Version:
+    """Unless its actors are borrowed, the version keeps the unchanged ones of `before`, and has the next number."""
+    if borrowed is not None:
+        return Version(plan, borrowed.version, borrowed.controller, borrowed.prefix)
     open_graphs = functools.partial(open_held_graphs, Dag, options.retries)
-    return LocalController(plan, options.launcher, options.call_timeout, open_graphs, before)
+    number, replaced = (before.number + 1, before.own_controller) if before else (1, None)
+    return Version(plan, number, LocalController(plan, options.launcher, options.call_timeout, open_graphs, replaced))
 
 
 def _close_dropped(dag: Dag) -> None:

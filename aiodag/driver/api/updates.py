@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from aiodag.driver.api.versions import Version, Versions
-from aiodag.driver.controllers.local import LocalController
 from aiodag.driver.requests.moving import move_unstarted
 from aiodag.errors import ClosedError
 
@@ -61,8 +60,8 @@ class Update:
             versions.changing.release()
             raise
         try:
-            if isinstance(self.new.controller, LocalController):
-                await self.new.controller.keep()
+            if self.new.own_controller:
+                await self.new.own_controller.keep()
             if not overlap:
                 await self._make_room(old, timeout)
             await self._open(self.new)
@@ -70,8 +69,8 @@ class Update:
                 await self._pause_and_finish(old, timeout)
         except BaseException as error:
             await self.discard()
-            if isinstance(error, Exception) and not overlap and isinstance(old.controller, LocalController):
-                await old.controller.started()
+            if isinstance(error, Exception) and not overlap and old.own_controller:
+                await old.own_controller.started()
             raise
 
     async def _pause_and_finish(self, old: Version, timeout: float | None) -> None:
@@ -82,12 +81,12 @@ class Update:
         await asyncio.gather(*(each.finish(deadline) for each in self._versions.serving))
 
     async def _make_room(self, old: Version, timeout: float | None) -> None:
-        assert isinstance(old.controller, LocalController)
+        assert old.own_controller is not None
         await self._pause_and_finish(old, timeout)
         if self._versions.retiring:
             await asyncio.wait(self._versions.retiring.values())
-        await old.controller.refresh()
-        await old.controller.suspend()
+        await old.own_controller.refresh()
+        await old.own_controller.suspend()
 
     async def discard(self) -> None:
         await asyncio.shield(self._versions.in_background(self._discard()))
@@ -98,10 +97,8 @@ class Update:
             await asyncio.wait([self.new.close()])
         finally:
             old, versions.staged = versions.current, None
-            if isinstance(old.controller, LocalController) and (
-                old.client.table.parked.size or not old.client.table.is_closed
-            ):
-                old.controller.resume()
+            if old.own_controller and (old.client.table.parked.size or not old.client.table.is_closed):
+                old.own_controller.resume()
             old.client.table.resume()
             versions.tidy()
             versions.changing.release()
@@ -114,8 +111,8 @@ class Update:
         old, versions.current, versions.staged = versions.current, new, None
         versions.share_limits(old)
         versions.share_limits(new)
-        if isinstance(new.controller, LocalController):
-            new.controller.take_over()
+        if new.own_controller:
+            new.own_controller.take_over()
         self._on_switch(new)
         retiring = versions.retire(old, None if timeout is None else old.client.loop.time() + timeout)
         move_unstarted(old.client, new.client)

@@ -60,6 +60,8 @@ class Version:
         self._resources = contextlib.AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
         self._is_inner = prefix is not None
+        self.own_controller = controller if isinstance(controller, LocalController) and not self._is_inner else None
+        """It is None if the version borrows its actors, from a flow or from another process."""
         if not self._is_inner:
             self._resources.push_async_callback(controller.release)
 
@@ -81,18 +83,17 @@ class Version:
             await all_or_none(each.__aenter__() for each in graphs.values())
         else:
             assert isinstance(plan, GraphPlan)
-            deployment = await controller.deploy(self.prefix, plan)
-            self.client = graph = GraphClient(
-                deployment, controller.endpoint, on_submit, retries=options.retries, **limits
-            )
-            self._resources.push_async_callback(graph.close)
-            await deployment.open()
+            self.client = graph = await self._deploy(self.prefix, plan, on_submit, retries=options.retries, **limits)
             for number, each in plan.spread.items():
-                deployment = await controller.deploy(self.prefix + spreading.prefix_of(number), each)
-                spread = GraphClient(deployment, controller.endpoint, retries=options.retries)
-                graph.context.spread_clients[number] = spread
-                self._resources.push_async_callback(spread.close)
-                await deployment.open()
+                prefix = self.prefix + spreading.prefix_of(number)
+                graph.context.spread_clients[number] = await self._deploy(prefix, each, None, retries=options.retries)
+
+    async def _deploy(self, prefix: str, plan: GraphPlan, on_submit: OnSubmit | None, **limits: Any) -> GraphClient:
+        deployment = await self.controller.deploy(prefix, plan)
+        client = GraphClient(deployment, self.controller.endpoint, on_submit, **limits)
+        self._resources.push_async_callback(client.close)
+        await deployment.open()
+        return client
 
     def clients(self) -> Iterator[BaseClient]:
         """Yields its own client first, and then those of its spread calls and of a flow's graphs."""
@@ -179,8 +180,8 @@ class Versions:
     async def _retire(self, old: Version, deadline: float | None) -> None:
         try:
             await old.finish(deadline)
-            if isinstance(old.controller, LocalController):
-                await old.controller.refresh()
+            if old.own_controller:
+                await old.own_controller.refresh()
         finally:
             old.client.abort(cancel=False)
             old.client.table.share_limits(None)
