@@ -15,8 +15,8 @@ from aiodag.controller.leases import Lease
 from aiodag.controller.pool import ActorPool
 from aiodag.controller.replica_sets import Directory, ReplicaSet
 from aiodag.driver.controllers.base import Controller
+from aiodag.driver.controllers.calls import RemoteCalls
 from aiodag.driver.controllers.stats import Stats, read_stats
-from aiodag.driver.requests.calls import RemoteCalls
 from aiodag.driver.requests.endpoint import LOCAL
 from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Actor
