@@ -123,40 +123,31 @@ def read_stats(plan: Plan, prefix: str, directory: Directory, counters: Counters
     for name, running in directory.values():
         totals.add(running.counters.totals(), f"{name}/")
         deployments += _deployments(running.counters, f"{name}/")
-    graphs = [(at, at, part) for at, part in plan.parts(prefix)]
-    for holder, held in {a: h for _, part in plan.all_parts() for a, h in part.held.items()}.items():
-        for name, inner in held.items():
-            graphs += [(at, prefix + at, part) for at, part in inner.parts(f"{directory[holder][0]}/{name}/")]
+    transports = {
+        (at, each.plan.edge_name(each.plan.edges[number])): transport
+        for at, each in deployments
+        for number, transport in each.transports.items()
+    }
+    parts = _parts(plan, prefix, directory)
     nodes: dict[str, NodeStats] = {}
     edges: dict[tuple[str, str], EdgeStats] = {}
-    transports = {
-        (at, each.plan.edge_name(each.plan.edges[n])): way
-        for at, each in deployments
-        for n, way in each.transports.items()
-    }
-    graphs = [(spreading.shown(counted_as), spreading.shown(at), graph) for counted_as, at, graph in graphs]
-    for counted_as, at, graph in graphs:
+    for counted_as, shown, graph in parts:
         if not isinstance(graph, GraphPlan):
             continue
-        shown, names = at.removeprefix(prefix), list(graph.actors.values())
+        names = list(graph.actors.values())
         for call in (each for each in graph.calls if each.place != CLIENT):
             nodes[shown + call.name] = NodeStats(names[call.place], *totals.nodes.get(counted_as + call.name, _NONE))
         # A source may reach one actor by two edges, as a stream and with its end. They count as one.
         for source, receiver in map(graph.edge_name, graph.edges):
-            way, size = (
-                transports.get((counted_as, (source, receiver)), "shm"),
-                totals.edges[counted_as + source, receiver],
-            )
-            edges[shown + source, receiver] = EdgeStats(shown + source, receiver, way, size)
-    own, now = {counted_as: at.removeprefix(prefix) for counted_as, at, _ in graphs}, perf_counter()
-    waiting = [
-        *waiting,
-        *(
-            dataclasses.replace(each, node=each.node and own.get(at, at) + each.node)
-            for at, deployment in deployments
-            if at in own or not prefix
-            for each in deployment.watchdog.waiting(now)
-        ),
+            transport = transports.get((counted_as, (source, receiver)), "shm")
+            size = totals.edges[counted_as + source, receiver]
+            edges[shown + source, receiver] = EdgeStats(shown + source, receiver, transport, size)
+    shown_as, now = {counted_as: shown for counted_as, shown, _ in parts}, perf_counter()
+    in_actors = [
+        dataclasses.replace(each, node=each.node and shown_as.get(at, at) + each.node)
+        for at, deployment in deployments
+        if at in shown_as or not prefix
+        for each in deployment.watchdog.waiting(now)
     ]
     running_sets = [running for _, running in directory.values()]
     is_ready = all(
@@ -168,10 +159,19 @@ def read_stats(plan: Plan, prefix: str, directory: Directory, counters: Counters
         ready=is_ready,
         nodes=nodes,
         actors={name: _actor_stats(name, running, nodes) for name, running in directory.values()},
-        waiting=waiting,
+        waiting=[*waiting, *in_actors],
         edges=list(edges.values()),
         lost=next(((each.replicas or each.stopped)[0].loss for each in running_sets if _is_lost(each)), None),
     )
+
+
+def _parts(plan: Plan, prefix: str, directory: Directory) -> list[tuple[str, str, Plan]]:
+    """Gives each plan within this one, after the prefixes that its nodes have in the counters and in the stats."""
+    parts = [(prefix + at, at, part) for at, part in plan.parts()]
+    for holder, held in {a: h for _, part in plan.all_parts() for a, h in part.held.items()}.items():
+        for name, inner in held.items():
+            parts += [(at, at, part) for at, part in inner.parts(f"{directory[holder][0]}/{name}/")]
+    return [(spreading.shown(counted_as), spreading.shown(at), part) for counted_as, at, part in parts]
 
 
 def _deployments(counters: Counters, prefix: str) -> list[tuple[str, Deployment]]:
@@ -194,7 +194,7 @@ def _actor_stats(name: str, running: ReplicaSet, nodes: Mapping[str, NodeStats])
         restarts=running.restarts,
         start_seconds=max((replica.start_seconds for replica in replicas), default=0.0),
         busy_seconds=running.busy_seconds(),
-        lost=bool(replicas) and all(replica.loss for replica in replicas),
+        lost=_is_lost(running),
         wanted_replicas=len(running.replicas),
         ready_replicas=sum(replica.leader is not None for replica in replicas),
     )
