@@ -28,6 +28,7 @@ from aiodag.driver.api.versions import Borrowed
 from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.limits import LAST, Others, Rank
+from aiodag.driver.requests.request import Request
 from aiodag.errors import GraphError
 from aiodag.graph.autoscale import check_count
 from aiodag.launchers import modules
@@ -90,8 +91,8 @@ def may_move(stream: Stream) -> bool:
 
 def plan_of(outcome: Any) -> Plan:
     """Gives the plan of the version that the request behind this future or stream is on."""
-    request = outcome._request.latest() if isinstance(outcome, Stream) else outcome.request
-    return request.plan()  # type: ignore[no-any-return]
+    request: Request = outcome._request.latest() if isinstance(outcome, Stream) else outcome.request
+    return request.plan()
 
 
 def pin_modules(dags: Iterable[Dag], old: Mapping[str, ModuleType] | None) -> None:

@@ -136,18 +136,16 @@ def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
     if bare and positions > 1:
         raise GraphError(f"`inp` is the one positional argument, but inp[{positions - 1}] is used: write inp[0]")
 
-    def make_input(position: int | None, keyword: str | None) -> Input:
-        known = [each for each in annotations.get(position if keyword is None else keyword, ()) if each is not Any]
-        is_streamed = any(_or_first(key) == (position if keyword is None else keyword) for key in live.values())
+    def make_input(key: int | str) -> Input:
+        known = [each for each in annotations.get(key, ()) if each is not Any]
         first = next(iter(known), Any)
         further = [each for each in known if each is not first and _unconstrained(each) == _unconstrained(first)]
         further = [each for each in further if get_origin(each) is Annotated]
-        default = EMPTY if keyword is None else _agreed(defaults[keyword])
-        return Input(position, keyword, first, default, (*further,), is_streamed)
+        position, keyword, default = (key, None, EMPTY) if isinstance(key, int) else (None, key, _agreed(defaults[key]))
+        return Input(position, keyword, first, default, (*further,), key in map(_or_first, live.values()))
 
-    positional = [make_input(position, None) for position in range(positions)]
-    keywords = [make_input(None, key) for key in annotations if isinstance(key, str)]
-    return Inputs(positional + keywords, bare=bare)
+    keywords = [key for key in annotations if isinstance(key, str)]
+    return Inputs([*map(make_input, range(positions)), *map(make_input, keywords)], bare=bare)
 
 
 def _unconstrained(annotation: Any) -> Any:

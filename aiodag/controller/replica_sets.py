@@ -201,7 +201,7 @@ class ReplicaSet:
         """Waits until the change is complete. If a replica cannot start, or this is cancelled before, it is undone."""
         self._orders += 1
         order, before = self._orders, self.policy
-        known = {each for each in self.replicas if each.pid or each.start is not Start.ONCE}
+        known = {each for each in self.replicas if not each.is_tentative}
         count = min(max(len(self.replicas), policy.min), policy.max) if isinstance(policy, Autoscale) else policy
         if lost := [each for each in self.replicas if each.loss]:
             self._retire(lost)
@@ -266,7 +266,7 @@ class ReplicaSet:
         """Stops its replicas, unless another lease holds it. It keeps all that `resume` needs to start them again."""
         if self.users > 1:
             return
-        self._suspended_count = sum(bool(each.pid) or each.start is not Start.ONCE for each in self.replicas)
+        self._suspended_count = sum(not each.is_tentative for each in self.replicas)
         if self._suspended_count < len(self.replicas):
             self._undone_orders = self._orders
             self.policy = self.policy if isinstance(self.policy, Autoscale) else self._suspended_count

@@ -96,6 +96,11 @@ class Replica:
         return self.start is Start.PREPARED and self.pid is None
 
     @property
+    def is_tentative(self) -> bool:
+        """Says whether a call of `scale` has added it and it has never been ready, so that it may be taken back."""
+        return self.start is Start.ONCE and not self.pid
+
+    @property
     def busy_seconds(self) -> float:
         return self._busy_before + sum(worker.busy_seconds for worker in self.workers[:1])
 

@@ -127,7 +127,7 @@ class FlowRequest(Request):
     def fail(self, error: Exception) -> None:
         self.client.fail(self, error)
 
-    def plan(self) -> Any:
+    def plan(self) -> FlowPlan:
         return self.client.plan
 
     def open_inbox(self) -> Inbox:

@@ -102,7 +102,7 @@ class GraphRequest(Request):
     def fail(self, error: Exception) -> None:
         self._graph.client.fail(self, error)
 
-    def plan(self) -> Any:
+    def plan(self) -> GraphPlan:
         return self._graph.plan
 
     def open_inbox(self) -> Inbox:

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
+from aiodag.compiler.plan import Plan
 from aiodag.driver.requests.futures import ResultFuture
 from aiodag.driver.requests.live import LiveInput
 from aiodag.driver.requests.phases import RequestState, SequenceState
@@ -74,7 +75,7 @@ class Request(RequestState, abc.ABC):
         return [self.input_at(index) for index in range(positions)], {each: self.input_at(each) for each in keywords}
 
     @abc.abstractmethod
-    def plan(self) -> Any: ...
+    def plan(self) -> Plan: ...
 
     @abc.abstractmethod
     def input_at(self, key: int | str) -> Any:
