@@ -30,9 +30,9 @@ def _overlap(first: Sequence[Any], second: Sequence[Any]) -> bool:
 def _transport(edge: Edge, source: Call, ends: Mapping[Actor, str]) -> str:
     asked = {hint.type.transport for hint in source.hints if any(_overlap(hint.path, path) for path in edge.paths)}
     named = sorted(asked - {"auto"})
-    way = f"{source.name} to {list(ends.values())[1]}"
+    between = f"{source.name} to {list(ends.values())[1]}"
     if len(named) > 1:
-        raise GraphError(f"the parts that go from {way} travel together, but their hints say {' and '.join(named)}")
+        raise GraphError(f"the parts that go from {between} travel together, but their hints say {' and '.join(named)}")
     without_gpu = [name for actor, name in ends.items() if not actor._options.num_gpus]
     replicated = [name for actor, name in ends.items() if actor._options.has_replicas]
     if not named:
@@ -40,12 +40,12 @@ def _transport(edge: Edge, source: Call, ends: Mapping[Actor, str]) -> str:
     (transport,) = named
     if transport in ("nccl", "cuda_ipc") and without_gpu:
         raise GraphError(
-            f'transport="{transport}" from {way} needs a GPU at both ends, but {without_gpu[0]} has num_gpus=0. '
+            f'transport="{transport}" from {between} needs a GPU at both ends, but {without_gpu[0]} has num_gpus=0. '
             'Without GPUs, use "gloo", "shm" or "auto"'
         )
     if transport != "shm" and replicated:
         raise GraphError(
-            f'transport="{transport}" from {way} joins two fixed processes, but {replicated[0]} has replicas. '
+            f'transport="{transport}" from {between} joins two fixed processes, but {replicated[0]} has replicas. '
             'Use "shm" or "auto"'
         )
     return transport

@@ -89,10 +89,10 @@ class ClientHandle(Peer):
             self._fail_calls(f"{self.name} is gone")
             self._ended.set()
 
-    def part_from(self, peer: Peer) -> None:
+    def on_partition(self, peer: Peer) -> None:
         if self.death is None and isinstance(peer, WorkerHandle):
             if self._actor is not None:
-                self._actor.part_from(peer)
+                self._actor.on_partition(peer)
             else:
                 peer.kill_unless_draining(f"its link to {self.name} was cut")
 
@@ -106,7 +106,7 @@ class ClientHandle(Peer):
                 task.cancel()
             for number in list(self._deployments):
                 self._close(number)
-            self._part_from_all()
+            self._disconnect_peers()
             # A deployment that stayed open would hold up the next update for ever, so no cancellation may reach these.
             while left := [each for each in (*self._answers, *self._closings) if not each.done()]:
                 with contextlib.suppress(asyncio.CancelledError):

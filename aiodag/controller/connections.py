@@ -149,7 +149,7 @@ async def join_ranks(workers: list[WorkerHandle], stack: contextlib.ExitStack) -
     try:
         await all_or_none(join_if_apart(worker, workers) for worker in workers)
     except UnreachableError as error:
-        error.workers[0].part_from(error.workers[1])
+        error.workers[0].on_partition(error.workers[1])
         raise
     tickets = [stack.enter_context(new_ticket(*workers)) for _ in workers]
     addresses, port = await open_store(workers, tickets[0])

@@ -187,7 +187,7 @@ class Deployment:
         await self._client.vacate(worker.id)
         await self.watchdog.refresh()
 
-    def fixes(self, replica_set: ReplicaSet) -> bool:
+    def needs_one_replica(self, replica_set: ReplicaSet) -> bool:
         return self.replica_sets.index(replica_set) in self._fixed
 
     def load_on(self, replica_set: ReplicaSet) -> float:
@@ -312,7 +312,7 @@ class Deployment:
         self._publish({})
         await asyncio.sleep(pause)
         if isinstance(error, connections.UnreachableError):
-            error.workers[0].part_from(error.workers[1])
+            error.workers[0].on_partition(error.workers[1])
 
     def _outage(self) -> str | None:
         """Says why nobody should wait for the graph to come back."""

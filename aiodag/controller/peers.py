@@ -21,7 +21,7 @@ _ids = itertools.count(1)
 _call_numbers = itertools.count(1)
 
 
-class Caller:
+class RpcStub:
     """It sends messages on a control link, and matches their replies to them."""
 
     control: Link
@@ -62,7 +62,7 @@ class Caller:
                 reply.set_result(ActorDiedError(death))
 
 
-class Peer(Caller):
+class Peer(RpcStub):
     host: str | None
     address: str
 
@@ -73,15 +73,15 @@ class Peer(Caller):
         self.connections: dict[Peer | None, asyncio.Task[Any]] = {}
         """Each task connects it to a peer or, under None, starts a worker's communication thread."""
 
-    def part_from(self, peer: Peer) -> None:
+    def on_partition(self, peer: Peer) -> None:
         """Both live, and cannot reach each other. So one must start again."""
         raise NotImplementedError
 
     def _on_peer_lost(self, message: messages.PeerLost) -> None:
         for peer in (each for each in self.connections if each and each.id == message.peer):
-            self._loop.call_later(DEATH_SECONDS, self.part_from, peer)
+            self._loop.call_later(DEATH_SECONDS, self.on_partition, peer)
 
-    def _part_from_all(self) -> None:
+    def _disconnect_peers(self) -> None:
         for peer in filter(None, self.connections):
             peer.connections.pop(self, None)
             peer.control.tell(messages.RemovePeer(self.id))

@@ -90,10 +90,10 @@ class ProcessGroups:
                 obstacles[edge.ends] = await self._obstacle_to_cuda_ipc(edge)
             if (obstacle := obstacles[edge.ends]) is None:
                 continue
-            way = f"from {self._plan.source_name(edge.source)} to {self._workers[edge.receiver].name}"
+            between = f"from {self._plan.source_name(edge.source)} to {self._workers[edge.receiver].name}"
             if edge.transport != "auto":
-                raise GraphError(f'transport="cuda_ipc" {way} does not work here: {obstacle}. Use "shm" or "auto"')
-            logger.warning("tensors %s go through the host, because CUDA IPC does not work here: %s", way, obstacle)
+                raise GraphError(f'transport="cuda_ipc" {between} does not work here: {obstacle}. Use "shm" or "auto"')
+            logger.warning("tensors %s go through the host, because CUDA IPC does not work here: %s", between, obstacle)
             del self.transports[edge.number]
 
     async def _obstacle_to_cuda_ipc(self, edge: Edge) -> str | None:

@@ -31,7 +31,7 @@ class Watcher(Protocol):
 
     def load_on(self, replica_set: ReplicaSet) -> float: ...
 
-    def fixes(self, replica_set: ReplicaSet) -> bool: ...
+    def needs_one_replica(self, replica_set: ReplicaSet) -> bool: ...
 
     async def joined(self, replica: Replica) -> None: ...
 
@@ -71,14 +71,14 @@ class ReplicaSet:
         self.watchers: dict[Watcher, None] = {}
         self.users = 0
         """This many leases hold it."""
-        self.is_stopped = self.is_suspended = self._has_succeeded = False
+        self.is_stopped = self.is_suspended = self._has_taken_over = False
         self._context = context
         self._autoscaler: Autoscaler | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self._orders = 0
+        self._generation = 0
         """It counts the calls that have set the policy, so that an earlier one does not undo a later one."""
-        self._undone_orders = 0
+        self._undone_generation = 0
         """A suspension has undone the calls up to this one, before their replicas had started."""
         self._suspended_count = self._past_restarts = 0
         self._busy_seconds = 0.0
@@ -107,12 +107,12 @@ class ReplicaSet:
 
     def go_on_from(self, replaced: ReplicaSet | None) -> None:
         """Takes over the totals of the actor that it replaces, and any change of its scale since this one started."""
-        if replaced is not None and replaced is not self and not self._has_succeeded:
-            self._has_succeeded = True
+        if replaced is not None and replaced is not self and not self._has_taken_over:
+            self._has_taken_over = True
             self._past_restarts += replaced.restarts
             self._busy_seconds += replaced.busy_seconds()
             self.counters.past.add(replaced.counters.totals().without_queues())
-            if self.inherited not in (None, replaced.policy) and not self._orders:
+            if self.inherited not in (None, replaced.policy) and not self._generation:
                 self._follow(replaced.policy)
                 self.resize(replaced.count)
 
@@ -199,8 +199,8 @@ class ReplicaSet:
 
     async def scale(self, policy: int | Autoscale) -> None:
         """Waits until the change is complete. If a replica cannot start, or this is cancelled before, it is undone."""
-        self._orders += 1
-        order, before = self._orders, self.policy
+        self._generation += 1
+        generation, before = self._generation, self.policy
         known = {each for each in self.replicas if not each.is_tentative}
         count = min(max(len(self.replicas), policy.min), policy.max) if isinstance(policy, Autoscale) else policy
         if lost := [each for each in self.replicas if each.loss]:
@@ -211,13 +211,13 @@ class ReplicaSet:
         try:
             await all_or_none(self._serving(each) for each in self.replicas if not (each in known and each.pid))
         except BaseException as error:
-            if order == self._orders and not self.is_stopped:
+            if generation == self._generation and not self.is_stopped:
                 self._retire(added := [each for each in self.replicas if each not in known])
                 self._follow(before if isinstance(before, Autoscale) else len(self.replicas))
                 if isinstance(error, Exception):
                     await self._gone(added)
             raise
-        if order <= self._undone_orders:
+        if generation <= self._undone_generation:
             raise GraphError(f"{self.name} was not scaled, because an update stopped it before its new replicas served")
         await self._gone(leaving)
         if self.is_stopped:
@@ -268,9 +268,9 @@ class ReplicaSet:
             return
         self._suspended_count = sum(not each.is_tentative for each in self.replicas)
         if self._suspended_count < len(self.replicas):
-            self._undone_orders = self._orders
+            self._undone_generation = self._generation
             self.policy = self.policy if isinstance(self.policy, Autoscale) else self._suspended_count
-        self.is_suspended, self._orders = True, self._orders + 1
+        self.is_suspended, self._generation = True, self._generation + 1
         self._stop_autoscaling()
         self._retire(self.replicas)
         await self._stop_leaving()

@@ -73,7 +73,7 @@ class Replica:
         self._changed, self._draining = asyncio.Event(), asyncio.Event()
         self._vacating: asyncio.Task[None] | None = None
         """While it drains, this task waits for the clients' requests and sequences to leave."""
-        self._illness: str | None = None
+        self._health_failure: str | None = None
         self._is_wanted = True
         self._is_prepared = start is Start.PREPARED
         self.life = asyncio.create_task(self._reconcile(), name=f"aiodag actor {self.name}")
@@ -129,16 +129,16 @@ class Replica:
 
     def reinstate(self) -> bool:
         """Undoes `retire`, unless it is too late."""
-        if self._vacating is None or self._illness is not None:
+        if self._vacating is None or self._health_failure is not None:
             return False
         self._stop_vacating()
         self.state, self._is_wanted = State.READY, True
         return True
 
     def _on_unhealthy(self, cause: str) -> None:
-        if self.worker is not None and self._illness is None:
-            self._illness = f"the actor {self.name} failed its health check with {cause}"
-            logger.warning("%s; it takes no new requests", self._illness)
+        if self.worker is not None and self._health_failure is None:
+            self._health_failure = f"the actor {self.name} failed its health check with {cause}"
+            logger.warning("%s; it takes no new requests", self._health_failure)
             self._stop_vacating()
             self._begin_to_vacate(UNHEALTHY_SECONDS)
 
@@ -149,7 +149,7 @@ class Replica:
                     await self._vacate(self.workers[0])
             except TimeoutError:
                 for worker in self.workers:
-                    worker.kill(self._illness or "")
+                    worker.kill(self._health_failure or "")
             self._drain()
 
         self.state, self._vacating = State.DRAINING, asyncio.create_task(wait(), name=f"aiodag draining {self.name}")
@@ -182,9 +182,9 @@ class Replica:
                 self._drain()
                 await self._stop_workers()
                 self.state = State.STOPPED
-            if self._illness is not None and self._is_wanted and self.loss is None and not self._may_restart():
-                self._give_up(self._illness)
-            self._illness = None
+            if self._health_failure is not None and self._is_wanted and self.loss is None and not self._may_restart():
+                self._give_up(self._health_failure)
+            self._health_failure = None
             self._announce()
             # `asyncio.run` cancels every task as it ends, and `_stop_workers` lets no cancellation through.
             if not self._is_wanted or self.loss is not None or self.life.cancelling():

@@ -150,11 +150,11 @@ class WorkerHandle(Peer):
         else:  # Its control link should close next, and may carry a last word before it does.
             self._context.reactor.loop.call_later(DEATH_SECONDS, self.kill_unless_draining, "one of its links closed")
 
-    def part_from(self, peer: Peer) -> None:
+    def on_partition(self, peer: Peer) -> None:
         """If possible, the one that starts again does so elsewhere."""
         if not isinstance(peer, WorkerHandle):
             if not self.is_leaving:
-                peer.part_from(self)
+                peer.on_partition(self)
             return
         # They take turns, because one of them may have nowhere else to go.
         victim, other = sorted((peer, self), key=lambda each: (each.spec.partings, each.control.is_unix))
@@ -222,5 +222,5 @@ class WorkerHandle(Peer):
         self.state = State.STOPPED
         self._draining.set()
         self._launched.set()
-        self._part_from_all()
+        self._disconnect_peers()
         self._on_death(self)

@@ -100,7 +100,7 @@ class Update:
             if old.own_controller and (old.client.table.parked.size or not old.client.table.is_closed):
                 old.own_controller.resume()
             old.client.table.resume()
-            versions.tidy()
+            versions.share_limits_if_needed()
             versions.changing.release()
 
     def switch(self, timeout: float | None = None) -> asyncio.Task[None]:

@@ -149,9 +149,9 @@ class Versions:
         self.changing = asyncio.Lock()
         """An update holds it until it has switched or given up."""
         self.updates: set[asyncio.Task[Any]] = set()
-        self._closings: set[asyncio.Task[Any]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
         self._limits = SharedLimits(options.max_inflight or sys.maxsize, others)
-        self.tidy()
+        self.share_limits_if_needed()
 
     @property
     def serving(self) -> list[Version]:
@@ -160,7 +160,7 @@ class Versions:
     def share_limits(self, version: Version) -> None:
         version.client.table.share_limits(self._limits)
 
-    def tidy(self) -> None:
+    def share_limits_if_needed(self) -> None:
         """One table alone keeps its limits itself, which is quicker."""
         table = self.current.client.table
         is_shared = self.retiring or table.is_paused or self._limits.others is not None
@@ -169,8 +169,8 @@ class Versions:
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The Dag's close waits for it."""
-        self._closings.add(task := asyncio.create_task(work, name="aiodag updating a graph"))
-        task.add_done_callback(self._closings.discard)
+        self._background.add(task := asyncio.create_task(work, name="aiodag updating a graph"))
+        task.add_done_callback(self._background.discard)
         return task
 
     def retire(self, old: Version, deadline: float | None) -> asyncio.Task[None]:
@@ -187,7 +187,7 @@ class Versions:
             old.client.table.share_limits(None)
             await asyncio.wait([old.close()])
             del self.retiring[old]
-            self.tidy()
+            self.share_limits_if_needed()
 
     async def drain(self, closer: asyncio.Task[Any] | None) -> None:
         for version in self.serving:
@@ -205,9 +205,9 @@ class Versions:
 
     async def close(self) -> None:
         """`abort` comes first."""
-        while self.updates or self._closings or self.staged:
+        while self.updates or self._background or self.staged:
             closing = [each.close() for each in (*self.retiring, *filter(None, [self.staged]))]
             if not self.updates:
                 self.staged = None
-            await asyncio.wait([*self.updates, *self._closings, *closing])
+            await asyncio.wait([*self.updates, *self._background, *closing])
         await self.current.close()

@@ -50,12 +50,9 @@ class LocalController(Controller):
 
     async def keep(self) -> None:
         """Holds the actors that need no start. It comes before `start`."""
-        if self.offer.pool.launcher_name != "ray" and any(
-            isinstance(a, AttachedActor) for a in self.offer.plan.all_actors
-        ):
-            raise GraphError(
-                f'the graph holds Ray actors, so its launcher must be "ray", not {self.offer.pool.launcher_name!r}'
-            )
+        launcher = self.offer.pool.launcher_name
+        if launcher != "ray" and any(isinstance(actor, AttachedActor) for actor in self.offer.plan.all_actors):
+            raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray", not {launcher!r}')
         await self._lease.keep(self._before._lease if self._before else None)
 
     async def start(self) -> None:
@@ -124,7 +121,8 @@ class LocalController(Controller):
                 f"{name} cannot have replicas, because it is declared with scalable=False. "
                 "A language model's actors are: give the model its replicas when you declare it"
             )
-        if policy != 1 and (actor in self.offer.plan.fixed_actors() or any(w.fixes(running) for w in running.watchers)):
+        is_fixed_by_an_open_graph = any(each.needs_one_replica(running) for each in running.watchers)
+        if policy != 1 and (is_fixed_by_an_open_graph or actor in self.offer.plan.fixed_actors()):
             raise GraphError(
                 f"{name} cannot have replicas: it takes part in a collective or has a tensor transport, and those "
                 'join fixed processes. A hint with transport="shm" allows replicas'

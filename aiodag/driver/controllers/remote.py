@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from aiodag.compiler.plan import GraphPlan
-from aiodag.controller.peers import Caller
+from aiodag.controller.peers import RpcStub
 from aiodag.driver.controllers.base import Controller
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.endpoint import Endpoint
@@ -32,7 +32,7 @@ _REPORT_SECONDS = 0.2
 _LOST = "the controller is gone"
 
 
-class Connection(Caller):
+class Connection(RpcStub):
     """It holds a client's link to the controller, and its links to workers."""
 
     endpoint: Endpoint

@@ -44,7 +44,7 @@ class GraphClient(BaseClient):
         router.windows.is_fixed = any(each.has_fixed_window for each in plan.programs)
         ids, endings = endpoint.request_ids, count_endings(plan)
         table = ClientTable[GraphRequest](
-            router, ids, perf_counter, endings=endings, has_own_calls=bool(plan.spread), **limits
+            router, ids, perf_counter, endings=endings, has_spread_calls=bool(plan.spread), **limits
         )
         super().__init__(table, plan, on_submit)
         self.deployment = deployment

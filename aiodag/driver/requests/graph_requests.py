@@ -52,7 +52,7 @@ class GraphContext:
         self.links: dict[int, Link] = {}
         """These links lead to the workers that requests may be out on. They are kept by the workers' ids."""
         self.inputs = [_Input(edge) for edge in plan.edges if edge.source == INPUT]
-        self.carriers = {
+        self.sent_whole = {
             path[0]: (index, part)
             for index, each in enumerate([each for each in self.inputs if each.receiver != CLIENT])
             for part, path in enumerate(each.edge.paths)
@@ -160,9 +160,9 @@ class GraphRequest(Request):
         super().keep_arguments(values, positions, keywords)
         graph = self._graph
         self._spares, self._has_waited = {}, True
-        if len(graph.carriers) - graph.has_states < len(values):
+        if len(graph.sent_whole) - graph.has_states < len(values):
             for index in [*range(positions), *[graph.client.index_of(each) for each in keywords]]:
-                if index not in graph.carriers and index not in self.live_inputs:
+                if index not in graph.sent_whole and index not in self.live_inputs:
                     try:
                         self._spares[index] = graph.reactor.packer.snapshot(values[index])
                     except Exception as error:  # It matters only if there is an update.
@@ -175,7 +175,7 @@ class GraphRequest(Request):
             if isinstance(spare := self._spares[index], Exception):
                 raise spare
             return unpack(spare)
-        at, part = self._graph.carriers[index]
+        at, part = self._graph.sent_whole[index]
         packed = self._inputs[at][1]
         return unpack(packed if isinstance(packed, bytes) else [b"".join(packed.chunks), *packed.buffers])[part]
 

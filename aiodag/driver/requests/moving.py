@@ -14,7 +14,7 @@ def move_unstarted(source: BaseClient, target: BaseClient) -> None:
     """They keep their order, and are not refused for the length of the queue, in which they had a place already."""
     broken: set[SequenceState | None] = set()
     for old in source.table.withdraw_unstarted():
-        new, sequence = _succeed(old, target), old.sequence
+        new, sequence = _make_successor(old, target), old.sequence
         if sequence is not None:
             sequence.client = target
         try:
@@ -33,7 +33,7 @@ def move_unstarted(source: BaseClient, target: BaseClient) -> None:
     source.perform()
 
 
-def _succeed(old: Request, target: BaseClient) -> Request:
+def _make_successor(old: Request, target: BaseClient) -> Request:
     """Gives a new request, to which the user's future or stream now leads."""
     new = old.successor = target.new_request()
     new.number, new.name, new.since = next(target.table.ids), old.name, old.since

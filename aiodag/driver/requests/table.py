@@ -85,11 +85,11 @@ class ClientTable(Generic[Request]):
         max_inflight: int | None = None,
         max_queued: int | None = None,
         retries: int = 0,
-        has_own_calls: bool = False,
+        has_spread_calls: bool = False,
     ) -> None:
         """An attempt has succeeded after `endings` calls of `on_ending`.
 
-        With `has_own_calls`, the client too must release an attempt that is cancelled, as a worker does.
+        With `has_spread_calls`, the client too must release an attempt that is cancelled, as a worker does.
         """
         self.actions: deque[tuple[Action, Any, Any]] = deque()
         self.blocked: FairQueue[Request] = FairQueue()
@@ -120,7 +120,7 @@ class ClientTable(Generic[Request]):
         self._max_inflight = max_inflight
         self._max_queued = math.inf if max_queued is None else max_queued
         self._retries = retries
-        self._has_own_calls = has_own_calls
+        self._has_spread_calls = has_spread_calls
         self._levels: dict[int, int] = {}
         """It counts the attempts that are out at each level but 0."""
         self.pinned: dict[SequenceState, None] = {}
@@ -382,7 +382,7 @@ class ClientTable(Generic[Request]):
     def _cancel_attempt(self, request: Request, dead: Collection[int]) -> None:
         """Every cancellation starts here: that of a request which has failed, and that of one which will be retried."""
         peers = request.route.peers
-        request.holders = frozenset(peers if self._has_own_calls else peers[:-1]).difference(dead)
+        request.holders = frozenset(peers if self._has_spread_calls else peers[:-1]).difference(dead)
         self.actions.append((CANCEL, request, (request.attempt, request.route, request.holders)))
         self._drop_holders(request, ())
 
