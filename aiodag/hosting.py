@@ -78,7 +78,7 @@ def on_opening(callback: Callable[[Dag], None]) -> Iterator[None]:
 
 
 async def current_stats(dag: Dag) -> Stats:
-    """In a front end, `dag.stats()` has the controller's figures from when it was last called. These are fresh."""
+    """In a front end, `dag.stats()` has the controller's totals from when it was last called. These are fresh."""
     if dag.is_open and isinstance(controller := dag._versions.current.controller, RemoteController):
         await controller.manage("stats", "")
     return dag.stats()
@@ -115,7 +115,7 @@ def use_sources(sources: dict[str, modules.Source]) -> None:
 
 
 class Ticket(NamedTuple):
-    """A front end finds one version of one of the host's Dags with it."""
+    """A ticket lets a front end find one version of one of the host's Dags."""
 
     dag: int
     version: int
@@ -143,7 +143,7 @@ class Host:
         self._count = itertools.count()
 
     def ticket(self, dag: Dag, update: Update | None = None, *, is_named: bool = True) -> Ticket:
-        """It is for the version in service, or for a staged one. Unless it goes by a name, `find` can pick it out."""
+        """Gives a ticket for the version in service, or for the update's. `find` needs one with `is_named=False`."""
         if dag.options.ordered:
             raise GraphError("ordered=True does not combine with --workers: front ends have no order among them")
         if dag not in self._numbers:
@@ -166,7 +166,7 @@ class Host:
 
 
 class FrontEnd:
-    """It opens Dags on the actors of a host's. It needs its own copy of each graph, built by the same code."""
+    """It opens Dags on a host's actors. It needs its own copy of each graph, built by the same code."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._reactor = Reactor(asyncio.get_running_loop(), configured_poll_seconds())

@@ -149,7 +149,7 @@ def describe(node: Node) -> str:
 
 
 def numbered(names: Sequence[str], taken: Mapping[str, Any], separator: str) -> list[str]:
-    """Make `names` distinct from each other and from `taken`, by numbering the repeats."""
+    """Makes `names` distinct from each other and from `taken`, by numbering the repeats."""
     used = set(taken)
     counts: dict[str, int] = {}
     distinct = []

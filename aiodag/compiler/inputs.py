@@ -114,7 +114,7 @@ def flow_inputs(flow: Flow) -> Inputs:
 
 
 def graph_inputs(calls: Sequence[BoundCall], output: Any) -> Inputs:
-    """Infer the inputs from the parameters that they are bound to."""
+    """Infers the inputs from the parameters that they are bound to."""
     annotations: dict[int | str | None, list[Any]] = defaultdict(list)
     defaults: dict[int | str | None, list[Any]] = defaultdict(list)
     live = {call: call.args[0]._source.key for call in calls if is_live(call)}

@@ -29,7 +29,7 @@ from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, 
 
 
 def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
-    """Plan a graph or a flow. `names` names the actors where they are part of something larger."""
+    """Plans a graph or a flow. `names` names the actors where they are part of something larger."""
     actors = sorted(set(_actors(target)), key=lambda actor: actor._declared)
     names = names or _name_actors(sorted(_with_held(actors, ()), key=lambda actor: actor._declared))
     own = {actor: names[actor] for actor in actors}
@@ -168,7 +168,7 @@ def _name_of(call: BoundCall, actors: Mapping[Actor, str]) -> str:
 
 
 def _with_short_window(program: Program) -> Program:
-    """An item that waits at one replica cannot go to another that has become free."""
+    """The window stays short, because an item that waits at one replica cannot go to another that has become free."""
     size = batching.max_size if (batching := program.calls[0].batching) else 1
     return dataclasses.replace(program, least_window=program.least_window and 2 * size, has_fixed_window=True)
 

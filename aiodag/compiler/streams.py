@@ -87,7 +87,7 @@ def _pipelines(calls: Sequence[Call], edges: Sequence[Edge]) -> _Groups:
 
 
 def _waits(calls: Sequence[Call], pipelines: _Groups) -> Iterator[tuple[Event, Event]]:
-    """Pairs of an event and one that must come before it."""
+    """Yields each event with one that must come before it."""
     previous: dict[int, Call] = {}
     for call in calls:
         number = call.number

@@ -1,7 +1,7 @@
 """Sets the pauses between tries to bring an actor or a graph back."""
 
 TRIES_BEFORE_OUTAGE = 5
-"""Once so many in a row have failed, requests fail instead of waiting. The tries go on."""
+"""Once this many tries in a row have failed, requests fail instead of waiting. The tries go on."""
 
 _FIRST_SECONDS = 0.25
 _LONGEST_SECONDS = 10.0

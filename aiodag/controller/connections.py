@@ -131,7 +131,7 @@ async def connect_to_driver(
 
 
 async def open_store(workers: Sequence[WorkerHandle], ticket: int) -> tuple[tuple[str, ...], int]:
-    """Has the first listen, and gives each one's address and the port. On one host, it listens only on loopback."""
+    """Has the first worker listen, on loopback if all share a host. Gives each worker's address, and the port."""
     is_spread = len({worker.host for worker in workers}) > 1
     addresses = tuple(worker.address if is_spread else LOOPBACK for worker in workers)
     return addresses, await workers[0].ask(messages.ListenForStore(ticket, addresses[0]))

@@ -40,7 +40,7 @@ _LEAST_LOAD = 0.01
 """A graph whose requests are too quick to be seen in a sample has this load."""
 
 _numbers = itertools.count(1)
-"""Deployments and epochs are numbered."""
+"""Deployments and epochs take their numbers from this."""
 
 
 def _install_failure(error: Exception) -> str:
@@ -191,7 +191,7 @@ class Deployment:
         return self.replica_sets.index(replica_set) in self._fixed
 
     def load_on(self, replica_set: ReplicaSet) -> float:
-        """Requests that wait in the client are shared among the actors as those in the actors are."""
+        """Requests that wait in the client count towards each actor in proportion to those that it has in hand."""
         place, present, requests = self.replica_sets.index(replica_set), self.watchdog.present(), self._client.requests
         share = 1.0 if place in self._asleep else present[place] / total if (total := present.total()) else 0.0
         load = min(max(present[place], requests * (share if len(self.replica_sets) > 1 else 1)), requests)

@@ -18,7 +18,7 @@ from aiodag.protocol.messages import CollectMetrics, Record
 _LONGEST_SECONDS = 60
 _TIMELINE_SECONDS = 10.0
 _METRICS_SECONDS = 2.0
-"""A worker that holds the GIL for longer than these is left out."""
+"""A worker that does not answer within these times, as when it holds the GIL, is left out."""
 
 
 async def record(replicas: Sequence[Replica], seconds: float) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Lease:
     def __init__(
         self, pool: ActorPool, plan: Plan, call_timeout: float | None, open_graphs: Callable[..., Any]
     ) -> None:
-        """It takes over one `enter` of the pool. `open_graphs` is a blueprint's, but takes the plans first."""
+        """`release` leaves the pool. `open_graphs` is as in a Blueprint, but is first given the plans to open."""
         self.pool = pool
         self.directory: dict[Actor, tuple[str, ReplicaSet]] = {}
         self._plan = plan
@@ -41,14 +41,14 @@ class Lease:
         self._held = {actor: graphs for _, part in plan.all_parts() for actor, graphs in part.held.items()}
         self._predecessors: dict[str, ReplicaSet] = {}
         self._new: dict[Actor, ReplicaSet] = {}
-        """These are started, unless the actor turns out to be running."""
+        """`start` starts each of these, unless its actor is running by then."""
 
     @property
     def replica_sets(self) -> list[ReplicaSet]:
         return [each for _, each in self.directory.values()]
 
     async def keep(self, before: Lease | None = None) -> None:
-        """Holds the actors that run already: as the same declarations, or unchanged under their names in `before`."""
+        """Holds the actors that run already. Each is the same declaration, or matches its namesake in `before`."""
         self._predecessors = dict(before.directory.values()) if before else {}
         self._hold_running()
         if not (missing := [actor for actor in self._names if actor not in self.directory]):

@@ -15,7 +15,7 @@ from aiodag.serialization.values import Packed
 from aiodag.transport.link import Link
 
 DEATH_SECONDS = 0.25
-"""Others may notice a death before the controller does. So long is left for the real cause to be reported."""
+"""Others may notice a death before the controller does. This long is left for the real cause to be reported."""
 
 _ids = itertools.count(1)
 _call_numbers = itertools.count(1)
@@ -74,7 +74,7 @@ class Peer(RpcStub):
         """Each task connects it to a peer or, under None, starts a worker's communication thread."""
 
     def on_partition(self, peer: Peer) -> None:
-        """Both live, and cannot reach each other. So one must start again."""
+        """Both peers are alive, but cannot reach each other. So one of them must be restarted."""
         raise NotImplementedError
 
     def _on_peer_lost(self, message: messages.PeerLost) -> None:

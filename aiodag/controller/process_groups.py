@@ -34,7 +34,7 @@ HALT_SECONDS = 2.0
 ABORT_SECONDS = 30.0
 """An abort waits for the kernels that the actor has queued, so this is far more than it takes by itself."""
 _DRAIN_SECONDS = 5.0
-"""This is for what was agreed on before the graph closed. Aborting it would cost Gloo a thread."""
+"""Operations that were agreed on before a close get this long to end. Aborting one would cost Gloo a thread."""
 
 _closing: set[asyncio.Task[None]] = set()
 """The loop holds its tasks only weakly."""
@@ -49,7 +49,7 @@ class ProcessGroups:
         self.participants: dict[int, WorkerHandle] = {}
         """These workers have been told to form the groups. They are listed by place."""
         self.closing: asyncio.Task[None] | None = None
-        """Once it has ended, the participants that had died without the controller's noticing are known to be dead."""
+        """This task aborts the groups. Once it has ended, the controller knows of every participant that had died."""
         self._deployment = deployment
         self._plan = plan
         self._workers = workers

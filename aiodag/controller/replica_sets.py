@@ -39,7 +39,7 @@ class Watcher(Protocol):
 
 
 def specs_for(actor: Actor, name: str, template: Template, index: int, may_wait: bool = False) -> list[WorkerSpec]:
-    """Gives those of one replica, by rank."""
+    """Gives the specs of one replica's workers, by rank."""
     options = actor._options
     label = f"{name}[{index}]" if index or options.has_replicas else name
     return [
@@ -56,12 +56,12 @@ class ReplicaSet:
         self.policy = actor._options.replicas
         """This is the count that was last asked for, or the rule that decides it."""
         self.inherited: int | Autoscale | None = None
-        """It took this policy from the actor that it is to replace."""
+        """It took this policy from the actor that it will replace."""
         self.fingerprint: Fingerprint | None = None
         self.referred: list[ReplicaSet | Actor] = []
         """Its constructor's arguments refer to these: the actors of its graphs, and those that it names in barriers."""
         self.counters = Counters()
-        """These are of the graphs that it holds."""
+        """These count the work of the graphs that it holds."""
         self.before_build: Callable[[WorkerHandle], Awaitable[None]] | None = None
         self.replicas: list[Replica] = []
         """These are wanted. They are in the order of their indexes."""
@@ -129,7 +129,7 @@ class ReplicaSet:
             self._add(specs, Start.PREPARED)
 
     async def started(self) -> None:
-        """An actor that has served already is joined as it is, unless none of its replicas is ready."""
+        """Waits for the replicas that the actor began with. If it has served before, any one ready replica will do."""
         await all_or_none(self._started_if_wanted(each) for each in self.replicas if each.is_first_start)
         while self.replicas and not any(each.leader for each in self.replicas):
             if all(each.outage for each in self.replicas):

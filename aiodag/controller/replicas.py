@@ -87,7 +87,7 @@ class Replica:
 
     @property
     def worker(self) -> WorkerHandle | None:
-        """Gives that worker also while it finishes its old requests."""
+        """Gives the same worker as `leader`, but also while it drains."""
         return self.workers[0] if self.state is State.READY or self._vacating is not None else None
 
     @property

@@ -26,10 +26,10 @@ logger = logging.getLogger("aiodag")
 
 _TICK_SECONDS = 0.2
 _IDLE_TICKS = 2
-"""So many probes follow the last sign of work. The second collects the CPU time that the first has had measured."""
+"""This many probes follow the last sign of work. The first has the CPU time measured, and the second collects it."""
 _SILENCE_GRACE_SECONDS = 0.5
 _REFRESH_SECONDS = 2.0
-"""A worker that holds the GIL for longer loses what it has done since the last probe from the totals."""
+"""If a worker holds the GIL for longer than this, the totals miss what it has done since the last probe."""
 _STUCK_SECONDS = 10.0
 """A request is logged once it has got no further for this long."""
 _MOST_LOGGED = 5
@@ -114,7 +114,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """A worker that has stopped answering would also hold up its neighbour's restart."""
+        """Probes even with no request out, because a worker that does not answer holds up its neighbour's start."""
         self._holds += 1
         self.wake()
         try:

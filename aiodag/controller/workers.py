@@ -151,7 +151,7 @@ class WorkerHandle(Peer):
             self._context.reactor.loop.call_later(DEATH_SECONDS, self.kill_unless_draining, "one of its links closed")
 
     def on_partition(self, peer: Peer) -> None:
-        """If possible, the one that starts again does so elsewhere."""
+        """Restarts one of the two workers, on another host if possible."""
         if not isinstance(peer, WorkerHandle):
             if not self.is_leaving:
                 peer.on_partition(self)
@@ -197,7 +197,7 @@ class WorkerHandle(Peer):
             await self._draining.wait()
             if self.death is None and (self._cause or self._closed.is_set()):
                 reason = self._cause or await process.wait(process.reason_seconds) or "its process is gone"
-                self._context.reactor.check()  # Its last results and errors take another link than the news did.
+                self._context.reactor.check()  # Its last results and errors may be unread on its data link.
                 self._declare_dead(self._cause or f"the actor {self.name} died: {reason}")
             elif self.death is None:
                 await self._stop_in_order(process)

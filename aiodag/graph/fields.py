@@ -1,4 +1,4 @@
-"""Parameters whose default is a pydantic `Field(...)`, as FastAPI's users write them."""
+"""A parameter's default may be a pydantic `Field(...)`, as FastAPI's users write it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Flows: plain async Python around graphs."""
+"""A flow is plain async Python around graphs."""
 
 from __future__ import annotations
 

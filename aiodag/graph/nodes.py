@@ -248,7 +248,7 @@ def is_container(value: Any) -> bool:
 
 
 def rebuild(kind: Any, keys: tuple[Any, ...], items: list[Any]) -> Any:
-    """Make a container of the type `kind`. Only a dict has `keys`."""
+    """Makes a container of the type `kind`. Only a dict has `keys`."""
     if kind is dict:
         return dict(zip(keys, items, strict=True))
     return getattr(kind, "_make", kind)(items)
@@ -279,7 +279,7 @@ def nodes_in(value: Any) -> Iterator[Node]:
 
 
 def _snapshot(value: Any) -> Any:
-    """Copy the containers, so that a list that grows after `bind` does not rewire the graph."""
+    """Copies the containers, so that a list that grows after `bind` does not rewire the graph."""
     if isinstance(value, MultiOutputNode):
         return value.outputs
     if isinstance(value, str) and REPR_PREFIX in value:  # As from f"{node!r}" or str([node]).

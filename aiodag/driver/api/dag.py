@@ -136,7 +136,7 @@ class Dag:
         self._on_submit = on_submit
         self._borrowed = borrowed
         self._predecessor: Dag | None = None
-        """When it opens, it keeps the unchanged actors of this one."""
+        """When this Dag opens, it keeps the unchanged actors of its predecessor."""
         self._state = _State.CLOSED
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opened = asyncio.Event()
@@ -414,7 +414,9 @@ class Dag:
         self.plan, self._client = version.plan, version.client
 
     def stats(self) -> Stats:
-        """Gives a `Stats`, which is a snapshot of the graph's load and health. The actors' figures are up to 0.2 s old."""
+        """Gives a `Stats`, which is a snapshot of the graph's load and health. The actors' figures are up to 0.2 s
+        old.
+        """
         if self._loop is None:
             return Stats.empty()
         version, table, now = self._versions.current, self._client.table, perf_counter()

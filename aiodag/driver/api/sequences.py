@@ -28,7 +28,7 @@ class Sequence:
     """
 
     def __init__(self, current_client: Callable[[], BaseClient], dag: object) -> None:
-        self._dag = dag  # It closes once nothing refers to it.
+        self._dag = dag  # This keeps the Dag open, which closes once nothing refers to it.
         self._current_client = current_client
         self._loop = asyncio.get_running_loop()
         self._state = SequenceState(next(_numbers))
@@ -70,7 +70,7 @@ class Sequence:
         return Stream(self._client, args, kwargs, self._state, self._dag)
 
     def __del__(self) -> None:
-        """One that is dropped without being left would hold its replicas and its version for ever."""
+        """Ends a sequence that is dropped while open. Otherwise it would hold its replicas and its version for ever."""
         if self._state.client is not None and not self._state.has_ended:
             # The collector runs at any moment and on any thread, and the loop may have closed.
             with contextlib.suppress(RuntimeError):

@@ -35,7 +35,7 @@ class Stream:
         sequence: SequenceState | None,
         dag: object,
     ) -> None:
-        self._dag = dag  # It closes once nothing refers to it.
+        self._dag = dag  # This keeps the Dag open, which closes once nothing refers to it.
         self._loop = client.loop
         self._request = request = client.new_request()
         self._interrupted = False
@@ -101,7 +101,7 @@ class Stream:
 
 def _abandon(request: Request) -> None:
     (request := request.latest()).cancel()
-    # This holds even if the actors had finished, so that a sequence does not depend on who was quicker.
+    # The sequence breaks even if the actors had finished, so that the outcome does not depend on who was quicker.
     if request.sequence is not None:
         request.sequence.client.table.break_sequence(request.sequence)
     request.items_reader.leave()

@@ -29,7 +29,7 @@ class Update:
         self._on_switch = on_switch
 
     async def run(self, overlap: bool, is_ordered: bool, timeout: float | None) -> None:
-        """Does all of it. A cancellation before the switch leaves the old version, and one after it the new."""
+        """Makes the whole update. If it is cancelled before the switch, the old version stays in service."""
         task = asyncio.create_task(self._start_and_switch(overlap, is_ordered, timeout), name="aiodag updating a graph")
         self._versions.updates.add(task)
         task.add_done_callback(self._versions.updates.discard)

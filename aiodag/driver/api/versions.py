@@ -1,4 +1,4 @@
-"""A version is one graph or flow of a Dag's, open. A Dag has several while an update is under way."""
+"""A version is one open graph or flow. A Dag has several while an update is under way."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Version:
     client: BaseClient
 
     def __init__(self, plan: Plan, number: int, controller: Controller, prefix: str | None = None) -> None:
-        """Only a graph of a flow's has a `prefix`. It borrows the flow's controller."""
+        """Only a graph inside a flow has a `prefix`. It borrows the flow's controller."""
         self.plan = plan
         self.number = number
         self.controller = controller
@@ -134,7 +134,7 @@ class Version:
         logger.warning("an update still waits for version %d of the graph, which has %s", self.number, left)
 
     def close(self) -> asyncio.Task[None]:
-        """It goes on in a task, so that no cancellation leaves an actor running."""
+        """The closing runs in a task, so that no cancellation leaves an actor running."""
         self._closing = self._closing or asyncio.create_task(self._resources.aclose(), name="aiodag closing a graph")
         return self._closing
 
@@ -161,14 +161,14 @@ class Versions:
         version.client.table.share_limits(self._limits)
 
     def share_limits_if_needed(self) -> None:
-        """One table alone keeps its limits itself, which is quicker."""
+        """A table that is alone keeps its limits itself, which is quicker than sharing them."""
         table = self.current.client.table
         is_shared = self.retiring or table.is_paused or self._limits.others is not None
         table.share_limits(self._limits if is_shared else None)
         self.current.client.perform()
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The Dag's close waits for it."""
+        """Runs the work in a task, which `close` waits for."""
         self._background.add(task := asyncio.create_task(work, name="aiodag updating a graph"))
         task.add_done_callback(self._background.discard)
         return task

@@ -37,7 +37,7 @@ class LocalController(Controller):
         open_graphs: Callable[..., Any],
         before: LocalController | None,
     ) -> None:
-        """`before` is that of the version which this one is to replace."""
+        """`before` is the controller of the version that this one will replace."""
         pool = ActorPool.enter(
             before.offer.pool.launcher_name if before else launcher, LOCAL.on_frame, LOCAL.on_message
         )
@@ -49,7 +49,7 @@ class LocalController(Controller):
         self._is_released = False
 
     async def keep(self) -> None:
-        """Holds the actors that need no start. It comes before `start`."""
+        """Holds the actors that are running already. Call it before `start`."""
         launcher = self.offer.pool.launcher_name
         if launcher != "ray" and any(isinstance(actor, AttachedActor) for actor in self.offer.plan.all_actors):
             raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray", not {launcher!r}')

@@ -82,7 +82,7 @@ class Connection(RpcStub):
                     deployment.on_notice(message)
             case messages.RemovePeer():
                 if worker := self.links.pop(message.peer, None):
-                    worker.read()  # Its last results and errors take another link than the news did.
+                    worker.read()  # Its last results and errors may be unread, because the news came on another link.
                     self.reactor.disconnect(worker)
             case _:
                 unexpected(link, message)
@@ -112,7 +112,7 @@ class Connection(RpcStub):
 
 
 class RemoteDeployment:
-    """It stands for the controller's deployment, and for that one's watchdog."""
+    """In the client's process, it stands for the controller's Deployment and for its Watchdog."""
 
     client: GraphClient
 

@@ -129,7 +129,7 @@ class BaseClient(abc.ABC):
 
     @property
     def priority(self) -> int:
-        """Gives that of a request made now. One that is not valid counts as 0 here, and fails its request later."""
+        """Gives the priority of a request made now. An invalid one counts as 0 here, and fails its request later."""
         with contextlib.suppress(InvalidInputError):
             return 0 if self.is_ordered else _checked_priority(_given_priority())
         return 0

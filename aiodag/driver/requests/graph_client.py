@@ -37,7 +37,7 @@ class GraphClient(BaseClient):
     def __init__(
         self, deployment: Any, endpoint: Endpoint, on_submit: Callable[[Request], None] | None = None, **limits: Any
     ) -> None:
-        """`deployment` is the controller's, or stands for that if the controller is in another process."""
+        """`deployment` is a Deployment, or a RemoteDeployment if the controller is in another process."""
         plan: GraphPlan = deployment.plan
         router = Router(deployment.number, endpoint.id, endpoint.loads, [each.least_window for each in plan.programs])
         router.autoscaled = [each.place for each in plan.programs if each.is_autoscaled]

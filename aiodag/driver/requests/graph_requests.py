@@ -39,7 +39,7 @@ class _Input:
 
 
 class GraphContext:
-    """All the requests to one graph share this. It copies what each reads of the plan, which is not compiled."""
+    """All the requests to one graph share this. It copies what they read from the plan, which is not compiled."""
 
     def __init__(self, client: BaseClient, deployment: Any) -> None:
         plan: GraphPlan = deployment.plan
@@ -58,7 +58,7 @@ class GraphContext:
             for part, path in enumerate(each.edge.paths)
             if len(path) == 1
         }
-        """Each input that a worker is sent whole has its place among a request's packed values here."""
+        """For each input that travels whole to a worker, it says which packed value holds it, and as which part."""
         self.slots = [edge.slots for edge in plan.edges]
         output = plan.output
         is_one_value = output.stream is None and not (output.wholes or output.constants)

@@ -31,7 +31,7 @@ class Request(RequestState, abc.ABC):
 
     items_reader: Reader
     user_context: contextvars.Context
-    """A request that waits, or has calls in the client, keeps this. Whatever starts it runs in another."""
+    """A request that waits, or has calls in the client, keeps its maker's context, because it may start in another."""
     _form: tuple[int, tuple[str, ...]]
     """A request that waits was given this many positional arguments, and these keywords."""
 
@@ -49,7 +49,7 @@ class Request(RequestState, abc.ABC):
         self.result_bytes = 0
         """If it is read as a stream, its single result has this size."""
         self.live_inputs = _NO_LIVE_INPUTS
-        """They are by the inputs' indexes."""
+        """They are keyed by their indexes among the inputs."""
         self.successor: Request | None = None
         """An update has moved it, before it started, to this request of the new version."""
 

@@ -89,7 +89,7 @@ class ClientTable(Generic[Request]):
     ) -> None:
         """An attempt has succeeded after `endings` calls of `on_ending`.
 
-        With `has_spread_calls`, the client too must release an attempt that is cancelled, as a worker does.
+        With `has_spread_calls`, the client holds each attempt too, and must release a cancelled one as a worker does.
         """
         self.actions: deque[tuple[Action, Any, Any]] = deque()
         self.blocked: FairQueue[Request] = FairQueue()
@@ -126,13 +126,15 @@ class ClientTable(Generic[Request]):
         self.pinned: dict[SequenceState, None] = {}
         """These sequences have started, and have not ended."""
 
+    # Admission and refusal.
+
     @property
     def queued(self) -> int:
         return self.queue.size + self.blocked.size + self.parked.size
 
     @property
     def first_rank(self) -> Rank:
-        """Gives that of the first request that waits only for room."""
+        """Gives the rank of the first request that waits only for room."""
         return (float(self.queue.best), self.queue.first().since) if self.queue.size and self.is_ready else LAST
 
     @property
@@ -179,7 +181,7 @@ class ClientTable(Generic[Request]):
         return self.shared is not None and priority < self.shared.worst_queued and self._excess <= self._max_queued
 
     def shed(self) -> None:
-        """Refuses the least urgent request, if the queue is past its limit. That may be another table's to do."""
+        """Refuses the least urgent request, if the queue is past its limit. Another table may have to do that."""
         if self._excess > 0 and not self._refuse_least_urgent():
             self.is_overfull = True
 
@@ -192,11 +194,13 @@ class ClientTable(Generic[Request]):
         if (sequence := request.sequence) is None:
             self._fail(request, self._overloaded())
             return True
-        # Only a sequence's last request can go and leave its states as they were. It cannot run before this one.
+        # The sequence's last request is refused instead, because that leaves its states as they were.
         refusal = sequence.refusal
         self._fail(sequence.backlog[-1] if sequence.backlog else request, self._overloaded())
         sequence.refusal = refusal
         return True
+
+    # Starting requests.
 
     def submit(self, request: Request, sequence: SequenceState | None = None) -> None:
         request.level = 2 * request.priority + (request.group != 0)
@@ -252,7 +256,7 @@ class ClientTable(Generic[Request]):
         self.actions.append((START, request, None))
 
     def _choose(self, request: Request) -> Route | None:
-        """Less urgent requests take no room in the windows from it, because it will overtake them on the workers."""
+        """Less urgent requests do not count against its windows, because it will overtake them on the workers."""
         running = len(self.attempts)
         route = self.router.choose(running, not request.has_started)
         if route is None and (request.level or self._levels):
@@ -329,6 +333,8 @@ class ClientTable(Generic[Request]):
         self.retry_queue.end_turn()
         self._fill()
 
+    # Ending requests.
+
     def on_ending(self, request: Request) -> None:
         """A result, the end of a stream or a DONE has come for the request's attempt."""
         request.unfinished -= 1
@@ -340,7 +346,7 @@ class ClientTable(Generic[Request]):
                 self._fill()
 
     def on_delivery(self, request: Request) -> None:
-        """The user can see an item now, which a retry would repeat, or has given one, which a retry would lack."""
+        """The user has been given an item, or a live input has been read. A retry would repeat or lose that item."""
         request.retries = 0
 
     def on_failed(self, request: Request, error: Exception, follows_items: bool) -> None:
@@ -435,6 +441,8 @@ class ClientTable(Generic[Request]):
         if sequence.current is None:
             self._continue_sequence(sequence)
 
+    # Membership and deaths.
+
     def on_membership(
         self,
         workers: Sequence[Sequence[int]],
@@ -520,6 +528,8 @@ class ClientTable(Generic[Request]):
 
     def _blocked_in_order(self) -> list[Request]:
         return sorted(self.blocked.items(), key=lambda each: each.number)
+
+    # Updates and closing.
 
     def share_limits(self, shared: SharedLimits | None) -> None:
         if self.shared is not None:
