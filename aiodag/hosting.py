@@ -149,9 +149,8 @@ class Host:
         if dag not in self._numbers:
             self._numbers[dag] = next(self._count)
         version = update.new if update else dag._versions.current
-        return Ticket(
-            self._numbers[dag], version.number, *(("", b"") if is_named else (_outline(dag), _arguments(dag)))
-        )
+        outline, arguments = ("", b"") if is_named else (_outline(dag), _arguments(dag))
+        return Ticket(self._numbers[dag], version.number, outline, arguments)
 
     def serve(self, name: str, sock: socket.socket) -> asyncio.Task[None]:
         """Serves the front end at the other end of the socket. The task ends when that is gone and cleaned up after."""

@@ -138,10 +138,8 @@ def _flowchart(drawn: Diagram, prefix: str) -> Iterator[str]:
         yield f"{own}[{label}]" if is_call else f"{own}([{label}])"
         for arrow in drawn["arrows"]:
             if arrow["target"] == node["name"]:
-                transport = arrow["transport"]
-                note = (
-                    f"|{_quoted(transport)}|" if is_call and transport and transport not in ("shm", _IN_PROCESS) else ""
-                )
+                transport = arrow["transport"] if is_call else None
+                note = f"|{_quoted(transport)}|" if transport and transport not in ("shm", _IN_PROCESS) else ""
                 yield f"{ids[arrow['source']]} {_MERMAID_ARROWS[arrow['kind']]}{note} {own}"
     for index, (name, inner) in enumerate(drawn["graphs"].items()):
         yield f"subgraph {prefix}_g{index}[{_quoted(name)}]"

@@ -99,9 +99,8 @@ class WorkerHandle(Peer):
 
     async def build(self, ranks: messages.RankSetup | None) -> None:
         blueprint = self._context.reactor.packer.pack(self.spec.template.pickled)
-        self.pid = await self.ask(
-            messages.Build(self.name, ranks, float(self.spec.actor._options.health_interval)), blueprint
-        )
+        interval = float(self.spec.actor._options.health_interval)
+        self.pid = await self.ask(messages.Build(self.name, ranks, interval), blueprint)
         if self.state is State.STARTING:
             self.state = State.READY
 

@@ -144,10 +144,8 @@ class RemoteDeployment:
         await self._connection.call(messages.Close(self.number))
 
     def fail(self, cause: str) -> None:
-        deaths = dict.fromkeys(self.client.context.links, cause)
-        self.client.on_notice(
-            messages.Membership(self.number, [[] for _ in self.plan.programs], None, deaths, cause, [])
-        )
+        deaths, places = dict.fromkeys(self.client.context.links, cause), self.plan.programs
+        self.client.on_notice(messages.Membership(self.number, [[] for _ in places], None, deaths, cause, []))
 
     def on_notice(self, notice: messages.Notice) -> None:
         if not isinstance(notice, messages.Watch):
@@ -180,18 +178,10 @@ class RemoteDeployment:
             self._connection.control.tell(messages.PeerLost(link.peer))
 
     def _report(self) -> None:
-        now, client = perf_counter(), self.client
-        slow = [
-            (
-                r.attempt,
-                r.name if type(r.name) is int else str(r.name),
-                now - r.since,
-                [*r.workers],
-                r.is_cancelled,
-                r.items,
-            )
-            for r in client.requests_before(now - _REPORT_SECONDS)
-        ]
+        now, client, slow = perf_counter(), self.client, []
+        for each in client.requests_before(now - _REPORT_SECONDS):
+            name = each.name if type(each.name) is int else str(each.name)
+            slow.append((each.attempt, name, now - each.since, [*each.workers], each.is_cancelled, each.items))
         load = messages.Load(self.number, client.requests, dict(client.sent_bytes), client.held_back, slow)
         self._connection.control.tell(load)
 
