@@ -21,13 +21,14 @@ from aiodag.concurrency import start_abandonable
 from aiodag.controller.clients import ClientHandle
 from aiodag.controller.deployment import Offer
 from aiodag.controller.fingerprints import fingerprint_of
-from aiodag.driver.api.dag import Borrowed, Dag, before_opening
+from aiodag.driver.api.dag import Dag, before_opening
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.api.updates import Update
-from aiodag.driver.controllers.local import LocalController
+from aiodag.driver.api.versions import Borrowed
 from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.limits import LAST, Others, Rank
+from aiodag.driver.requests.request import Request
 from aiodag.errors import GraphError
 from aiodag.graph.autoscale import check_count
 from aiodag.launchers import modules
@@ -77,7 +78,7 @@ def on_opening(callback: Callable[[Dag], None]) -> Iterator[None]:
 
 
 async def current_stats(dag: Dag) -> Stats:
-    """In a front end, `dag.stats()` has the controller's figures from when it was last called. These are fresh."""
+    """In a front end, `dag.stats()` has the controller's totals from when it was last called. These are fresh."""
     if dag.is_open and isinstance(controller := dag._versions.current.controller, RemoteController):
         await controller.manage("stats", "")
     return dag.stats()
@@ -90,15 +91,15 @@ def may_move(stream: Stream) -> bool:
 
 def plan_of(outcome: Any) -> Plan:
     """Gives the plan of the version that the request behind this future or stream is on."""
-    request = outcome._request.latest() if isinstance(outcome, Stream) else outcome.request
-    return request.plan()  # type: ignore[no-any-return]
+    request: Request = outcome._request.latest() if isinstance(outcome, Stream) else outcome.request
+    return request.plan()
 
 
 def pin_modules(dags: Iterable[Dag], old: Mapping[str, ModuleType] | None) -> None:
     """Call it before these modules are imported anew. The versions in service go on with the old classes."""
     reloading.supersede(old or {})
     for dag in dags:
-        for _, client in dag._versions.current.clients() if dag.is_open else ():
+        for client in dag._versions.current.clients() if dag.is_open else ():
             client.modules = old
 
 
@@ -114,7 +115,7 @@ def use_sources(sources: dict[str, modules.Source]) -> None:
 
 
 class Ticket(NamedTuple):
-    """A front end finds one version of one of the host's Dags with it."""
+    """A ticket lets a front end find one version of one of the host's Dags."""
 
     dag: int
     version: int
@@ -142,15 +143,14 @@ class Host:
         self._count = itertools.count()
 
     def ticket(self, dag: Dag, update: Update | None = None, *, is_named: bool = True) -> Ticket:
-        """It is for the version in service, or for a staged one. Unless it goes by a name, `find` can pick it out."""
+        """Gives a ticket for the version in service, or for the update's. `find` needs one with `is_named=False`."""
         if dag.options.ordered:
             raise GraphError("ordered=True does not combine with --workers: front ends have no order among them")
         if dag not in self._numbers:
             self._numbers[dag] = next(self._count)
         version = update.new if update else dag._versions.current
-        return Ticket(
-            self._numbers[dag], version.number, *(("", b"") if is_named else (_outline(dag), _arguments(dag)))
-        )
+        outline, arguments = ("", b"") if is_named else (_outline(dag), _arguments(dag))
+        return Ticket(self._numbers[dag], version.number, outline, arguments)
 
     def serve(self, name: str, sock: socket.socket) -> asyncio.Task[None]:
         """Serves the front end at the other end of the socket. The task ends when that is gone and cleaned up after."""
@@ -159,17 +159,13 @@ class Host:
     def _find_offer(self, offer: str) -> Offer | None:
         for dag, number in self._numbers.items():
             for version in (*dag._versions.serving, dag._versions.staged):
-                if (
-                    version
-                    and offer == f"{number}.{version.number}"
-                    and isinstance(version.controller, LocalController)
-                ):
-                    return version.controller.offer
+                if version and version.own_controller and offer == f"{number}.{version.number}":
+                    return version.own_controller.offer
         return None
 
 
 class FrontEnd:
-    """It opens Dags on the actors of a host's. It needs its own copy of each graph, built by the same code."""
+    """It opens Dags on a host's actors. It needs its own copy of each graph, built by the same code."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._reactor = Reactor(asyncio.get_running_loop(), configured_poll_seconds())

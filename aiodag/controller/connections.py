@@ -131,7 +131,7 @@ async def connect_to_driver(
 
 
 async def open_store(workers: Sequence[WorkerHandle], ticket: int) -> tuple[tuple[str, ...], int]:
-    """Has the first listen, and gives each one's address and the port. On one host, it listens only on loopback."""
+    """Has the first worker listen, on loopback if all share a host. Gives each worker's address, and the port."""
     is_spread = len({worker.host for worker in workers}) > 1
     addresses = tuple(worker.address if is_spread else LOOPBACK for worker in workers)
     return addresses, await workers[0].ask(messages.ListenForStore(ticket, addresses[0]))
@@ -149,7 +149,7 @@ async def join_ranks(workers: list[WorkerHandle], stack: contextlib.ExitStack) -
     try:
         await all_or_none(join_if_apart(worker, workers) for worker in workers)
     except UnreachableError as error:
-        error.workers[0].part_from(error.workers[1])
+        error.workers[0].on_partition(error.workers[1])
         raise
     tickets = [stack.enter_context(new_ticket(*workers)) for _ in workers]
     addresses, port = await open_store(workers, tickets[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from aiodag.compiler.placement import gpu_ties
@@ -24,32 +24,31 @@ from aiodag.launchers.environment import Environment
 from aiodag.serialization.failures import summarize
 from aiodag.serialization.picklers import pickle_with_code
 
-Opener = Callable[[Mapping[str, Plan]], Callable[..., Any]]
-"""It is given the graphs that an actor holds, and gives the `open_graphs` of that actor's blueprint."""
-
 
 class Lease:
     """`keep` comes first, then `start`, and `release` in any case."""
 
-    def __init__(self, pool: ActorPool, plan: Plan, call_timeout: float | None, opener: Opener) -> None:
-        """It takes over one `enter` of the pool."""
+    def __init__(
+        self, pool: ActorPool, plan: Plan, call_timeout: float | None, open_graphs: Callable[..., Any]
+    ) -> None:
+        """`release` leaves the pool. `open_graphs` is as in a Blueprint, but is first given the plans to open."""
         self.pool = pool
         self.directory: dict[Actor, tuple[str, ReplicaSet]] = {}
         self._plan = plan
         self._call_timeout = call_timeout
-        self._opener = opener
+        self._open_graphs = open_graphs
         self._names = plan.all_actors
         self._held = {actor: graphs for _, part in plan.all_parts() for actor, graphs in part.held.items()}
         self._predecessors: dict[str, ReplicaSet] = {}
         self._new: dict[Actor, ReplicaSet] = {}
-        """These are started, unless the actor turns out to be running."""
+        """`start` starts each of these, unless its actor is running by then."""
 
     @property
     def replica_sets(self) -> list[ReplicaSet]:
         return [each for _, each in self.directory.values()]
 
     async def keep(self, before: Lease | None = None) -> None:
-        """Holds the actors that run already: as the same declarations, or unchanged under their names in `before`."""
+        """Holds the actors that run already. Each is the same declaration, or matches its namesake in `before`."""
         self._predecessors = dict(before.directory.values()) if before else {}
         self._hold_running()
         if not (missing := [actor for actor in self._names if actor not in self.directory]):
@@ -83,7 +82,8 @@ class Lease:
     def _describe(self, actor: Actor, environment: Environment) -> ReplicaSet:
         blueprint, name = actor._without_graphs()[0], self._names[actor]
         if actor in self._held:
-            blueprint = dataclasses.replace(blueprint, open_graphs=self._opener(self._held[actor]))
+            open_graphs = functools.partial(self._open_graphs, dict(self._held[actor]))
+            blueprint = dataclasses.replace(blueprint, open_graphs=open_graphs)
         template = Template(blueprint, environment)
         try:
             template.pickled = pickle_with_code(blueprint) if self.pool.launcher.needs_blueprint(actor) else None
@@ -147,13 +147,22 @@ class Lease:
             offers[name] = Offer(plan, self.pool, directory, self._call_timeout, counters, f"{name}/")
         return offers
 
+    def holders_first(self) -> list[list[ReplicaSet]]:
+        """Gives its actors in groups, in the order in which to stop them. A holder may use its graphs as it stops."""
+        groups, left = [], list(self.directory)
+        while left:
+            held = {actor for each in left for plan in self._held.get(each, {}).values() for actor in plan.all_actors}
+            groups.append([self.directory[each][1] for each in left if each not in held])
+            left = [each for each in left if each in held]
+        return groups
+
     async def release(self) -> None:
         for each in self.replica_sets:
             each.users -= 1
         unused = [each for each in self.replica_sets if not each.users]
         try:
-            for group in holders_first(unused):
-                await asyncio.gather(*(each.stop() for each in group))
+            for group in self.holders_first():
+                await asyncio.gather(*(each.stop() for each in group if each in unused))
         finally:
             for each in unused:
                 self.pool.forget(each)
@@ -164,13 +173,3 @@ def _has_same_code(old: ReplicaSet, new: ReplicaSet) -> bool:
     if old.fingerprint is None or new.fingerprint is None:
         return False
     return is_same(old.fingerprint, old.template.environment.sources, new.fingerprint, new.template.environment.sources)
-
-
-def holders_first(replica_sets: list[ReplicaSet]) -> list[list[ReplicaSet]]:
-    """Gives them in groups, in the order in which to stop them. An actor may use its graphs while it stops."""
-    groups = []
-    while replica_sets:
-        needed = [each for holder in replica_sets if holder.before_build for each in holder.referred]
-        groups.append([each for each in replica_sets if each not in needed])
-        replica_sets = [each for each in replica_sets if each in needed]
-    return groups

@@ -99,9 +99,8 @@ class WorkerHandle(Peer):
 
     async def build(self, ranks: messages.RankSetup | None) -> None:
         blueprint = self._context.reactor.packer.pack(self.spec.template.pickled)
-        self.pid = await self.ask(
-            messages.Build(self.name, ranks, float(self.spec.actor._options.health_interval)), blueprint
-        )
+        interval = float(self.spec.actor._options.health_interval)
+        self.pid = await self.ask(messages.Build(self.name, ranks, interval), blueprint)
         if self.state is State.STARTING:
             self.state = State.READY
 
@@ -150,11 +149,11 @@ class WorkerHandle(Peer):
         else:  # Its control link should close next, and may carry a last word before it does.
             self._context.reactor.loop.call_later(DEATH_SECONDS, self.kill_unless_draining, "one of its links closed")
 
-    def part_from(self, peer: Peer) -> None:
-        """If possible, the one that starts again does so elsewhere."""
+    def on_partition(self, peer: Peer) -> None:
+        """Restarts one of the two workers, on another host if possible."""
         if not isinstance(peer, WorkerHandle):
             if not self.is_leaving:
-                peer.part_from(self)
+                peer.on_partition(self)
             return
         # They take turns, because one of them may have nowhere else to go.
         victim, other = sorted((peer, self), key=lambda each: (each.spec.partings, each.control.is_unix))
@@ -197,7 +196,7 @@ class WorkerHandle(Peer):
             await self._draining.wait()
             if self.death is None and (self._cause or self._closed.is_set()):
                 reason = self._cause or await process.wait(process.reason_seconds) or "its process is gone"
-                self._context.reactor.check()  # Its last results and errors take another link than the news did.
+                self._context.reactor.check()  # Its last results and errors may be unread on its data link.
                 self._declare_dead(self._cause or f"the actor {self.name} died: {reason}")
             elif self.death is None:
                 await self._stop_in_order(process)
@@ -222,5 +221,5 @@ class WorkerHandle(Peer):
         self.state = State.STOPPED
         self._draining.set()
         self._launched.set()
-        self._part_from_all()
+        self._disconnect_peers()
         self._on_death(self)

@@ -8,27 +8,22 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import socket
-from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from time import perf_counter
 from typing import Any, Self
 
 from aiodag import mistakes
 from aiodag.compiler.plan import Plan
 from aiodag.compiler.planner import make_plan
-from aiodag.concurrency import all_or_none
+from aiodag.driver.api.held import open_held_graphs
 from aiodag.driver.api.options import Options
 from aiodag.driver.api.sequences import Sequence
 from aiodag.driver.api.streams import Stream
 from aiodag.driver.api.updates import Update
-from aiodag.driver.api.versions import OnSubmit, Version, Versions
-from aiodag.driver.controllers.base import Controller
+from aiodag.driver.api.versions import Borrowed, OnSubmit, Version, Versions
 from aiodag.driver.controllers.local import LocalController
-from aiodag.driver.controllers.remote import Connection, RemoteController
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.client import BaseClient
-from aiodag.driver.requests.held import adopt_into_call
-from aiodag.driver.requests.limits import Others
 from aiodag.driver.requests.phases import RELEASED
 from aiodag.driver.requests.request import Request
 from aiodag.errors import ClosedError, GraphError, OverloadedError
@@ -37,7 +32,6 @@ from aiodag.graph.autoscale import Autoscale, check_count
 from aiodag.ray_interop import dags
 from aiodag.ray_interop.actors import AttachedActor
 from aiodag.serialization.failures import drop_own_frames
-from aiodag.transport.reactor import Reactor
 
 _closing: set[asyncio.Task[None]] = set()
 """The loop holds its tasks only weakly."""
@@ -117,17 +111,6 @@ class _State(enum.Enum):
 _OPEN = _State.OPEN
 
 
-@dataclasses.dataclass(frozen=True)
-class Borrowed:
-    """A Dag with this starts no actors. It is a graph of a flow's or of an actor's, or is in a front end."""
-
-    controller: Controller
-    prefix: str | None = None
-    """It is set if the controller is that of a flow."""
-    version: int = 1
-    others: Others | None = None
-
-
 class Dag:
     """This is a compiled graph or flow, which `aiodag.compile` makes.
 
@@ -153,7 +136,7 @@ class Dag:
         self._on_submit = on_submit
         self._borrowed = borrowed
         self._predecessor: Dag | None = None
-        """When it opens, it keeps the unchanged actors of this one."""
+        """When this Dag opens, it keeps the unchanged actors of its predecessor."""
         self._state = _State.CLOSED
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opened = asyncio.Event()
@@ -204,25 +187,21 @@ class Dag:
         if self._on_submit is None and (announce := before_opening.get()):
             announce(self)
         options = self._options = self.options
-        before, self._predecessor = self._predecessor and self._predecessor._versions.current, None
-        if (borrowed := self._borrowed) is None:
-            kept = before.controller if before and isinstance(before.controller, LocalController) else None
-            version = Version(self.plan, before.number + 1 if before else 1, _own_controller(self.plan, options, kept))
-        else:
-            version = Version(self.plan, borrowed.version, borrowed.controller, borrowed.prefix)
+        before, self._predecessor = self._predecessor._versions.current if self._predecessor else None, None
+        version = _make_version(self.plan, options, borrowed := self._borrowed, before)
         try:
-            if borrowed is None and isinstance(version.controller, LocalController):
-                await version.controller.keep()
+            if version.own_controller:
+                await version.own_controller.keep()
             await self._open_version(version)
         except BaseException:
             await asyncio.shield(version.close())
             raise
-        if borrowed is None and isinstance(version.controller, LocalController):
-            version.controller.take_over()
+        if version.own_controller:
+            version.own_controller.take_over()
         self._versions, self._client = Versions(version, options, borrowed.others if borrowed else None), version.client
 
     async def _open_version(self, version: Version) -> None:
-        await version.open(self._options, self._on_submit, _inner_dag)
+        await version.open(self._options, self._on_submit, Dag)
 
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._loop:
@@ -428,13 +407,7 @@ class Dag:
             graph_or_flow, options = dags.convert(graph_or_flow), dataclasses.replace(options, ordered=True)
         is_compiled = isinstance(graph_or_flow, Dag)
         planned = graph_or_flow.plan if is_compiled else make_plan(graph_or_flow, ordered=bool(options.ordered))
-
-        def make(old: Version) -> Version:
-            if borrowed is not None:
-                return Version(planned, borrowed.version, borrowed.controller)
-            assert isinstance(old.controller, LocalController)
-            return Version(planned, old.number + 1, _own_controller(planned, options, old.controller))
-
+        make = functools.partial(_make_version, planned, options, borrowed)
         return Update(self._versions, make, self._open_version, self._on_switch)
 
     def _on_switch(self, version: Version) -> None:
@@ -445,7 +418,7 @@ class Dag:
         if self._loop is None:
             return Stats.empty()
         version, table, now = self._versions.current, self._client.table, perf_counter()
-        stats, clients = version.controller.actors_stats(version.prefix), [each for _, each in version.clients()]
+        stats, clients = version.controller.actors_stats(version.prefix), list(version.clients())
         waiting = [*stats.waiting, *(each for client in clients for each in client.waiting(now))]
         is_ready = all(each.table.is_ready and not (each.table.is_closed or each.table.is_paused) for each in clients)
         return dataclasses.replace(
@@ -528,33 +501,13 @@ class Dag:
                 self._loop.call_soon_threadsafe(_close_dropped, self)
 
 
-def _inner_dag(plan: Plan, options: Options, on_submit: OnSubmit, controller: Controller, prefix: str) -> Dag:
-    return Dag(plan, options, on_submit, Borrowed(controller, prefix))
-
-
-def _own_controller(plan: Plan, options: Options, before: LocalController | None = None) -> LocalController:
-    def opener(plans: Mapping[str, Plan]) -> Callable[..., Any]:
-        return functools.partial(_held_graphs, dict(plans), options.retries)
-
-    return LocalController(plan, options.launcher, options.call_timeout, opener, before)
-
-
-@contextlib.asynccontextmanager
-async def _held_graphs(
-    plans: Mapping[str, Plan], retries: int, sock: socket.socket, reactor: Reactor
-) -> AsyncIterator[dict[str, Dag]]:
-    """This runs in an actor that holds graphs, from before its constructor until it has stopped."""
-    connection, graphs = Connection(sock, reactor), {}
-    try:
-        await connection.open()
-        for name, each in plans.items():
-            borrowed = Borrowed(RemoteController(connection, name, has_stats=False))
-            graphs[name] = Dag(each, Options(retries=retries), adopt_into_call, borrowed)
-        await all_or_none(each.__aenter__() for each in graphs.values())
-        yield graphs
-    finally:
-        await asyncio.gather(*(each.close(0) for each in graphs.values()))
-        await connection.close()
+def _make_version(plan: Plan, options: Options, borrowed: Borrowed | None, before: Version | None) -> Version:
+    """Unless its actors are borrowed, the version keeps the unchanged ones of `before`, and has the next number."""
+    if borrowed is not None:
+        return Version(plan, borrowed.version, borrowed.controller, borrowed.prefix)
+    open_graphs = functools.partial(open_held_graphs, Dag, options.retries)
+    number, replaced = (before.number + 1, before.own_controller) if before else (1, None)
+    return Version(plan, number, LocalController(plan, options.launcher, options.call_timeout, open_graphs, replaced))
 
 
 def _close_dropped(dag: Dag) -> None:

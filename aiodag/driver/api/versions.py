@@ -1,4 +1,4 @@
-"""A version is one graph or flow of a Dag's, open. A Dag has several while an update is under way."""
+"""A version is one open graph or flow. A Dag has several while an update is under way."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from aiodag.compiler import spreading
@@ -28,14 +29,28 @@ _CLEAN_UP_SECONDS = 2.0
 """Cancelled flows may take this long to end before their graphs stop."""
 _NOTICE_SECONDS = 10.0
 
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A Dag with this starts no actors. It is a graph inside a flow or an actor, or it is in a front end."""
+
+    controller: Controller
+    prefix: str | None = None
+    """It is set if the controller is that of a flow."""
+    version: int = 1
+    others: Others | None = None
+
+
 OnSubmit = Callable[[Request], None]
+MakeDag = Callable[[Plan, Options, OnSubmit, Borrowed], Any]
+"""This is the class Dag. A flow's body and an actor are given their graphs as Dags."""
 
 
 class Version:
     client: BaseClient
 
     def __init__(self, plan: Plan, number: int, controller: Controller, prefix: str | None = None) -> None:
-        """Only a graph of a flow's has a `prefix`. It borrows the flow's controller."""
+        """Only a graph inside a flow has a `prefix`. It borrows the flow's controller."""
         self.plan = plan
         self.number = number
         self.controller = controller
@@ -45,10 +60,12 @@ class Version:
         self._resources = contextlib.AsyncExitStack()
         self._closing: asyncio.Task[None] | None = None
         self._is_inner = prefix is not None
+        self.own_controller = controller if isinstance(controller, LocalController) and not self._is_inner else None
+        """It is None if the version borrows its actors, from a flow or from another process."""
         if not self._is_inner:
             self._resources.push_async_callback(controller.release)
 
-    async def open(self, options: Options, on_submit: OnSubmit | None, inner_dag: Callable[..., Any]) -> None:
+    async def open(self, options: Options, on_submit: OnSubmit | None, make_dag: MakeDag) -> None:
         """`close` must follow, even if this fails."""
         plan, controller = self.plan, self.controller
         limits = {"max_inflight": options.max_inflight, "max_queued": options.max_queued}
@@ -59,30 +76,30 @@ class Version:
             self.client = flow = FlowClient(plan, graphs, controller.endpoint.request_ids, on_submit, **limits)
             inner = Options(options.launcher, retries=options.retries, call_timeout=options.call_timeout)
             for name, each in plan.graphs.items():
-                graphs[name] = inner_dag(each, inner, flow.adopt, controller, f"{self.prefix}{name}/")
+                graphs[name] = make_dag(each, inner, flow.adopt, Borrowed(controller, f"{self.prefix}{name}/"))
             self._resources.push_async_callback(lambda: all_or_none(each.close(0) for each in graphs.values()))
             self._resources.push_async_callback(flow.wait_for_tasks)
             self._resources.push_async_callback(flow.wait_until_empty, _CLEAN_UP_SECONDS)
             await all_or_none(each.__aenter__() for each in graphs.values())
         else:
             assert isinstance(plan, GraphPlan)
-            deployment = await controller.deploy(self.prefix, plan)
-            self.client = graph = GraphClient(
-                deployment, controller.endpoint, on_submit, retries=options.retries, **limits
-            )
-            self._resources.push_async_callback(graph.close)
-            await deployment.open()
+            self.client = graph = await self._deploy(self.prefix, plan, on_submit, retries=options.retries, **limits)
             for number, each in plan.spread.items():
-                deployment = await controller.deploy(self.prefix + spreading.prefix_of(number), each)
-                spread = GraphClient(deployment, controller.endpoint, retries=options.retries)
-                graph.context.spread_clients[number] = spread
-                self._resources.push_async_callback(spread.close)
-                await deployment.open()
+                prefix = self.prefix + spreading.prefix_of(number)
+                graph.context.spread_clients[number] = await self._deploy(prefix, each, None, retries=options.retries)
 
-    def clients(self) -> Iterator[tuple[str, BaseClient]]:
-        yield self.prefix, self.client
+    async def _deploy(self, prefix: str, plan: GraphPlan, on_submit: OnSubmit | None, **limits: Any) -> GraphClient:
+        deployment = await self.controller.deploy(prefix, plan)
+        client = GraphClient(deployment, self.controller.endpoint, on_submit, **limits)
+        self._resources.push_async_callback(client.close)
+        await deployment.open()
+        return client
+
+    def clients(self) -> Iterator[BaseClient]:
+        """Yields its own client first, and then those of its spread calls and of a flow's graphs."""
+        yield self.client
         if isinstance(self.client, GraphClient):
-            yield from ((self.prefix, each) for each in self.client.context.spread_clients.values())
+            yield from self.client.context.spread_clients.values()
         for graph in self.graphs.values():
             yield from graph._versions.current.clients()
 
@@ -99,12 +116,12 @@ class Version:
         notice = self.client.loop.call_later(_NOTICE_SECONDS, self._say_what_is_left)
         try:
             async with asyncio.timeout_at(deadline):
-                for _, client in self.clients():
+                for client in self.clients():
                     await client.wait_until_finished(with_sequences=client is self.client)
                 await self.controller.drain()
         except TimeoutError:
             cause = "the graph was updated, and the old version's time to finish has run out"
-            for _, client in self.clients():
+            for client in self.clients():
                 client.table.fail_all(lambda: ClosedError(cause))
                 client.table.end_sequences(cause)
                 client.perform()
@@ -117,7 +134,7 @@ class Version:
         logger.warning("an update still waits for version %d of the graph, which has %s", self.number, left)
 
     def close(self) -> asyncio.Task[None]:
-        """It goes on in a task, so that no cancellation leaves an actor running."""
+        """The closing runs in a task, so that no cancellation leaves an actor running."""
         self._closing = self._closing or asyncio.create_task(self._resources.aclose(), name="aiodag closing a graph")
         return self._closing
 
@@ -132,9 +149,9 @@ class Versions:
         self.changing = asyncio.Lock()
         """An update holds it until it has switched or given up."""
         self.updates: set[asyncio.Task[Any]] = set()
-        self._closings: set[asyncio.Task[Any]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
         self._limits = SharedLimits(options.max_inflight or sys.maxsize, others)
-        self.tidy()
+        self.share_limits_if_needed()
 
     @property
     def serving(self) -> list[Version]:
@@ -143,17 +160,17 @@ class Versions:
     def share_limits(self, version: Version) -> None:
         version.client.table.share_limits(self._limits)
 
-    def tidy(self) -> None:
-        """One table alone keeps its limits itself, which is quicker."""
+    def share_limits_if_needed(self) -> None:
+        """A table that is alone keeps its limits itself, which is quicker than sharing them."""
         table = self.current.client.table
         is_shared = self.retiring or table.is_paused or self._limits.others is not None
         table.share_limits(self._limits if is_shared else None)
         self.current.client.perform()
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The Dag's close waits for it."""
-        self._closings.add(task := asyncio.create_task(work, name="aiodag updating a graph"))
-        task.add_done_callback(self._closings.discard)
+        """Runs the work in a task, which `close` waits for."""
+        self._background.add(task := asyncio.create_task(work, name="aiodag updating a graph"))
+        task.add_done_callback(self._background.discard)
         return task
 
     def retire(self, old: Version, deadline: float | None) -> asyncio.Task[None]:
@@ -163,14 +180,14 @@ class Versions:
     async def _retire(self, old: Version, deadline: float | None) -> None:
         try:
             await old.finish(deadline)
-            if isinstance(old.controller, LocalController):
-                await old.controller.refresh()
+            if old.own_controller:
+                await old.own_controller.refresh()
         finally:
             old.client.abort(cancel=False)
             old.client.table.share_limits(None)
             await asyncio.wait([old.close()])
             del self.retiring[old]
-            self.tidy()
+            self.share_limits_if_needed()
 
     async def drain(self, closer: asyncio.Task[Any] | None) -> None:
         for version in self.serving:
@@ -188,9 +205,9 @@ class Versions:
 
     async def close(self) -> None:
         """`abort` comes first."""
-        while self.updates or self._closings or self.staged:
+        while self.updates or self._background or self.staged:
             closing = [each.close() for each in (*self.retiring, *filter(None, [self.staged]))]
             if not self.updates:
                 self.staged = None
-            await asyncio.wait([*self.updates, *self._closings, *closing])
+            await asyncio.wait([*self.updates, *self._background, *closing])
         await self.current.close()

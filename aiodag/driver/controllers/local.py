@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -11,12 +11,12 @@ from aiodag.compiler.plan import GraphPlan, Plan
 from aiodag.controller import inspection
 from aiodag.controller.counters import Counters
 from aiodag.controller.deployment import Deployment, Offer
-from aiodag.controller.leases import Lease, holders_first
+from aiodag.controller.leases import Lease
 from aiodag.controller.pool import ActorPool
 from aiodag.controller.replica_sets import Directory, ReplicaSet
 from aiodag.driver.controllers.base import Controller
+from aiodag.driver.controllers.calls import RemoteCalls
 from aiodag.driver.controllers.stats import Stats, read_stats
-from aiodag.driver.requests.calls import RemoteCalls
 from aiodag.driver.requests.endpoint import LOCAL
 from aiodag.errors import ClosedError, GraphError
 from aiodag.graph.actors import Actor
@@ -34,14 +34,14 @@ class LocalController(Controller):
         plan: Plan,
         launcher: str,
         call_timeout: float | None,
-        opener: Callable[[Mapping[str, Plan]], Callable[..., Any]],
-        before: LocalController | None = None,
+        open_graphs: Callable[..., Any],
+        before: LocalController | None,
     ) -> None:
-        """`before` is that of the version which this one is to replace."""
+        """`before` is the controller of the version that this one will replace."""
         pool = ActorPool.enter(
             before.offer.pool.launcher_name if before else launcher, LOCAL.on_frame, LOCAL.on_message
         )
-        self._lease = Lease(pool, plan, call_timeout, opener)
+        self._lease = Lease(pool, plan, call_timeout, open_graphs)
         counters = before.offer.counters if before else Counters()
         self.offer: Offer = Offer(plan, pool, {}, call_timeout, counters, forward=self.manage)
         self._before = before
@@ -49,13 +49,10 @@ class LocalController(Controller):
         self._is_released = False
 
     async def keep(self) -> None:
-        """Holds the actors that need no start. It comes before `start`."""
-        if self.offer.pool.launcher_name != "ray" and any(
-            isinstance(a, AttachedActor) for a in self.offer.plan.all_actors
-        ):
-            raise GraphError(
-                f'the graph holds Ray actors, so its launcher must be "ray", not {self.offer.pool.launcher_name!r}'
-            )
+        """Holds the actors that are running already. Call it before `start`."""
+        launcher = self.offer.pool.launcher_name
+        if launcher != "ray" and any(isinstance(actor, AttachedActor) for actor in self.offer.plan.all_actors):
+            raise GraphError(f'the graph holds Ray actors, so its launcher must be "ray", not {launcher!r}')
         await self._lease.keep(self._before._lease if self._before else None)
 
     async def start(self) -> None:
@@ -71,7 +68,7 @@ class LocalController(Controller):
 
     async def suspend(self) -> None:
         """Stops the actors that nothing else holds, to make room for their successors."""
-        for group in holders_first(self._lease.replica_sets):
+        for group in self._lease.holders_first():
             await asyncio.gather(*(each.suspend() for each in group))
 
     def resume(self) -> None:
@@ -124,7 +121,8 @@ class LocalController(Controller):
                 f"{name} cannot have replicas, because it is declared with scalable=False. "
                 "A language model's actors are: give the model its replicas when you declare it"
             )
-        if policy != 1 and (actor in self.offer.plan.fixed_actors() or any(w.fixes(running) for w in running.watchers)):
+        is_fixed_by_an_open_graph = any(each.needs_one_replica(running) for each in running.watchers)
+        if policy != 1 and (is_fixed_by_an_open_graph or actor in self.offer.plan.fixed_actors()):
             raise GraphError(
                 f"{name} cannot have replicas: it takes part in a collective or has a tensor transport, and those "
                 'join fixed processes. A hint with transport="shm" allows replicas'

@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from aiodag.compiler.plan import GraphPlan
-from aiodag.controller.peers import Caller
+from aiodag.controller.peers import RpcStub
 from aiodag.driver.controllers.base import Controller
 from aiodag.driver.controllers.stats import Stats
 from aiodag.driver.requests.endpoint import Endpoint
@@ -32,7 +32,7 @@ _REPORT_SECONDS = 0.2
 _LOST = "the controller is gone"
 
 
-class Connection(Caller):
+class Connection(RpcStub):
     """It holds a client's link to the controller, and its links to workers."""
 
     endpoint: Endpoint
@@ -82,7 +82,7 @@ class Connection(Caller):
                     deployment.on_notice(message)
             case messages.RemovePeer():
                 if worker := self.links.pop(message.peer, None):
-                    worker.read()  # Its last results and errors take another link than the news did.
+                    worker.read()  # Its last results and errors may be unread, because the news came on another link.
                     self.reactor.disconnect(worker)
             case _:
                 unexpected(link, message)
@@ -112,7 +112,7 @@ class Connection(Caller):
 
 
 class RemoteDeployment:
-    """It stands for the controller's deployment, and for that one's watchdog."""
+    """In the client's process, it stands for the controller's Deployment and for its Watchdog."""
 
     client: GraphClient
 
@@ -144,10 +144,8 @@ class RemoteDeployment:
         await self._connection.call(messages.Close(self.number))
 
     def fail(self, cause: str) -> None:
-        deaths = dict.fromkeys(self.client.context.links, cause)
-        self.client.on_notice(
-            messages.Membership(self.number, [[] for _ in self.plan.programs], None, deaths, cause, [])
-        )
+        deaths, places = dict.fromkeys(self.client.context.links, cause), self.plan.programs
+        self.client.on_notice(messages.Membership(self.number, [[] for _ in places], None, deaths, cause, []))
 
     def on_notice(self, notice: messages.Notice) -> None:
         if not isinstance(notice, messages.Watch):
@@ -180,18 +178,10 @@ class RemoteDeployment:
             self._connection.control.tell(messages.PeerLost(link.peer))
 
     def _report(self) -> None:
-        now, client = perf_counter(), self.client
-        slow = [
-            (
-                r.attempt,
-                r.name if type(r.name) is int else str(r.name),
-                now - r.since,
-                [*r.workers],
-                r.is_cancelled,
-                r.items,
-            )
-            for r in client.requests_before(now - _REPORT_SECONDS)
-        ]
+        now, client, slow = perf_counter(), self.client, []
+        for each in client.requests_before(now - _REPORT_SECONDS):
+            name = each.name if type(each.name) is int else str(each.name)
+            slow.append((each.attempt, name, now - each.since, [*each.workers], each.is_cancelled, each.items))
         load = messages.Load(self.number, client.requests, dict(client.sent_bytes), client.held_back, slow)
         self._connection.control.tell(load)
 

@@ -39,7 +39,7 @@ class _Input:
 
 
 class GraphContext:
-    """All the requests to one graph share this. It copies what each reads of the plan, which is not compiled."""
+    """All the requests to one graph share this. It copies what they read from the plan, which is not compiled."""
 
     def __init__(self, client: BaseClient, deployment: Any) -> None:
         plan: GraphPlan = deployment.plan
@@ -52,13 +52,13 @@ class GraphContext:
         self.links: dict[int, Link] = {}
         """These links lead to the workers that requests may be out on. They are kept by the workers' ids."""
         self.inputs = [_Input(edge) for edge in plan.edges if edge.source == INPUT]
-        self.carriers = {
+        self.sent_whole = {
             path[0]: (index, part)
             for index, each in enumerate([each for each in self.inputs if each.receiver != CLIENT])
             for part, path in enumerate(each.edge.paths)
             if len(path) == 1
         }
-        """Each input that a worker is sent whole has its place among a request's packed values here."""
+        """For each input that travels whole to a worker, it says which packed value holds it, and as which part."""
         self.slots = [edge.slots for edge in plan.edges]
         output = plan.output
         is_one_value = output.stream is None and not (output.wholes or output.constants)
@@ -102,7 +102,7 @@ class GraphRequest(Request):
     def fail(self, error: Exception) -> None:
         self._graph.client.fail(self, error)
 
-    def plan(self) -> Any:
+    def plan(self) -> GraphPlan:
         return self._graph.plan
 
     def open_inbox(self) -> Inbox:
@@ -160,9 +160,9 @@ class GraphRequest(Request):
         super().keep_arguments(values, positions, keywords)
         graph = self._graph
         self._spares, self._has_waited = {}, True
-        if len(graph.carriers) - graph.has_states < len(values):
+        if len(graph.sent_whole) - graph.has_states < len(values):
             for index in [*range(positions), *[graph.client.index_of(each) for each in keywords]]:
-                if index not in graph.carriers and index not in self.live_inputs:
+                if index not in graph.sent_whole and index not in self.live_inputs:
                     try:
                         self._spares[index] = graph.reactor.packer.snapshot(values[index])
                     except Exception as error:  # It matters only if there is an update.
@@ -175,7 +175,7 @@ class GraphRequest(Request):
             if isinstance(spare := self._spares[index], Exception):
                 raise spare
             return unpack(spare)
-        at, part = self._graph.carriers[index]
+        at, part = self._graph.sent_whole[index]
         packed = self._inputs[at][1]
         return unpack(packed if isinstance(packed, bytes) else [b"".join(packed.chunks), *packed.buffers])[part]
 
@@ -228,7 +228,7 @@ class GraphRequest(Request):
         if kind == frames.ITEMS:
             self._on_items(edge, payload)
         elif kind == frames.VALUE:
-            self.on_value(edge, amount, payload)
+            self.on_value(edge, payload)
         elif kind == frames.FAILED:
             self.on_error(unpack_failure(payload), bool(amount))
         elif kind == frames.END and amount == BROKEN_OFF:
@@ -238,7 +238,7 @@ class GraphRequest(Request):
         elif kind != frames.BEGIN:
             raise frames.ProtocolError(f"a client does not take a frame of kind {kind} here")
 
-    def on_value(self, number: int, _: int, payload: Payload) -> None:
+    def on_value(self, number: int, payload: Payload) -> None:
         if self.inbox is not None:
             self.result_bytes += size_of(payload)
         try:
