@@ -45,16 +45,16 @@ class Segment:
         self.descriptor: int | None = None
         """Without this, its slabs cannot be handed on."""
         self.listeners: set[Listener] = set()
-        self.is_retired = False
         self.pid = os.getpid()
-        self._on_free = on_free
+        self._on_free: Callable[[int, int], None] | None = on_free
+        """It is None once the segment is retired."""
 
     def free(self, start: int) -> None:
         """Any thread may call it."""
-        if self.is_retired:
+        if (on_free := self._on_free) is None:
             self.empty(start)
         else:
-            self._on_free(self.id, start)
+            on_free(self.id, start)
 
     def empty(self, start: int) -> None:
         """Gives a slab's pages back to the kernel."""
@@ -63,7 +63,9 @@ class Segment:
 
     def retire(self) -> None:
         """It is unmapped once no view of it is left."""
-        self.is_retired = True
+        # The callback leads to the link, and from there to an actor that may keep an array of this segment. The
+        # collector cannot see inside an array, so it would never free that cycle.
+        self._on_free = None
         if self.descriptor is not None:
             os.close(self.descriptor)
             self.descriptor = None

@@ -134,3 +134,21 @@ async def test_a_stream_that_does_not_finish_leaves_no_argument_of_its_reader_be
         await idle(dag)
         await dag.call(b.apply, gc.collect)
         assert journal.entries == ["freed"]
+
+
+@pytest.mark.parametrize("launcher", ["inline"])
+async def test_an_actor_that_keeps_an_argument_is_freed_with_it(compiled, journal):
+    """The collector cannot see inside an array, so no cycle may lead through one."""
+
+    @aiodag.actor
+    class Keeper:
+        def keep(self, array):
+            self.kept = array
+            weakref.finalize(self, journal.write, "freed")
+
+    with aiodag.InputNode() as inp:
+        graph = Keeper.bind().keep.bind(inp)
+    async with compiled(graph) as dag:
+        await dag.execute(numpy.ones(MB, "u1"))
+    gc.collect()
+    assert journal.entries == ["freed"]
