@@ -1,6 +1,12 @@
 """The choice of nodes, with no cluster."""
 
+import asyncio
+import threading
+
+import pytest
+
 from aiodag.controller.replica_sets import specs_for
+from aiodag.launchers.ray import cluster as ray_nodes
 from aiodag.launchers.ray.placement import Node, choose_nodes, shortage
 from tests.kit import Kit
 
@@ -62,3 +68,12 @@ def test_what_fits_in_only_one_way_is_found():
         for at, offer in enumerate(offers):
             here = [want for want, node in zip(wants, chosen, strict=True) if node == str(at)]
             assert all(sum(want.get(key, 0) for want in here) <= offer.get(key, 0) for key in ("CPU", "GPU", "TPU"))
+
+
+async def test_the_end_of_a_loop_does_not_wait_for_a_cluster_that_has_stopped_answering(monkeypatch):
+    answer, timed_out = threading.Event(), []
+    monkeypatch.setattr(ray_nodes, "_read_nodes", lambda *_: timed_out.append(not answer.wait(10)))
+    with pytest.raises(TimeoutError):
+        await asyncio.to_thread(asyncio.run, asyncio.wait_for(ray_nodes.read_nodes("here", ()), 0.01))
+    answer.set()
+    assert not any(timed_out)

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from aiodag.concurrency import start_abandonable
 from aiodag.errors import GraphError
 from aiodag.launchers.ray.placement import Node
 
@@ -47,8 +48,13 @@ def _connect() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def read_nodes(here: str, shunned: Collection[str]) -> list[Node]:
-    """Blocks. Ray takes many seconds to give a node up, so each is asked whether it is there."""
+async def read_nodes(here: str, shunned: Collection[str]) -> list[Node]:
+    """If the cluster has ended, Ray blocks for a minute. So it is asked on a thread that no exit waits for."""
+    return await asyncio.wrap_future(start_abandonable(lambda: _read_nodes(here, shunned), "aiodag-nodes"))
+
+
+def _read_nodes(here: str, shunned: Collection[str]) -> list[Node]:
+    """Ray takes many seconds to give a node up, so each is asked whether it is there."""
     import ray
     from ray._private.state import available_resources_per_node
 

@@ -79,7 +79,7 @@ class RayLauncher(Launcher):
         """Gives the nodes twice: with what they would have free if no other program used them, and as they are."""
         shunned = {node for node, until in self._shunned_until.items() if until > time.monotonic()}
         at_best, now = [], []
-        for node in await asyncio.to_thread(cluster.read_nodes, self._here, shunned):
+        for node in await cluster.read_nodes(self._here, shunned):
             room = node.total
             for spec in self._holding:
                 room = placement.less(room, _demand(spec.actor)) if self._nodes[spec] == node.id else room
@@ -175,7 +175,7 @@ class RayLauncher(Launcher):
         if isinstance(spec.actor, AttachedActor):
             return OBSTACLES, False
         options, demand = _ray_options(spec.actor), _demand(spec.actor)
-        nodes = await asyncio.to_thread(cluster.read_nodes, self._here, ())
+        nodes = await cluster.read_nodes(self._here, ())
         if asked := sorted(_OWN_PLACEMENT & options.keys()):
             lack = f"it asks for {placement.describe(demand)}, where its {asked[0]} allows"
         elif not placement.choose_nodes({spec: demand}, nodes, {}):
