@@ -48,9 +48,9 @@ class FairQueue(Generic[Item]):
         self._priorities: list[int] = []
         """These have a line that is not empty. They are sorted."""
         self._followers: dict[tuple[int, int], OrderedDict[Item, None]] = {}
-        """They are by priority and group."""
-        self._ranks: dict[Item, tuple[int, int]] = {}
-        """An item is here if it has a priority or a group."""
+        """These wait behind their group's oldest item. The key is the priority and the group."""
+        self._keys: dict[Item, tuple[int, int]] = {}
+        """It holds the priority and the group of each item that has either."""
 
     def add(self, item: Item, priority: int = 0, group: int = 0, first: bool = False) -> None:
         """With `first`, it goes ahead of the others of its priority."""
@@ -58,7 +58,7 @@ class FairQueue(Generic[Item]):
         if first:
             group = 0
         if priority or group:
-            self._ranks[item] = (priority, group)
+            self._keys[item] = (priority, group)
         if group:
             if (followers := self._followers.get((priority, group))) is not None:
                 followers[item] = None
@@ -73,7 +73,7 @@ class FairQueue(Generic[Item]):
             line.move_to_end(item, last=False)
 
     def discard(self, item: Item) -> None:
-        priority, group = self._ranks.pop(item, _PLAIN) if self._ranks else _PLAIN
+        priority, group = self._keys.pop(item, _PLAIN) if self._keys else _PLAIN
         line = self._lines[priority]
         if line.pop(item, None) is None:
             if group:

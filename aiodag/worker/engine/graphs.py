@@ -93,7 +93,7 @@ class LoadedGraph:
             priority = 0
             if payload:
                 run.has_context, (run.name, run.parent_span, priority) = True, pickle.loads(payload)
-            self.table.on_rank(run, priority, group)
+            self.table.on_priority(run, priority, group)
             for place in self._receivers:
                 run.links[place].send(frames.CONTEXT, run.route.key, run.id, 0, group, payload)
 

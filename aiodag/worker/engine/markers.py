@@ -29,8 +29,8 @@ class QueueMarker(Step):
         self._ping = ping
         self._ahead = -1
         """This many calls were ready when it joined their queue."""
-        self._ranked_calls = -1
-        """If it has joined the ranked queue, this is the scheduler's count at that time."""
+        self._prioritized_calls = -1
+        """If it has joined the prioritized queue, this is the scheduler's count at that time."""
         self._since = perf_counter()
         self._enter()
 
@@ -49,16 +49,16 @@ class QueueMarker(Step):
         scheduler, now = self._graph.scheduler, perf_counter()
         if self._ahead >= 0:
             waited = now - self._since
-            if self._ranked_calls >= 0:  # It has overtaken most of each group.
-                waited *= self._ahead / max(scheduler.ranked_calls - self._ranked_calls - 1, 1)
+            if self._prioritized_calls >= 0:  # It has overtaken most of each group.
+                waited *= self._ahead / max(scheduler.prioritized_calls - self._prioritized_calls - 1, 1)
             self._answer(round(self._ahead * (1 - _SHORT_SECONDS / max(waited, _SHORT_SECONDS))))
         elif now - self._since < _ARRIVAL_SECONDS and not self._has_arrived():
             scheduler.reactor.loop.call_later(_LOOK_SECONDS, self._enter)
         else:
-            ranked = scheduler.queues.ranked
-            self._ahead, self._since = len(scheduler.queues.ready) + ranked.size, now
-            self._ranked_calls = scheduler.ranked_calls if ranked.size else -1
-            scheduler.queues.add(self, None, ranked.worst if ranked.size else 0, 0, False)
+            prioritized = scheduler.queues.prioritized
+            self._ahead, self._since = len(scheduler.queues.ready) + prioritized.size, now
+            self._prioritized_calls = scheduler.prioritized_calls if prioritized.size else -1
+            scheduler.queues.add(self, None, prioritized.worst if prioritized.size else 0, 0, False)
 
     def _answer(self, backlog: int) -> None:
         for batcher in {op.batcher for op in self._graph.ops if isinstance(op, BatchOp)}:

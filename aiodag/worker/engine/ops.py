@@ -128,7 +128,7 @@ class Op(Step):
             try:
                 if (large := self._send_small(run, activity.result)) is not None:
                     self._send_large(run, activity, large)
-                elif self.flushes_first and run.parent_span is None and not (queues.ready or queues.ranked.size):
+                elif self.flushes_first and run.parent_span is None and not (queues.ready or queues.prioritized.size):
                     # The receiver need not wait while the values are freed. A traced result does wait, so that its
                     # span is reported before the request can end.
                     self.reactor.flush()

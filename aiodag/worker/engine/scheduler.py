@@ -62,8 +62,8 @@ class Scheduler:
         self.batches: deque[BatchSource] = deque()
         self.is_first_batch_urgent = False
         """That batch tries a call of a `def` again. Later calls of its request must not overtake it."""
-        self.ranked_calls = 0
-        """This many have left the ranked queue."""
+        self.prioritized_calls = 0
+        """This many calls have left the prioritized queue."""
         self.tasks: set[asyncio.Task[None]] = set()
         self._batch_due_at = self._beat_at = 0.0
         self._has_given_way = False
@@ -78,15 +78,15 @@ class Scheduler:
 
     def _work(self) -> bool:
         """The reactor has just read the links. Gives True if it should read them again and come back."""
-        immediate, ready, ranked = self.queues.immediate, self.queues.ready, self.queues.ranked
+        immediate, ready, prioritized = self.queues.immediate, self.queues.ready, self.queues.prioritized
         began = now = self.tracker.busy_since = perf_counter()
         if not self.batches:
             self._batch_due_at = now + TURN_SECONDS
         if self.is_first_batch_urgent:
             self.is_first_batch_urgent = False
             now = self._run_batch(self.batches[0])
-        elif ranked.size or self.queues.priorities:
-            now = self._work_by_rank(began)
+        elif prioritized.size or self.queues.priorities:
+            now = self._work_by_priority(began)
         # A batch waits until the calls that could join it have had their turn, but not for ever.
         elif self.batches and not immediate and (not ready or now > self._batch_due_at):
             now = self._run_batch(self.batches[0])
@@ -100,7 +100,7 @@ class Scheduler:
                 now = perf_counter()
         self.tracker.busy_since = 0.0
         self.tracker.busy_seconds += now - began
-        return bool(immediate) or (bool(ready or ranked.size or self.batches) and not self._turns_left)
+        return bool(immediate) or (bool(ready or prioritized.size or self.batches) and not self._turns_left)
 
     def _run_batch(self, source: BatchSource) -> float:
         """Gives the time afterwards."""
@@ -110,27 +110,25 @@ class Scheduler:
         self._batch_due_at = now + TURN_SECONDS
         return now
 
-    def _work_by_rank(self, began: float) -> float:
+    def _work_by_priority(self, began: float) -> float:
         """Does the same as `_work`, with the most urgent first. Gives the time afterwards."""
-        immediate, ranked, now, has_worked = self.queues.immediate, self.queues.ranked, began, False
+        immediate, prioritized, now, has_worked = self.queues.immediate, self.queues.prioritized, began, False
         while True:
-            self.queues.rank_all()
+            self.queues.prioritize_all()
             if not immediate and (source := self._due_batch(now)) is not None:
-                return (
-                    self._run_batch(source)
-                    if not has_worked and self._may_start(source.next_priority(), False)
-                    else now
-                )
-            if not (immediate or ranked.size):
+                if has_worked or not self._may_start(source.next_priority(), is_quick=False):
+                    return now
+                return self._run_batch(source)
+            if not (immediate or prioritized.size):
                 return now
-            op, run = immediate[0] if immediate else ranked.first()
+            op, run = immediate[0] if immediate else prioritized.first()
             if now - began > (_QUICK_CHECK_SECONDS if op.is_quick else _CHECK_SECONDS):
                 return now
             if immediate:
                 immediate.popleft()
-            elif self._may_start(ranked.best, op.is_quick):
-                ranked.pop()
-                self.ranked_calls += 1
+            elif self._may_start(prioritized.best, op.is_quick):
+                prioritized.pop()
+                self.prioritized_calls += 1
             else:
                 return now
             tasks = len(self.tasks)
@@ -140,13 +138,13 @@ class Scheduler:
             now, has_worked = perf_counter(), True
 
     def _due_batch(self, now: float) -> BatchSource | None:
-        best, ranked = None, self.queues.ranked
+        best, prioritized = None, self.queues.prioritized
         for source in self.batches:
             if best is None or source.next_priority() < best.next_priority():
                 best = source
-        if best is None or not ranked.size or best.next_priority() < ranked.best:
+        if best is None or not prioritized.size or best.next_priority() < prioritized.best:
             return best
-        return best if best.next_priority() == ranked.best and now > self._batch_due_at else None
+        return best if best.next_priority() == prioritized.best and now > self._batch_due_at else None
 
     def _may_start(self, priority: int, is_quick: bool) -> bool:
         """A more urgent request's task may be about to run. So the loop turns before each piece of other work."""

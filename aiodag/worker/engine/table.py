@@ -142,25 +142,25 @@ class Queues:
     def __init__(self) -> None:
         self.immediate: deque[tuple[Step, Any]] = deque()
         self.ready: deque[tuple[Step, Any]] = deque()
-        self.ranked: FairQueue[tuple[Step, Any]] = FairQueue()
+        self.prioritized: FairQueue[tuple[Step, Any]] = FairQueue()
         """It takes the place of `ready`, which is quicker, while any call in it has a priority or a group."""
         self.priorities: dict[int, int] = {}
         """It counts the worker's requests of each priority but 0."""
         self.most_urgent = 0
-        """No request on the worker has a lower priority."""
+        """This is the lowest priority among the worker's requests, or 0 if none is below that."""
 
     def add(self, step: Step, subject: Any, priority: int, group: int, first: bool) -> None:
-        if priority or group or self.ranked.size:
-            self.rank_all()
-            self.ranked.add((step, subject), priority, group, first)
+        if priority or group or self.prioritized.size:
+            self.prioritize_all()
+            self.prioritized.add((step, subject), priority, group, first)
         elif first:
             self.ready.appendleft((step, subject))
         else:
             self.ready.append((step, subject))
 
-    def rank_all(self) -> None:
+    def prioritize_all(self) -> None:
         while self.ready:
-            self.ranked.add(self.ready.popleft())
+            self.prioritized.add(self.ready.popleft())
 
     def count_priority(self, priority: int, change: int) -> None:
         if count := self.priorities.pop(priority, 0) + change:
@@ -202,8 +202,8 @@ class WorkerTable(Generic[Request]):
         self._held: dict[Account, list[Request]] = {}
         """These accounts are full. Each has the requests that wait for it."""
 
-    def on_rank(self, request: Request, priority: int, group: int) -> None:
-        """It comes before the request's values."""
+    def on_priority(self, request: Request, priority: int, group: int) -> None:
+        """This event comes before any of the request's values."""
         request.priority, request.group = priority, group
         if priority:
             self._queues.count_priority(priority, 1)

@@ -35,7 +35,9 @@ class Worker:
         """These calls have left the table's queues, and wait for their task or their batch to begin."""
 
     def moves(self):
-        moves = [(self.take_next,)] if self.queues.immediate or self.queues.ready or self.queues.ranked.size else []
+        moves = (
+            [(self.take_next,)] if self.queues.immediate or self.queues.ready or self.queues.prioritized.size else []
+        )
         moves += [(self.begin_spawned, each) for each in self.spawned]
         return moves + [(self.go_on, each) for each in self.running if self.can_go_on(each)]
 
@@ -59,7 +61,9 @@ class Worker:
                 request = self.module.RequestState(table, attempt, route)
                 self.held[attempt] = Held()
                 # CONTEXT is the first frame on every link.
-                table.on_rank(request, self.world.by_attempt[attempt].priority, self.world.by_attempt[attempt].group)
+                table.on_priority(
+                    request, self.world.by_attempt[attempt].priority, self.world.by_attempt[attempt].group
+                )
             held, edge = self.held[attempt], self.world.plan.edges[number]
             if kind == frames.CANCEL:
                 table.on_cancel(request, peer)
@@ -75,12 +79,14 @@ class Worker:
 
     def take_next(self):
         queues = self.queues
-        assert not (queues.ready and queues.ranked.size)
+        assert not (queues.ready and queues.prioritized.size)
         if queue := queues.immediate or queues.ready:
             step, request = queue.popleft()
         else:
-            step, request = queues.ranked.pop()
-            assert all(request.priority <= each.priority for _, each in queues.ranked.items()), "a call was overtaken"
+            step, request = queues.prioritized.pop()
+            assert all(request.priority <= each.priority for _, each in queues.prioritized.items()), (
+                "a call was overtaken"
+            )
         if step.call.op is not OpKind.DEF:
             self.spawned.append((step, request))
             if step.call.op is OpKind.BATCH:
