@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
@@ -21,23 +20,20 @@ from aiodag.worker.engine.table import ACTIVE
 
 EXHAUSTED: Final = object()
 
-ItemOutputs = list[tuple[int, Callable[[Any], Any] | None]]
-"""Each is a stream edge's number, and a function that picks that edge's parts, unless it takes whole items."""
-
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class ItemSteps:
-    def __init__(self, op: Op, run: Run, activity: Activity, values: dict[int, Any], outputs: ItemOutputs) -> None:
+    def __init__(self, op: Op, run: Run, activity: Activity, values: dict[int, Any]) -> None:
         streams = op.graph.streams_of(run)
         self._op = op
         self._run = run
         self._activity = activity
         self._values = values
-        self._outputs = outputs
+        self._outputs = op.item_outputs
         self._readers = streams.readers[op.call.number] if op.maps else []
         self._slots = [op.graph.edges[edge].slots for edge in op.call.maps]
         """Each reader's items go to these."""
-        self._writers = [streams.writers[edge] for edge, _ in outputs]
+        self._writers = [streams.writers[output.number] for output in op.item_outputs]
         self._is_unread = bool(self._writers) and all(writer.has_no_readers for writer in self._writers)
         self._give_way_at = perf_counter() + TURN_SECONDS
         self._had_room_at = self._taken_at = 0.0
@@ -111,10 +107,10 @@ class ItemSteps:
         if self._op.is_checked:
             self._op.check(item)
         captured: list[Any] = []
-        for edge, pick in self._outputs:
-            parts: Any = (item,) if pick is None else pick(item)
+        for output in self._outputs:
+            parts: Any = (item,) if output.pick is None else output.pick(item)
             try:
-                if (sender := self._run.senders.get(edge)) is None:
+                if (sender := self._run.senders.get(output.number)) is None:
                     captured.append(parts)
                 else:
                     captured.append(detach(sender.packer.pack(parts)) if for_later else sender.packer.pack(parts))

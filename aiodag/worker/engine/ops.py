@@ -36,16 +36,12 @@ from aiodag.worker.engine.table import ACTIVE, Step
 _QUICK_SECONDS: Final = 50e-6
 
 
-def picker_unless_whole(edge: Edge) -> Callable[[Any], Any] | None:
-    """An edge that carries the whole value needs no call to pick it."""
-    return None if edge.paths == ((),) else edge.picker()
-
-
-class _Output:
+class OutgoingEdge:
     def __init__(self, edge: Edge) -> None:
         self.edge = edge
         self.number = edge.number
-        self.pick = picker_unless_whole(edge)
+        self.pick: Callable[[Any], Any] | None = None if edge.paths == ((),) else edge.picker()
+        """It picks the parts that the edge carries. It is None for the whole value, which saves a call."""
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -59,9 +55,10 @@ class Op(Step):
         self.tracker = graph.scheduler.tracker
         self.label = Label(call.name, graph.call_timeout, call.kind in (Kind.DEF, Kind.GENERATOR), call.number)
         self.method = method
-        self.invoke = _invoker(call, _as_arguments if call.batching else method)
+        self.invoke = _make_invoke(call, _as_arguments if call.batching else method)
         """It calls the method with a request's values. For a batched method, it only gives the arguments."""
-        self.outputs = [_Output(edge) for edge in self.edges if not edge.stream]
+        self.outputs = [OutgoingEdge(edge) for edge in self.edges if not edge.stream]
+        self.item_outputs = [OutgoingEdge(edge) for edge in self.edges if edge.stream]
         self.fresh_constants = {slot: each for slot, each in call.constants.items() if not is_immutable(each)}
         """A method could change these constants, so each request needs its own copies."""
         self.needs_preparing = bool(self.fresh_constants or call.states)
@@ -144,11 +141,11 @@ class Op(Step):
         if not self.reactor.is_awake:
             self.reactor.wake()
 
-    def _send_small(self, run: Run, result: Any) -> list[tuple[_Output, Large]] | None:
+    def _send_small(self, run: Run, result: Any) -> list[tuple[OutgoingEdge, Large]] | None:
         """Passes the result on along each edge, except where it is large. Gives it packed for those edges."""
         if self.is_checked and not self.call.streams:
             self.check(result)
-        large: list[tuple[_Output, Large]] | None = None
+        large: list[tuple[OutgoingEdge, Large]] | None = None
         for output in self.outputs:
             parts: Any = (result,) if output.pick is None else output.pick(result)
             if (sender := run.senders.get(output.number)) is None:
@@ -166,7 +163,7 @@ class Op(Step):
                 self.graph.sent_bytes[output.number] += size
         return large
 
-    def _send_large(self, run: Run, activity: Activity, large: list[tuple[_Output, Large]]) -> None:
+    def _send_large(self, run: Run, activity: Activity, large: list[tuple[OutgoingEdge, Large]]) -> None:
         shared, values = self.reactor.shared_memory, [packed for _, packed in large]
         try:
             if handover.claim(shared, values, [activity.result, *self._arguments_of(run, activity)]):
@@ -284,7 +281,7 @@ def _as_arguments(*args: Any, **kwargs: Any) -> Any:
     return args, kwargs
 
 
-def _invoker(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:
+def _make_invoke(call: Call, method: Callable[..., Any]) -> Callable[[dict[int, Any]], Any]:
     args, kwargs = call.args, call.kwargs
     if not all(isinstance(template, int) for template in (*args, *kwargs.values())):
         return lambda values: method(

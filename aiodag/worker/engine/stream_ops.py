@@ -21,7 +21,7 @@ from aiodag.worker.engine.batcher import Batcher, Entry
 from aiodag.worker.engine.coroutine_ops import CoroutineOp
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.items import EXHAUSTED, ItemSteps
-from aiodag.worker.engine.ops import cancel_other, picker_unless_whole
+from aiodag.worker.engine.ops import cancel_other
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import ACTIVE
 
@@ -30,7 +30,6 @@ class StreamOp(CoroutineOp):
     def __init__(self, call: Call, graph: LoadedGraph, method: Callable[..., Any], batcher: Batcher | None) -> None:
         super().__init__(call, graph, method)
         self.batcher = batcher
-        self.item_outputs = [(edge.number, picker_unless_whole(edge)) for edge in self.edges if edge.stream]
         sources = (graph.program.source_names[graph.edges[edge].source] for edge in call.maps)
         self.item_wait = f"an item of {' and '.join(sources)}"
 
@@ -42,16 +41,13 @@ class StreamOp(CoroutineOp):
         """An error on the way to the output stream follows the items before it, as it would in one process."""
         follows_items = self.call.number in self.graph.program.feeders
         failure = None if isinstance(error, BrokenOff) else super().on_error(run, error, follows_items)
-        for edge, _ in self.item_outputs if run.phase is ACTIVE else ():
-            self.graph.streams_of(run).writers[edge].end(BROKEN_OFF)
+        for output in self.item_outputs if run.phase is ACTIVE else ():
+            self.graph.streams_of(run).writers[output.number].end(BROKEN_OFF)
         return failure
 
 
 class _StreamCall(ItemSteps):
     _op: StreamOp
-
-    def __init__(self, op: StreamOp, run: Run, activity: Activity, values: dict[int, Any]) -> None:
-        super().__init__(op, run, activity, values, op.item_outputs)
 
     async def produce(self) -> None:
         task, ending = asyncio.current_task(), FINISHED
