@@ -190,12 +190,13 @@ class Op(Step):
         for slot in self.last_uses:
             run.values.pop(slot, None)
 
-    def on_error(self, run: Run, error: BaseException, follows_items: bool = False) -> str | None:
+    def on_error(self, run: Run, error: BaseException) -> str | None:
         """Gives the name of the exception's type, unless the request had failed or been cancelled already."""
         is_first = run.phase is ACTIVE
         self.errors += is_first
         self.is_quick = False
-        self.graph.fail(run, error, self.call.name, follows_items)
+        # An error on the way to the output stream follows the items before it, as it would in one process.
+        self.graph.fail(run, error, self.call.name, follows_items=self.call.number in self.graph.program.feeders)
         return type(error).__name__ if is_first else None
 
     def _end_context(self, run: Run, activity: Activity, failure: str | None, batch: int | None) -> None:

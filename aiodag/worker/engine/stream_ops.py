@@ -37,10 +37,9 @@ class StreamOp(CoroutineOp):
         activity.since = 0.0
         await _StreamCall(self, run, activity, values).produce()
 
-    def on_error(self, run: Run, error: BaseException, follows_items: bool = False) -> str | None:
-        """An error on the way to the output stream follows the items before it, as it would in one process."""
-        follows_items = self.call.number in self.graph.program.feeders
-        failure = None if isinstance(error, BrokenOff) else super().on_error(run, error, follows_items)
+    def on_error(self, run: Run, error: BaseException) -> str | None:
+        """It also breaks the call's own streams. A BrokenOff has been reported already, by the call that failed."""
+        failure = None if isinstance(error, BrokenOff) else super().on_error(run, error)
         for output in self.item_outputs if run.phase is ACTIVE else ():
             self.graph.streams_of(run).writers[output.number].end(BROKEN_OFF)
         return failure
