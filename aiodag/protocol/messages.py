@@ -460,5 +460,3 @@ def _concrete(kind: type[Message]) -> list[type[Message]]:
 
 encode: Callable[[Message], bytes] = msgspec.msgpack.encode
 decode: Callable[[bytes], Message] = msgspec.msgpack.Decoder(functools.reduce(operator.or_, _concrete(Message))).decode
-decode_places = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]).decode
-"""A large value's part is given as it is, or as its segment, offset and size, or as the raw bytes that follow."""

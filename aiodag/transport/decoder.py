@@ -8,13 +8,14 @@ from typing import Any, Final
 import msgspec
 
 from aiodag.protocol.frames import HEADER, INLINE, ITEMS, LIST, MESSAGE, PARTS, ProtocolError
-from aiodag.protocol.messages import decode_places
 from aiodag.transport.buffers import pool
 
 _HEADER_BYTES: Final[int] = HEADER.size
 _LARGEST: Final = 1 << 36
 _unpack_header: Final = HEADER.unpack_from
 _decode_items: Final = msgspec.msgpack.Decoder(list[bytes]).decode
+_decode_parts: Final = msgspec.msgpack.Decoder(list[bytes | tuple[int, int, int] | int]).decode
+"""A large value's part is given as it is, or as its segment, offset and size, or as the number of raw bytes."""
 
 
 class Decoder:
@@ -60,18 +61,18 @@ class Decoder:
             elif form == LIST:
                 self.deliver(kind, route, request, edge, amount, _decode_items(payload))
             else:
-                parts = [each if type(each) is bytes else self._part_at(each) for each in decode_places(payload)]
+                parts = [each if type(each) is bytes else self._part_at(each) for each in _decode_parts(payload)]
                 self._held = (kind, route, request, edge, amount, [parts] if kind == ITEMS else parts)
                 start = self._fill(data, start)
         if start < size:
             self._partial.append(data[start:])
 
-    def _part_at(self, place: Any) -> Any:
-        if type(place) is tuple:
-            return self.view_slab(*place)
-        if not 0 < place < _LARGEST:
-            raise ProtocolError(f"a value claims {place} bytes, so the link is damaged")
-        self.unfilled.append(pool.take(place))
+    def _part_at(self, location: Any) -> Any:
+        if type(location) is tuple:
+            return self.view_slab(*location)
+        if not 0 < location < _LARGEST:
+            raise ProtocolError(f"a value claims {location} bytes, so the link is damaged")
+        self.unfilled.append(pool.take(location))
         return self.unfilled[-1]
 
     def _fill(self, data: bytes, start: int) -> int:

@@ -179,11 +179,11 @@ class Link(Decoder):
     def _send_large(self, kind: int, route: bytes, request: int, edge: int, value: Large) -> int:
         pickled, size = value.chunks, sum(map(len, value.chunks))
         raw: list[Any] = []
-        places = [b"".join(pickled) if size < LARGE else self._place(pickled, size, raw)]
+        parts = [b"".join(pickled) if size < LARGE else self._store_part(pickled, size, raw)]
         for buffer in value.buffers:
-            places.append(self._place([buffer], len(buffer), raw))
+            parts.append(self._store_part([buffer], len(buffer), raw))
             size += len(buffer)
-        frame = frames.encode(kind, PARTS, route, request, edge, 0, msgspec.msgpack.encode(places))
+        frame = frames.encode(kind, PARTS, route, request, edge, 0, msgspec.msgpack.encode(parts))
         if raw:
             self.flush()
             self._backlog.send_lent([frame, *raw])
@@ -192,13 +192,14 @@ class Link(Decoder):
             self.flush()  # Freeing the original takes a while too, and the receiver need not wait for that.
         return size
 
-    def _place(self, pieces: list[Any], size: int, raw: list[Any]) -> tuple[int, int, int] | int:
+    def _store_part(self, pieces: list[Any], size: int, raw: list[Any]) -> tuple[int, int, int] | int:
+        """Gives the part's location in shared memory. Failing that, it adds the part to `raw` and gives its size."""
         if type(slab := pieces[0]) is Slab:
             if self.is_unix and self._arena.hand_on(slab):
                 return slab.segment.id, slab.start, size
             pieces = [slab.read()]
-        if self.is_unix and (place := self._arena.store(pieces, size)):
-            return place[0], place[1], size
+        if self.is_unix and (location := self._arena.store(pieces, size)):
+            return location[0], location[1], size
         raw += pieces
         return size
 
