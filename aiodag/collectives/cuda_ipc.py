@@ -16,6 +16,7 @@ import torch
 from aiodag.collectives.cuda_memory import CudaDriverError, SharedMemory
 from aiodag.collectives.devices import TransferStream
 from aiodag.collectives.transports import Announce, Spans, TensorTransport, capture, lay_out
+from aiodag.transport.buffers import round_up
 
 _SMALLEST_SEGMENT = 8 << 20
 _MOST_OF_THE_GPU = 1 / 16
@@ -55,7 +56,7 @@ class IpcTransport(TensorTransport):
                 return False
             if self._find_room(tensors):
                 return True
-            size = max(_SMALLEST_SEGMENT, 1 << (lay_out(tensors)[-1][1] - 1).bit_length())
+            size = max(_SMALLEST_SEGMENT, round_up(lay_out(tensors)[-1][1]))
             if size + sum(each.memory.size for each in self._own) > self._limit:
                 return False
             try:

@@ -120,13 +120,14 @@ class CommunicationThread:
     def _answer(self, order: messages.Message, call: int, communicator: Communicator | None) -> None:
         result: Any = None
         try:
-            if isinstance(order, messages.TryCudaIpc) and order.handle is None:
-                self._sample = self._sample or cuda_ipc.share_sample(self._context.streams["cuda"])
-                result = self._sample.handle
-            elif isinstance(order, messages.TryCudaIpc) and order.handle is not None:
-                cuda_ipc.check_sample(self._context.streams["cuda"], order.handle)
-            elif communicator is not None:
-                communicator.warm_up()
+            match order:  # A Drain needs only its reply.
+                case messages.TryCudaIpc(handle=None):
+                    self._sample = self._sample or cuda_ipc.share_sample(self._context.streams["cuda"])
+                    result = self._sample.handle
+                case messages.TryCudaIpc(handle=bytes(handle)):
+                    cuda_ipc.check_sample(self._context.streams["cuda"], handle)
+                case messages.WarmUp() if communicator is not None:
+                    communicator.warm_up()
         except Exception as error:
             self._context.control.refuse(call, error, "an actor's communication thread")
             self._context.on_failure()
