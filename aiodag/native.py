@@ -76,8 +76,8 @@ def activate(init_file: str) -> None:
 def describe() -> str:
     """Says which form of the library is in use, and what carries its frames between the processes of one host."""
     has_rings = any(isinstance(each, _Finder) and each.find_spec("aiodag.transport._ring") for each in sys.meta_path)
-    carrier = "shared-memory rings" if has_rings else "sockets"
+    transport = "shared-memory rings" if has_rings else "sockets"
     if not uncompiled:
-        return f"compiled, over {carrier}"
+        return f"compiled, over {transport}"
     form = "uncompiled" if "aiodag" in uncompiled else "compiled but for its server"
-    return f"{form}, over {carrier}, because {next(iter(uncompiled.values()))}"
+    return f"{form}, over {transport}, because {next(iter(uncompiled.values()))}"

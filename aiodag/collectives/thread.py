@@ -85,7 +85,7 @@ class CommunicationThread:
         self, order: messages.FormGroups, program: Program, placement: Placement, listeners: list[socket.socket]
     ) -> Communicator:
         def form() -> Groups:
-            _make_new_threads_patient()
+            _keep_new_threads_from_preempting()
             try:
                 return form_groups(program.place, placement, listeners, self._context.streams)
             except Exception as error:
@@ -188,7 +188,7 @@ def _abort_unused(formed: Future[Groups]) -> None:
         groups.popitem()[1].abort()
 
 
-def _make_new_threads_patient() -> None:
+def _keep_new_threads_from_preempting() -> None:
     """Gloo's thread spins on a lock. If it preempted the lock's holder when it woke, it would waste a time slice."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):

@@ -24,24 +24,24 @@ from aiodag.launchers.reaper import Reaper
 from aiodag.transport.sockets import keep_private
 from aiodag.worker.host.main import run_worker
 
-DESCRIPTORS = ("order", "report", "link", "parent_death_pipe", "stdout", "stderr")
-"""These come with each request. `order` is a file with the pickled Environment and settings."""
+DESCRIPTORS = ("settings", "report", "link", "parent_death_pipe", "stdout", "stderr")
+"""These come with each request. `settings` is a file with the pickled Environment and settings."""
 
 
 def serve(requests: socket.socket) -> dict[str, int] | None:
     """Returns in each child, with its descriptors, and in the fork server once the driver and all actors are gone."""
     reaper = Reaper()
-    deaths, alarm = socket.socketpair()
-    alarm.setblocking(False)
-    signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
+    deaths, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    stirring = select.poll()
+    events = select.poll()
     for each in (requests, deaths):
-        stirring.register(each, select.POLLIN)
+        events.register(each, select.POLLIN)
     has_driver = True
-    with requests, deaths, alarm:
+    with requests, deaths, wakeup:
         while has_driver or reaper.reports:
-            ready = dict(stirring.poll(reaper.patience))
+            ready = dict(events.poll(reaper.timeout_ms))
             if deaths.fileno() in ready:
                 deaths.recv(4096)
             reaper.reap()
@@ -49,7 +49,7 @@ def serve(requests: socket.socket) -> dict[str, int] | None:
                 continue
             if not (received := socket.recv_fds(requests, 1, len(DESCRIPTORS))[1]):
                 has_driver = False
-                stirring.unregister(requests)
+                events.unregister(requests)
             elif descriptors := _fork(dict(zip(DESCRIPTORS, received, strict=True)), reaper):
                 return descriptors
     return None
@@ -80,7 +80,7 @@ def become_actor(descriptors: dict[str, int]) -> None:
     for number, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(descriptors[name], number)
         os.close(descriptors[name])
-    with open(descriptors["order"], "rb") as file:
+    with open(descriptors["settings"], "rb") as file:
         environment, settings = pickle.load(file)
     os.environ.clear()
     os.environ.update(environment.variables)
@@ -104,13 +104,13 @@ def _refuse_breakpoint(*_: object, **__: object) -> None:
 
 
 def _die_with_driver(parent_death_pipe: socket.socket) -> None:
-    """Nothing is ever sent on `parent_death_pipe`, so it stirs only when the driver's end closes."""
+    """Nothing is ever sent on `parent_death_pipe`, so it becomes readable only when the driver's end closes."""
     if sys.platform == "linux":
         # The kernel does it, because a method that holds the GIL would keep a thread from acting.
         fcntl.fcntl(parent_death_pipe, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(parent_death_pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(parent_death_pipe, fcntl.F_SETFL, os.O_ASYNC)
-        if _has_stirred(parent_death_pipe):
+        if _is_readable(parent_death_pipe):
             signal.raise_signal(signal.SIGKILL)
     else:
 
@@ -121,10 +121,10 @@ def _die_with_driver(parent_death_pipe: socket.socket) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _has_stirred(parent_death_pipe: socket.socket) -> bool:
-    stirring = select.poll()
-    stirring.register(parent_death_pipe, select.POLLIN)
-    return bool(stirring.poll(0))
+def _is_readable(parent_death_pipe: socket.socket) -> bool:
+    events = select.poll()
+    events.register(parent_death_pipe, select.POLLIN)
+    return bool(events.poll(0))
 
 
 def main() -> None:

@@ -69,7 +69,7 @@ class LocalProcess(Process):
             file = childs_ends.enter_context(tempfile.TemporaryFile())
             pickle.dump((environment, settings), file)
             file.seek(0)
-            descriptors, ends = {"order": file.fileno(), "stdout": 1, "stderr": 2}, []
+            descriptors, ends = {"settings": file.fileno(), "stdout": 1, "stderr": 2}, []
             for name in ("link", "parent_death_pipe", "report"):
                 ours, theirs = socket.socketpair()
                 ends.append(on_failure.enter_context(keep_private(ours)))
@@ -116,7 +116,7 @@ class LocalProcess(Process):
         if len(numbers := self._read_report()[0]) == 1:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(numbers[0], signal.SIGKILL)
-        self._parent_death_pipe.close()  # One that is not born yet finds it cut.
+        self._parent_death_pipe.close()  # A process that has yet to be forked will find it closed.
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_EXIT_SECONDS):

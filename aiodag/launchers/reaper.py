@@ -28,15 +28,15 @@ def signal_group(group: int, number: int) -> bool:
 class Reaper:
     def __init__(self) -> None:
         self.reports: dict[int, int] = {}
-        """The key is an actor's pid. Each is sent the pid, then the exit status, and is closed with the group's end."""
+        """Each actor's pid has a socket, which is sent that pid and the exit status. It closes when the group ends."""
         self._deadlines: dict[int, float] = {}
         if sys.platform == "linux":
             # A container's first process may never collect orphans, whose group would then seem to live on.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     @property
-    def patience(self) -> int | None:
-        """Milliseconds until `reap` is due, even if no child has ended."""
+    def timeout_ms(self) -> int | None:
+        """Gives the time until `reap` is due, even if no child has ended."""
         return _CHECK_MILLISECONDS if self._deadlines else None
 
     def add(self, pid: int, report: int) -> None:

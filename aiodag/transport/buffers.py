@@ -20,18 +20,18 @@ def round_up(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-class Lease:
-    """It exports the bytes that `lease` gives. Dropping one runs none of the user's code."""
+class Exporter:
+    """It exports the bytes that `export` gives. Dropping one runs none of the user's code."""
 
 
 @functools.cache
-def _lease_type(size: int) -> Any:
-    return type("Lease", (ctypes.c_ubyte * size, Lease), {})
+def _exporter_type(size: int) -> Any:
+    return type("Exporter", (ctypes.c_ubyte * size, Exporter), {})
 
 
-def lease(memory: mmap.mmap, start: int, size: int, owner: object) -> memoryview:
+def export(memory: mmap.mmap, start: int, size: int, owner: object) -> memoryview:
     """Gives these bytes. Every view derived from them, however indirectly, keeps `owner` alive."""
-    exporter = _lease_type(round_up(size)).from_buffer(memory, start)
+    exporter = _exporter_type(round_up(size)).from_buffer(memory, start)
     exporter.owner = owner
     return memoryview(exporter).cast("B")[:size]
 
@@ -55,7 +55,7 @@ class Pool:
         """Lends bytes that come back when the last view of them dies."""
         rounded = round_up(size)
         memory = self._reuse(rounded) or mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE)
-        return lease(memory, 0, size, _Loan(self, memory))
+        return export(memory, 0, size, _Loan(self, memory))
 
     def _reuse(self, size: int) -> mmap.mmap | None:
         for memory in reversed(self._free.copy()):

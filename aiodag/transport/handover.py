@@ -18,7 +18,7 @@ from typing import Any, Final
 
 from aiodag.serialization.tensors import Memory
 from aiodag.serialization.values import Large
-from aiodag.transport.buffers import Lease
+from aiodag.transport.buffers import Exporter
 from aiodag.transport.mapping import address_of
 from aiodag.transport.segments import SharedMemory, Slab
 
@@ -44,7 +44,7 @@ def claim(shared: SharedMemory, packed: Iterable[Any], dropped: list[Any]) -> bo
                 slab = None if reference is None else reference()
                 if slab is not None and len(slab) == len(buffer):
                     claims.setdefault(slab, (value, index))
-    if not (claims and _dies_quietly(dropped, sum(map(len, claims)) // _BYTES_PER_OBJECT)):
+    if not (claims and _is_safe_to_drop(dropped, sum(map(len, claims)) // _BYTES_PER_OBJECT)):
         return False
     for slab, (value, index) in claims.items():
         value.buffers[index] = slab
@@ -57,7 +57,7 @@ def may_free_a_slab(shared: SharedMemory, packed: list[Large], arguments: list[A
     if not (shared.slabs and all(map(_is_owned, buffers))):
         return False
     size = sum(map(len, buffers))
-    return size > REUSED_ABOVE and _dies_quietly(arguments, size // _BYTES_PER_OBJECT)
+    return size > REUSED_ABOVE and _is_safe_to_drop(arguments, size // _BYTES_PER_OBJECT)
 
 
 def _is_owned(buffer: Any) -> bool:
@@ -74,10 +74,10 @@ def _is_owned(buffer: Any) -> bool:
 def may_drop_early(shared: SharedMemory, values: list[Any]) -> bool:
     """Says whether dropping some of these values before the others are captured is safe, and may be of use."""
     held_bytes = sum([len(reference() or ()) for reference in shared.slabs.copy().values()])
-    return held_bytes > 0 and _dies_quietly(values, held_bytes // _BYTES_PER_OBJECT)
+    return held_bytes > 0 and _is_safe_to_drop(values, held_bytes // _BYTES_PER_OBJECT)
 
 
-def _dies_quietly(objects: list[Any], most: int) -> bool:
+def _is_safe_to_drop(objects: list[Any], most: int) -> bool:
     """Says whether dropping them surely runs no user code, which could write to a value that is not captured yet."""
     seen: set[int] = set()
     array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
@@ -97,6 +97,6 @@ def _dies_quietly(objects: list[Any], most: int) -> bool:
             if issubclass(type(each), array_type):
                 if each.dtype.hasobject:
                     return False
-                if not (type(each.base) is memoryview and isinstance(each.base.obj, Lease)):
+                if not (type(each.base) is memoryview and isinstance(each.base.obj, Exporter)):
                     objects.append(each.base)
     return True

@@ -110,7 +110,7 @@ class Link(Decoder):
         self.takes_frames = on_frame is not unexpected
         self.ring: Ring | None = None
         """The peer's frames come through this, once it has accepted it."""
-        self.is_put_off = False
+        self.is_read_deferred = False
         """The reactor left its socket unread the last time that it was readable."""
         self._offered_ring: Ring | None = None
         if self.takes_frames and self.is_unix and rings.AVAILABLE:

@@ -8,8 +8,8 @@ from aiodag.clock import perf_counter
 from aiodag.errors import GraphError
 from aiodag.transport.rings import yield_core
 
-_DOUBT_LIMIT: Final = 16
-"""A period that closes empty adds one doubt, and a frame that comes within one takes two away."""
+_MOST_MISSES: Final = 16
+"""A period that ends empty counts as one miss. A frame that comes within a period takes two misses away."""
 _TRIAL_EVERY: Final = 0.02
 _TRIAL_SECONDS: Final = 0.002
 _CROWDED_SECONDS: Final = 0.25
@@ -36,7 +36,7 @@ class Poller:
         self._has_input = has_input
         self.period = period
         self._opened_at = self._until = self._crowded_until = 0.0
-        self._doubt = 0
+        self._misses = 0
         self.hits = 0
         """Since the last pause, a frame has come this often within a period of the work before it."""
         self.most_seconds = 0.0
@@ -47,9 +47,9 @@ class Poller:
         if worked_at != self._opened_at:
             self._opened_at = worked_at
             if self._until:  # Frames that came while it slept do not show that polling would have kept its core.
-                self._doubt = max(self._doubt - 2 * self.hits, 0)
+                self._misses = max(self._misses - 2 * self.hits, 0)
             self.hits = 0
-            is_trusted = self._doubt < _DOUBT_LIMIT or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS
+            is_trusted = self._misses < _MOST_MISSES or worked_at % _TRIAL_EVERY < _TRIAL_SECONDS
             seconds = self.period if is_trusted else 0.0
             if self.period and worked_at > self._crowded_until:
                 seconds = max(seconds, self.period / 2)
@@ -67,6 +67,6 @@ class Poller:
             return True  # The core went to a neighbour, which has meanwhile sent what this process waits for.
         if is_far_too_late:
             self._crowded_until = self._until + late + _CROWDED_SECONDS
-        self._doubt = min(self._doubt + (4 if is_far_too_late else 1), _DOUBT_LIMIT)
+        self._misses = min(self._misses + (4 if is_far_too_late else 1), _MOST_MISSES)
         self._until = 0.0
         return False

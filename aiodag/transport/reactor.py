@@ -32,7 +32,7 @@ TURN_SECONDS: Final = 1e-3
 
 _FLUSH_TIMER_SECONDS: Final = 0.005
 _HOLD_SECONDS: Final = 0.002
-_PARTS: Final = 3
+_WRITES_PER_BURST: Final = 3
 _POLLS_PER_TURN: Final = 32
 
 
@@ -129,7 +129,7 @@ class Reactor(Owner):
         """The requests of one turn share writes. They leave in a few parts, so that no actor idles meanwhile."""
         self._held += 1
         now = perf_counter()
-        if self._held * _PARTS >= requests_in_flight or now > self._flush_due_at:
+        if self._held * _WRITES_PER_BURST >= requests_in_flight or now > self._flush_due_at:
             self._held, self._flush_due_at = 0, now + _HOLD_SECONDS
             self.flush()
 
@@ -172,10 +172,10 @@ class Reactor(Owner):
 
     def _on_readable(self, link: Link) -> None:
         try:
-            # Frames go ahead of the wake-up that announced them, which keeps the socket readable. It is put off only
+            # Frames go ahead of the wake-up that announced them, which keeps the socket readable. It is deferred only
             # once, because the socket may also be reporting a death.
-            link.is_put_off = link.ring is not None and not link.is_put_off and self._has_ring_input()
-            if not (link.is_put_off or link in self._polled):
+            link.is_read_deferred = link.ring is not None and not link.is_read_deferred and self._has_ring_input()
+            if not (link.is_read_deferred or link in self._polled):
                 self.is_awake = True
                 link.read()
         finally:

@@ -24,12 +24,12 @@ from typing import Protocol
 
 from mypy_extensions import mypyc_attr
 
-from aiodag.transport.buffers import lease
+from aiodag.transport.buffers import export
 from aiodag.transport.forks import shared_values
 from aiodag.transport.mapping import address_of, map_shared
 
 
-class Listener(Protocol):
+class RetirementListener(Protocol):
     def on_retired(self, segment: Segment) -> None: ...
 
 
@@ -44,7 +44,7 @@ class Segment:
         self.slab_size = slab_size
         self.descriptor: int | None = None
         """Without this, its slabs cannot be handed on."""
-        self.listeners: set[Listener] = set()
+        self.listeners: set[RetirementListener] = set()
         self.pid = os.getpid()
         self._on_free: Callable[[int, int], None] | None = on_free
         """It is None once the segment is retired."""
@@ -94,7 +94,7 @@ class Slab:
 
     def lend(self) -> memoryview:
         """Gives the view from which all of the user's are derived. Call it once."""
-        view = lease(self.segment.memory, self.start, self._size, self)
+        view = export(self.segment.memory, self.start, self._size, self)
         self._exporter = weakref.ref(view.obj)
         return view
 
@@ -104,7 +104,7 @@ class Slab:
         return self._exporter() is not None
 
     def read(self) -> memoryview:
-        return lease(self.segment.memory, self.start, self._size, self)
+        return export(self.segment.memory, self.start, self._size, self)
 
     def give_up(self) -> None:
         self._is_held = False

@@ -110,7 +110,7 @@ class Tracker:
         return [each._replace(start=each.start + lead, end=each.end + lead) for each in slices]
 
 
-class Timed:
+class TimedCoroutine:
     """This is a coroutine for `create_task`. It counts the time between the inner one's awaits as busy."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, None], tracker: Tracker, step: Step | None) -> None:

@@ -16,7 +16,7 @@ from aiodag.observability.timeline import Slice
 from aiodag.protocol.messages import Heartbeat
 from aiodag.transport.link import Link
 from aiodag.transport.reactor import TURN_SECONDS, Reactor
-from aiodag.worker.engine.activity import Timed, Tracker
+from aiodag.worker.engine.activity import TimedCoroutine, Tracker
 from aiodag.worker.engine.runs import Run
 from aiodag.worker.engine.table import Queues, Step
 
@@ -185,7 +185,7 @@ class Scheduler:
         return now - self.reactor.checked_at > (_QUICK_CHECK_SECONDS if before_quick_call else _CHECK_SECONDS)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], step: Step | None = None) -> None:
-        timed: Any = Timed(coroutine, self.tracker, step)
+        timed: Any = TimedCoroutine(coroutine, self.tracker, step)
         task = self.reactor.loop.create_task(timed, context=self.context.copy())
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)

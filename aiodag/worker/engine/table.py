@@ -195,7 +195,7 @@ class WorkerTable(Generic[Request]):
         self.endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
         """This many calls and incoming streams have to end for a request to succeed."""
         self._has_resources = bool(streams) or program.sequence_slot is not None
-        self._line: OrderedDict[int, Request] = OrderedDict()
+        self._in_order: OrderedDict[int, Request] = OrderedDict()
         """With `ordered`, these are the requests in admission order. Only the first may start calls."""
         self._in_flight: dict[Account, list[int]] = {}
         """These are the sizes of the large values that have been sent and not acknowledged."""
@@ -214,8 +214,8 @@ class WorkerTable(Generic[Request]):
         if unacknowledged_bytes:
             request.unacknowledged += ((edge, unacknowledged_bytes),)
         if self._is_ordered and edge.source == INPUT and request.phase is ACTIVE:
-            self._line[request.id] = request
-            if len(self._line) > 1:
+            self._in_order[request.id] = request
+            if len(self._in_order) > 1:
                 return
         request.arrived |= 1 << edge.source
         self._advance(request)
@@ -287,7 +287,7 @@ class WorkerTable(Generic[Request]):
         if report is not None:
             self._send(request, CLIENT, report)
         if self._is_ordered:
-            self._leave_line(request)
+            self._unblock_next(request)
 
     def _unpark(self, request: Request) -> None:
         parked, request.parked = request.parked, ()
@@ -297,9 +297,9 @@ class WorkerTable(Generic[Request]):
             else:
                 request.parked += (step,)
 
-    def _leave_line(self, request: Request) -> None:
-        self._line.pop(request.id, None)
-        if (following := next(iter(self._line.values()), None)) and not following.arrived & 1 << INPUT:
+    def _unblock_next(self, request: Request) -> None:
+        self._in_order.pop(request.id, None)
+        if (following := next(iter(self._in_order.values()), None)) and not following.arrived & 1 << INPUT:
             following.arrived |= 1 << INPUT
             self._advance(following)
 
@@ -379,7 +379,7 @@ class WorkerTable(Generic[Request]):
 
     def close(self) -> None:
         """Cancels every request, without waiting to hear from anyone."""
-        self._line.clear()
+        self._in_order.clear()
         for request in list(self.requests.values()):
             self.abort(request)
             request.phase, request.unheard = CANCELLING, _NOBODY
@@ -387,14 +387,14 @@ class WorkerTable(Generic[Request]):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.requests or self._line or self._in_flight or self._held)
+        return not (self.requests or self._in_order or self._in_flight or self._held)
 
     def check_invariants(self) -> None:
         held = {request for requests in self._held.values() for request in requests}
         assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full accounts hold calls"
         assert all(peer in self._live for _, peer, _ in self._in_flight), "no credit is awaited from the dead"
-        assert self._line.keys() <= self.requests.keys(), "a forgotten request has left the line"
-        assert not any(each.running or each.turn is not WAITING for each in list(self._line.values())[1:])
+        assert self._in_order.keys() <= self.requests.keys(), "a forgotten request holds up no later one"
+        assert not any(each.running or each.turn is not WAITING for each in list(self._in_order.values())[1:])
         for request in self.requests.values():
             assert request.phase is not FORGOTTEN and request.running >= 0 and request.unfinished >= 0
             assert all(peer in self._live for peer in request.unheard), "no CANCEL is awaited from the dead"

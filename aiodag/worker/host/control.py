@@ -34,7 +34,7 @@ from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.status import read_status
 from aiodag.worker.host.sockets import Sockets
 
-_HEALTH_SECONDS = 0.5
+_LINK_CHECK_SECONDS = 0.5
 _COLLECT_SECONDS = 2.0
 _STALL_GRACE_SECONDS = 30.0
 """User code outside any call gets this much longer than `call_timeout`, because unpickling may import a library."""
@@ -71,7 +71,7 @@ class ControlThread:
         self._tasks: dict[asyncio.Task[None], Message] = {}
         self._stopping = asyncio.Event()
         self._watching: asyncio.TimerHandle | None = None
-        self._is_pinged = False
+        self._is_callback_pending = False
         """It is true while the actor's thread has a callback that it has not run yet."""
         self._accounted_at = 0.0
         """That thread was last known to be free, or inside a call, at this time."""
@@ -162,7 +162,7 @@ class ControlThread:
 
     def _watch_links(self) -> None:
         """A link to another host may be cut while a `def` keeps the engine from noticing."""
-        self._watching = self.loop.call_later(_HEALTH_SECONDS, self._watch_links)
+        self._watching = self.loop.call_later(_LINK_CHECK_SECONDS, self._watch_links)
         if self.link.is_cut:
             self.link.shut_down()  # The controller has given this worker up by now.
         for peer in [peer for peer, link in self._engine.peers.copy().items() if link.is_cut]:
@@ -214,17 +214,17 @@ class ControlThread:
     def _probe(self, message: messages.Probe, _: Payload) -> Status:
         graph, now = self._engine.graphs.get(message.deployment), perf_counter()
         status = read_status(self._scheduler.tracker, graph, message.requests)
-        if not self._is_pinged:
-            self._is_pinged, self._accounted_at = True, now
-            self._scheduler.reactor.post(self._on_ping)
+        if not self._is_callback_pending:
+            self._is_callback_pending, self._accounted_at = True, now
+            self._scheduler.reactor.post(self._on_actor_thread_free)
         elif any(each.since for each in self._scheduler.tracker.activities.copy()):
             self._accounted_at = now
         elif graph and (limit := graph.call_timeout) and now - self._accounted_at > limit + _STALL_GRACE_SECONDS:
             status.overdue = f"code outside any call blocked its loop past its call_timeout of {limit:g} s"
         return status
 
-    def _on_ping(self) -> None:
-        self._is_pinged = False
+    def _on_actor_thread_free(self) -> None:
+        self._is_callback_pending = False
         self._scheduler.tracker.add_untimed(self._scheduler.reactor.poller.most_seconds)
 
     def _collect_metrics(self) -> list[Any]:

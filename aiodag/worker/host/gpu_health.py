@@ -12,7 +12,7 @@ from aiodag.serialization.failures import summarize
 from aiodag.transport.link import Link
 from aiodag.transport.reactor import Reactor
 
-_LAST_WORD_SECONDS = 2.0
+_FLUSH_SECONDS = 2.0
 
 
 def current_device() -> int | None:
@@ -27,7 +27,7 @@ def exit_if_context_is_dead(reactor: Reactor, control: Link) -> None:
         logging.getLogger("aiodag").error("the actor exits, because its CUDA context is dead: %s", cause)
         reactor.flush()
         control.tell(Fatal(f"its CUDA context is dead ({cause})"))
-        control.finish(_LAST_WORD_SECONDS)
+        control.finish(_FLUSH_SECONDS)
         os._exit(1)  # Clean-up code would call CUDA too.
 
 
