@@ -179,7 +179,7 @@ class Reactor(Owner):
                 self.is_awake = True
                 link.read()
         finally:
-            self._turn(False)
+            self._turn(was_scheduled=False)
             # uvloop reports a socket that was reset only once, however much of it is unread.
             while link.has_hung_up():
                 self.wake()
@@ -187,7 +187,7 @@ class Reactor(Owner):
 
     def _take_scheduled_turn(self) -> None:
         self._is_scheduled = False
-        self._turn(True)
+        self._turn(was_scheduled=True)
 
     def _turn(self, was_scheduled: bool) -> None:
         """Reads, works and flushes until the loop is needed."""

@@ -61,7 +61,7 @@ class Entry:
     cost: float | None = None
     may_wait = True
     snapshots: dict[int, Snapshot] | None = None
-    """They are of its mutable arguments, by id, from before its batch. Without them it cannot be tried again."""
+    """They record its mutable arguments, by id, from before its batch. Without them it cannot be tried again."""
     failure: BaseException | None = None
     """This holds what its batch raised, until its arguments have been restored."""
 
@@ -160,7 +160,10 @@ class Batcher(BatchSource):
         return self._retrying[0].run.priority if self._retrying else self._waiting.best if self._waiting.size else 0
 
     def take_turn(self) -> None:
-        self._scheduler.spawn(self._run_async()) if self._is_async else self._run()
+        if self._is_async:
+            self._scheduler.spawn(self._run_async())
+        else:
+            self._run()
 
     def _ask_for_turn(self) -> None:
         if (self._waiting.size or self._retrying) and not self._is_due:
@@ -178,7 +181,7 @@ class Batcher(BatchSource):
             try:
                 outcomes = self._outcomes(batch, self._invoke(batch))
             except BaseException as error:
-                self._end(batch, started, self._blame(batch, error))
+                self._end(batch, started, self._on_batch_error(batch, error))
             else:
                 self._end(batch, started, outcomes)
 
@@ -192,7 +195,7 @@ class Batcher(BatchSource):
         try:
             outcomes = self._outcomes(batch, await self._invoke(batch))
         except BaseException as error:
-            outcomes = self._blame(batch, error)
+            outcomes = self._on_batch_error(batch, error)
         for entry in batch:
             entry.run.cancellers = tuple(each for each in entry.run.cancellers if each is not cancel)
         self._end(batch, started, outcomes)
@@ -239,7 +242,7 @@ class Batcher(BatchSource):
                 continue
             assert entry.cost is not None
             if is_full := bool(batch) and entry.cost > room * (1 + 1e-9):
-                waiting.add(entry, entry.run.priority, 0, True)
+                waiting.add(entry, entry.run.priority, group=0, first=True)
             else:
                 batch.append(entry)
                 room -= entry.cost
@@ -251,7 +254,7 @@ class Batcher(BatchSource):
         if batch and batch[0].may_wait and not is_full:  # noqa: SIM102
             if (delay := min([each.since for each in batch]) + options.max_wait - perf_counter()) > 0:
                 for entry in reversed(batch):
-                    waiting.add(entry, entry.run.priority, 0, True)
+                    waiting.add(entry, entry.run.priority, group=0, first=True)
                 self._timer = self._scheduler.reactor.loop.call_later(max(delay, 0.001), self._ask_for_turn)
                 return []
         if waiting.size and not batch:
@@ -314,13 +317,13 @@ class Batcher(BatchSource):
                         own[id(each)] = taken[id(each)] = taken.get(id(each)) or snapshot(each)
                 entry.snapshots = own
 
-    def _blame(self, batch: list[Entry], error: BaseException) -> list[Any]:
+    def _on_batch_error(self, batch: list[Entry], error: BaseException) -> list[Any]:
         """The method has raised. Gives the outcomes, or none if the entries are to be tried one by one."""
         if all(entry.snapshots is None for entry in batch):
             return [error] * len(batch)
         for entry in batch:
             entry.failure, entry.activity.since = error, 0.0
-        # A `def`'s are all restored now, so that calls which share an argument see each other's writes, as unbatched.
+        # A `def`'s entries are all restored now. Calls that share an argument then see each other's writes.
         self._retrying += [entry for entry in batch if self._is_async or entry.restore(in_place=True)]
         return []
 

@@ -58,7 +58,7 @@ class QueueMarker(Step):
             prioritized = scheduler.queues.prioritized
             self._ahead, self._since = len(scheduler.queues.ready) + prioritized.size, now
             self._prioritized_calls = scheduler.prioritized_calls if prioritized.size else -1
-            scheduler.queues.add(self, None, prioritized.worst if prioritized.size else 0, 0, False)
+            scheduler.queues.add(self, None, prioritized.worst if prioritized.size else 0, group=0, first=False)
 
     def _answer(self, backlog: int) -> None:
         for batcher in {op.batcher for op in self._graph.ops if isinstance(op, BatchOp)}:

@@ -95,7 +95,7 @@ class Op(Step):
         if run.priority <= self.scheduler.queues.most_urgent and not (run.group and self.blocks_loop):
             return None
         turn: asyncio.Future[None] = self.reactor.loop.create_future()
-        self.scheduler.queues.add(self.graph.resumption, turn, run.priority, run.group, False)
+        self.scheduler.queues.add(self.graph.resumption, turn, run.priority, run.group, first=False)
         self.reactor.wake()
         return turn
 

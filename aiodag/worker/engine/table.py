@@ -234,7 +234,7 @@ class WorkerTable(Generic[Request]):
             request.cursor += 1
             request.turn = WAITING
             if request.cursor < self._count or request.unacknowledged:
-                self._advance(request, True)
+                self._advance(request, first=True)
         return True
 
     def retain(self, request: Request) -> None:
@@ -247,7 +247,7 @@ class WorkerTable(Generic[Request]):
         if step is not None:
             request.arrived |= step.bit
             request.unfinished -= 1
-        self._advance(request, True)
+        self._advance(request, first=True)
 
     def _advance(self, request: Request, first: bool = False) -> None:
         """Does all that the request's state now allows. `first` puts its next call ahead of other requests."""
@@ -347,7 +347,7 @@ class WorkerTable(Generic[Request]):
             for request in reversed(self._held.pop(account, [])):
                 if request.phase is ACTIVE:
                     request.turn = READY
-                    self._queues.add(self._steps[request.cursor], request, request.priority, 0, True)
+                    self._queues.add(self._steps[request.cursor], request, request.priority, group=0, first=True)
 
     def drop_accounts(self, is_obsolete: Callable[[Account], bool]) -> None:
         for account in list(filter(is_obsolete, self._in_flight)):
