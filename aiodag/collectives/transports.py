@@ -78,7 +78,7 @@ class GroupTransport(TensorTransport):
             capture(tensors, buffer, spans)
             announce(spans, lambda: self._launch(buffer), self.stream.completion())
             return
-        # After what can fail, but before the copying, so that the turn is agreed on meanwhile.
+        # The announcement follows the allocation, which can fail. It precedes the copy, so that the two overlap.
         filled: Future[torch.Tensor] = Future()
         announce(spans, lambda: self._launch(filled.result()), None)
         try:

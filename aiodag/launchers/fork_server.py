@@ -29,7 +29,7 @@ DESCRIPTORS = ("settings", "report", "link", "parent_death_pipe", "stdout", "std
 
 
 def serve(requests: socket.socket) -> dict[str, int] | None:
-    """Returns in each child, with its descriptors, and in the fork server once the driver and all actors are gone."""
+    """Gives each child its descriptors. In the fork server, it gives None once the driver and all actors are gone."""
     reaper = Reaper()
     deaths, wakeup = socket.socketpair()
     wakeup.setblocking(False)

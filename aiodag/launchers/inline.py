@@ -42,7 +42,7 @@ class InlineLauncher(Launcher):
     def __init__(self) -> None:
         self.poll_seconds = 0  # Polling would only keep the GIL from the actors.
         self._originals: weakref.WeakKeyDictionary[Template, Blueprint] = weakref.WeakKeyDictionary()
-        """Copies of the constructors' arguments, from before their first start."""
+        """These hold copies of the constructors' arguments, from before their first start."""
         self._unstarted: weakref.WeakSet[WorkerSpec] = weakref.WeakSet()
 
     async def prepare(self, specs: Sequence[WorkerSpec], ties: Ties = (), *, is_restart: bool = False) -> None:

@@ -42,8 +42,8 @@ class ForkServer:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(import_path())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                # Ctrl-C then reaches only the driver, which decides how its actors stop. Not a new session:
-                # Linux schedules each as a group, and a process that polls yields only within its own.
+                # Ctrl-C then reaches only the driver, which decides how its actors stop. A new session would not
+                # do: Linux schedules each as a group, and a process that polls yields only within its own.
                 process_group=0,
             )
 

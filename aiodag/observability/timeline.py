@@ -21,7 +21,7 @@ class Slice(NamedTuple):
 
 
 def wall_clock_lead() -> float:
-    """Gives the lead over `perf_counter`. A pause between the readings makes it seem less, so the greatest counts."""
+    """Gives the wall clock less `perf_counter`. A pause between readings lowers that, so the best of three counts."""
     return max(time.time() - perf_counter() for _ in range(3))
 
 

@@ -10,7 +10,7 @@ from aiodag.protocol.messages import Span
 
 
 def is_configured() -> bool:
-    """Whoever has set an SDK up has imported the API, so nobody else need."""
+    """The API is not imported here, because a program that has set an SDK up has imported it already."""
     if (trace := sys.modules.get("opentelemetry.trace")) is None:
         return False
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
@@ -28,7 +28,7 @@ def current_parent() -> bytes | None:
 def export(actor: str, facts: Span) -> None:
     try:
         _export(actor, facts)
-    except Exception:  # A sampler's, say. It must not pass for a fault of the link.
+    except Exception:  # A sampler may raise, and that must not pass for a fault of the link.
         logging.getLogger("aiodag").exception("a span could not be made")
 
 

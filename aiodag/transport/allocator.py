@@ -28,7 +28,7 @@ class Allocator:
         self._segments: dict[int, Segment] = {}
         self._freed: deque[tuple[int, int]] = deque()
         """Any thread may add a segment's id and an offset."""
-        # Free slabs: used since the last trim, not used since then, and holding no memory.
+        # A free slab is hot if it was used since the last trim, and else warm. A cold one holds no memory.
         self._hot: _BySize = defaultdict(list)
         self._warm: _BySize = defaultdict(list)
         self._cold: _BySize = defaultdict(list)

@@ -111,7 +111,7 @@ class Link(Decoder):
         self.ring: Ring | None = None
         """The peer's frames come through this, once it has accepted it."""
         self.is_read_deferred = False
-        """The reactor left its socket unread the last time that it was readable."""
+        """It is true if the reactor left the socket unread the last time that it was readable."""
         self._offered_ring: Ring | None = None
         if self.takes_frames and self.is_unix and rings.AVAILABLE:
             self._offer_ring()

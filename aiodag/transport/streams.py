@@ -67,7 +67,7 @@ def ending_error(ending: int) -> Break | None:
 
 
 class _Signal:
-    """Wakes the tasks that wait on it. An asyncio.Event without the flag."""
+    """Wakes the tasks that wait on it, like an asyncio.Event that has no flag."""
 
     def __init__(self) -> None:
         self.waiters: list[asyncio.Future[None]] = []
@@ -97,7 +97,7 @@ class Writer:
         """Say that the producer has started."""
 
     def put(self, item: Any) -> bool:
-        """Send `item` now, whether or not there is room. True if there is none left."""
+        """Send `item` now, whether or not there is room. Gives True if none is left."""
         if self.has_no_readers:
             return False
         cost = self._send(item)  # A reader in this process may give credit back meanwhile.

@@ -1,1 +1,1 @@
-"""This package launches actors on Ray. Only functions import it, so that `import aiodag` does not load Ray."""
+"""This package launches actors on Ray. Ray is imported only inside functions, so `import aiodag` does not load it."""

@@ -1,4 +1,4 @@
-"""Chooses a node for each process: neighbouring stages together where they fit, and replicas apart. Pure."""
+"""Chooses a node for each process, without any I/O. Neighbouring stages go together, and replicas go apart."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Engine:
         self.graphs: dict[int, LoadedGraph] = {}
         self._routes: dict[bytes, tuple[LoadedGraph, LinkedRoute]] = {}
         self._communicators: dict[int, deque[Any]] = {}
-        """Each graph has its latest, and the one before it. That one is stopped, and stands for all earlier ones."""
+        """Each graph has its two latest communicators. The older one is stopped, and stands for all earlier epochs."""
         self._closed_link: Link
         """It stands for every peer that has died."""
         self._changes: deque[Callable[[], object]] = deque()

@@ -67,7 +67,7 @@ class Op(Step):
         self.last_uses = _last_uses(call, graph.program.calls)
         self.skipped_by = call.skipped_by
         self.flushes_first = call.op is OpKind.DEF
-        """Tasks that end in one turn of the loop share a write instead."""
+        """A `def`'s result may leave before its values are freed. Tasks that end in one turn share a write instead."""
         self.calls = self.errors = self.batches = 0
         self.seconds = self.wait_seconds = 0.0
 

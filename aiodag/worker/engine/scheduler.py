@@ -23,9 +23,9 @@ from aiodag.worker.engine.table import Queues, Step
 HEARTBEAT_SECONDS: Final = 0.05
 """After a method has run this long, the controller is told that the worker is alive."""
 _CHECK_SECONDS: Final = 100e-6
-"""The links may have been read this long before a method starts. A cancellation may have come since."""
+"""If the links were read longer ago than this, they are read again before a method starts, for cancellations."""
 _QUICK_CHECK_SECONDS: Final = 400e-6
-"""A method that is known to be quick allows this long. A read costs as much as several such calls."""
+"""This is the limit before a method that is known to be quick. A read costs as much as several such calls."""
 _TURNS_TO_GIVE_WAY: Final = 12
 """An urgent stream's item takes fewer turns of the loop than this to reach its method or its batch."""
 
@@ -61,7 +61,7 @@ class Scheduler:
         self.queues = Queues()
         self.batches: deque[BatchSource] = deque()
         self.is_first_batch_urgent = False
-        """That batch tries a call of a `def` again. Later calls of its request must not overtake it."""
+        """It is true if the first batch tries a `def`'s call again. Its request's later calls must not overtake it."""
         self.prioritized_calls = 0
         """This many calls have left the prioritized queue."""
         self.tasks: set[asyncio.Task[None]] = set()

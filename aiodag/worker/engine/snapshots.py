@@ -76,7 +76,7 @@ class Snapshot:
         return now._pickle == self._pickle and all(map(_is_same, now._kept, self._kept))
 
     def restored(self, in_place: bool) -> Any:
-        """The object itself wherever possible, because the actor may hold it too, and expect the method's writes."""
+        """Gives the object itself wherever possible, because the actor may hold it and expect the method's writes."""
         if self._is_current():
             return self.value
         unpickler = _Unpickler(io.BytesIO(self._pickle))
@@ -115,5 +115,5 @@ def _overwrite(target: Any, source: Any) -> bool:
 
 
 def _has_only_attributes(kind: type) -> bool:
-    """One that is larger than a plain object has slots or native fields too."""
+    """A class whose instances are larger than a plain object has slots or native fields too."""
     return kind is types.SimpleNamespace or kind.__basicsize__ == Snapshot.__basicsize__

@@ -14,7 +14,7 @@ from aiodag.worker.engine.table import ACTIVE, HELD, WAITING
 def read_status(tracker: Tracker, graph: LoadedGraph | None, asked: set[int]) -> Status:
     """`graph` is None while a `def` keeps the actor's thread from adding it."""
     status, now = Status(busy_seconds=tracker.busy_until_now()), perf_counter()
-    # Those that run come last, because a batch speaks for the call over a stream whose item it holds.
+    # Running activities come last. So a batch that holds a stream's item overwrites what that stream's call says.
     for activity in sorted(tracker.activities.copy(), key=lambda each: each.since):
         label, since, waits = activity.label, activity.since, activity.waits
         if since and not waits:

@@ -51,7 +51,7 @@ class WholeStream:
                     raise ClosedError(f"{self._activity.label.name} has ended, so its stream was cut short") from None
                 raise
             except BrokenOff:
-                # Nor must the method, so it waits for its cancellation.
+                # The method must not take a broken stream for a whole one, so it waits for its cancellation.
                 if self._run.phase is not ACTIVE:
                     raise asyncio.CancelledError from None
                 cancellation = self._loop.create_future()

@@ -127,7 +127,7 @@ class ControlThread:
         try:
             result = self._handlers[type(message)](message, attachment)
             self.link.reply(call, await result if asyncio.iscoroutine(result) else result)
-        except (Exception, asyncio.CancelledError) as error:  # The controller may wait even for an obsolete one.
+        except (Exception, asyncio.CancelledError) as error:  # The controller may await even a cancelled task.
             where = f"{type(self._engine.invoker.instance).__name__}, during {type(message).__name__}"
             if call:
                 self.link.refuse(call, error, where)
@@ -182,7 +182,7 @@ class ControlThread:
 
     def _uninstall(self, message: messages.Uninstall, _: Payload) -> None:
         self._cancel(lambda each: isinstance(each, messages.Install) and each.deployment == message.deployment)
-        # Not as a change, which may be applied in the middle of a read: closing a State runs user code.
+        # Closing a State runs user code, so this cannot be a change, which may be applied in the middle of a read.
         self._scheduler.reactor.post(self._engine.remove_graph, message.deployment)
 
     async def _start_communication(self, message: messages.StartCommunication, _: Payload) -> Any:

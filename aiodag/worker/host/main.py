@@ -1,4 +1,4 @@
-"""Runs a worker as the whole business of this process."""
+"""Runs a worker that has this process to itself."""
 
 import os
 import socket

@@ -15,7 +15,7 @@ _MOST_PENDING = 1 << 16
 def label_output(actor: str, log_format: str, log_level: str) -> None:
     logging.lastResort = handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logs.Formatter(log_format, actor))
-    # Only when it was asked for, because it turns the user's own `basicConfig` into a no-op.
+    # The root logger is set up only on request, because that turns the user's own `basicConfig` into a no-op.
     if (log_format, log_level) != ("plain", "WARNING"):
         logging.basicConfig(handlers=[handler], level=log_level, force=True)
     sys.stdout = _Labelled(sys.stdout, "stdout", actor, log_format)
