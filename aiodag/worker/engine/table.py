@@ -142,25 +142,25 @@ class Queues:
     def __init__(self) -> None:
         self.immediate: deque[tuple[Step, Any]] = deque()
         self.ready: deque[tuple[Step, Any]] = deque()
-        self.ranked: FairQueue[tuple[Step, Any]] = FairQueue()
+        self.prioritized: FairQueue[tuple[Step, Any]] = FairQueue()
         """It takes the place of `ready`, which is quicker, while any call in it has a priority or a group."""
         self.priorities: dict[int, int] = {}
         """It counts the worker's requests of each priority but 0."""
         self.most_urgent = 0
-        """No request on the worker has a lower priority."""
+        """This is the lowest priority among the worker's requests, or 0 if none is below that."""
 
     def add(self, step: Step, subject: Any, priority: int, group: int, first: bool) -> None:
-        if priority or group or self.ranked.size:
-            self.rank_all()
-            self.ranked.add((step, subject), priority, group, first)
+        if priority or group or self.prioritized.size:
+            self.prioritize_all()
+            self.prioritized.add((step, subject), priority, group, first)
         elif first:
             self.ready.appendleft((step, subject))
         else:
             self.ready.append((step, subject))
 
-    def rank_all(self) -> None:
+    def prioritize_all(self) -> None:
         while self.ready:
-            self.ranked.add(self.ready.popleft())
+            self.prioritized.add(self.ready.popleft())
 
     def count_priority(self, priority: int, change: int) -> None:
         if count := self.priorities.pop(priority, 0) + change:
@@ -195,15 +195,15 @@ class WorkerTable(Generic[Request]):
         self.endings = len(program.calls) + sum(edge.sender != program.place for edge in streams)
         """This many calls and incoming streams have to end for a request to succeed."""
         self._has_resources = bool(streams) or program.sequence_slot is not None
-        self._line: OrderedDict[int, Request] = OrderedDict()
+        self._in_order: OrderedDict[int, Request] = OrderedDict()
         """With `ordered`, these are the requests in admission order. Only the first may start calls."""
         self._in_flight: dict[Account, list[int]] = {}
         """These are the sizes of the large values that have been sent and not acknowledged."""
         self._held: dict[Account, list[Request]] = {}
         """These accounts are full. Each has the requests that wait for it."""
 
-    def on_rank(self, request: Request, priority: int, group: int) -> None:
-        """It comes before the request's values."""
+    def on_priority(self, request: Request, priority: int, group: int) -> None:
+        """This event comes before any of the request's values."""
         request.priority, request.group = priority, group
         if priority:
             self._queues.count_priority(priority, 1)
@@ -214,8 +214,8 @@ class WorkerTable(Generic[Request]):
         if unacknowledged_bytes:
             request.unacknowledged += ((edge, unacknowledged_bytes),)
         if self._is_ordered and edge.source == INPUT and request.phase is ACTIVE:
-            self._line[request.id] = request
-            if len(self._line) > 1:
+            self._in_order[request.id] = request
+            if len(self._in_order) > 1:
                 return
         request.arrived |= 1 << edge.source
         self._advance(request)
@@ -234,7 +234,7 @@ class WorkerTable(Generic[Request]):
             request.cursor += 1
             request.turn = WAITING
             if request.cursor < self._count or request.unacknowledged:
-                self._advance(request, True)
+                self._advance(request, first=True)
         return True
 
     def retain(self, request: Request) -> None:
@@ -247,7 +247,7 @@ class WorkerTable(Generic[Request]):
         if step is not None:
             request.arrived |= step.bit
             request.unfinished -= 1
-        self._advance(request, True)
+        self._advance(request, first=True)
 
     def _advance(self, request: Request, first: bool = False) -> None:
         """Does all that the request's state now allows. `first` puts its next call ahead of other requests."""
@@ -287,7 +287,7 @@ class WorkerTable(Generic[Request]):
         if report is not None:
             self._send(request, CLIENT, report)
         if self._is_ordered:
-            self._leave_line(request)
+            self._unblock_next(request)
 
     def _unpark(self, request: Request) -> None:
         parked, request.parked = request.parked, ()
@@ -297,9 +297,9 @@ class WorkerTable(Generic[Request]):
             else:
                 request.parked += (step,)
 
-    def _leave_line(self, request: Request) -> None:
-        self._line.pop(request.id, None)
-        if (following := next(iter(self._line.values()), None)) and not following.arrived & 1 << INPUT:
+    def _unblock_next(self, request: Request) -> None:
+        self._in_order.pop(request.id, None)
+        if (following := next(iter(self._in_order.values()), None)) and not following.arrived & 1 << INPUT:
             following.arrived |= 1 << INPUT
             self._advance(following)
 
@@ -347,7 +347,7 @@ class WorkerTable(Generic[Request]):
             for request in reversed(self._held.pop(account, [])):
                 if request.phase is ACTIVE:
                     request.turn = READY
-                    self._queues.add(self._steps[request.cursor], request, request.priority, 0, True)
+                    self._queues.add(self._steps[request.cursor], request, request.priority, group=0, first=True)
 
     def drop_accounts(self, is_obsolete: Callable[[Account], bool]) -> None:
         for account in list(filter(is_obsolete, self._in_flight)):
@@ -379,7 +379,7 @@ class WorkerTable(Generic[Request]):
 
     def close(self) -> None:
         """Cancels every request, without waiting to hear from anyone."""
-        self._line.clear()
+        self._in_order.clear()
         for request in list(self.requests.values()):
             self.abort(request)
             request.phase, request.unheard = CANCELLING, _NOBODY
@@ -387,14 +387,14 @@ class WorkerTable(Generic[Request]):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.requests or self._line or self._in_flight or self._held)
+        return not (self.requests or self._in_order or self._in_flight or self._held)
 
     def check_invariants(self) -> None:
         held = {request for requests in self._held.values() for request in requests}
         assert self._held.keys() == set(filter(self._is_full, self._in_flight)), "exactly the full accounts hold calls"
         assert all(peer in self._live for _, peer, _ in self._in_flight), "no credit is awaited from the dead"
-        assert self._line.keys() <= self.requests.keys(), "a forgotten request has left the line"
-        assert not any(each.running or each.turn is not WAITING for each in list(self._line.values())[1:])
+        assert self._in_order.keys() <= self.requests.keys(), "a forgotten request holds up no later one"
+        assert not any(each.running or each.turn is not WAITING for each in list(self._in_order.values())[1:])
         for request in self.requests.values():
             assert request.phase is not FORGOTTEN and request.running >= 0 and request.unfinished >= 0
             assert all(peer in self._live for peer in request.unheard), "no CANCEL is awaited from the dead"
