@@ -91,3 +91,15 @@ async def test_the_graphs_of_an_app_are_shared_too_and_all_front_ends_drain(tmp_
         assert [(each["flow"], each["pid"]) for each in await asyncio.gather(*admitted)] == [("f2", model)] * 2
         await until(lambda: service.process.poll() is not None)
         assert (service.process.returncode, "Traceback" in service.log) == (0, False)
+
+
+async def test_a_scrape_has_the_metrics_of_every_front_end_while_the_console_polls(tmp_path):
+    async with operated(tmp_path, "--workers=2") as service:
+
+        async def get(path):
+            async with service.http.get(path) as reply:
+                return await reply.text()
+
+        for _ in range(10):
+            scrape, *_ = await asyncio.gather(get("/metrics"), get("/graphs"), get("/graphs"))
+            assert all(f'flow_calls_total{{front_end="{index}"}}' in scrape for index in range(2))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from aiodag_server.http.metrics import RequestMetrics
 
 
-class Figures(NamedTuple):
+class ServiceMetrics(NamedTuple):
     requests: dict[str, RequestMetrics]
     """They are by the graphs' names."""
-    families: list[Any]
-    """These are the metrics in the process's own Prometheus registry."""
+    families: list[tuple[int, Any]]
+    """These are the metrics in the front ends' own Prometheus registries, each with its front end's index."""
     front_ends: int = 1
 
 
@@ -21,8 +21,8 @@ class FrontEnds(Protocol):
     def counts(self) -> Any:
         """Gives the SharedCounts."""
 
-    async def gather(self, with_families: bool) -> Figures:
-        """Gives the figures of all the front ends together, those that have died included."""
+    async def gather(self, with_families: bool) -> ServiceMetrics:
+        """Gives the metrics of all the front ends together, those that have died included."""
 
 
 others: FrontEnds | None = None

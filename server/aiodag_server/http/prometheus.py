@@ -15,7 +15,7 @@ from prometheus_client.utils import floatToGoString
 
 from aiodag import hosting
 from aiodag_server.http import front_ends
-from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.metrics import BOUNDS, LatencyHistogram, RequestMetrics
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.service import Service
@@ -52,11 +52,11 @@ def add_route(router: APIRouter, service: Service) -> None:
     async def metrics(request: Request) -> Response:
         """Gives the metrics in Prometheus's format. `--no-metrics` removes this route."""
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        figures = await service.figures(with_families=True)
+        gathered = await service.gather_metrics(with_families=True)
         # The default registry has the process's own metrics, and any that flows keep.
-        own = REGISTRY.collect() if front_ends.others is None else _by_front_end(figures.families)
+        own = REGISTRY.collect() if front_ends.others is None else _by_front_end(gathered.families)
         others = _merged(own, await _actors_families(service.graphs))
-        families = [*_graphs_families(await service.stats(), figures), *others]
+        families = [*_graphs_families(await service.stats(), gathered), *others]
         return Response(encode(_Collected(families)), headers={"content-type": media_type})
 
 
@@ -103,12 +103,12 @@ def _merged(own: Iterable[Metric], actors: list[Metric]) -> list[Metric]:
     return list(families.values())
 
 
-def _graphs_families(stats: Mapping[str, hosting.Stats], figures: Figures) -> list[Metric]:
+def _graphs_families(stats: Mapping[str, hosting.Stats], gathered: ServiceMetrics) -> list[Metric]:
     families = {name: kind(f"aiodag_{name}", text, labels=labels) for name, (kind, labels, text) in _FAMILIES.items()}
-    for graph in [name for name in stats if name in figures.requests]:
-        for name, labels, *value in _samples(stats[graph], figures.requests[graph]):
+    for graph in [name for name in stats if name in gathered.requests]:
+        for name, labels, *value in _samples(stats[graph], gathered.requests[graph]):
             families[name].add_metric([graph, *labels], *value)
-    families["front_ends"].add_metric([], figures.front_ends)
+    families["front_ends"].add_metric([], gathered.front_ends)
     return list(families.values())
 
 

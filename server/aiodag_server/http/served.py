@@ -220,7 +220,7 @@ class ServedGraph:
         return schemas.json_schema(self.dag.plan.result_annotation, "serialization")
 
     def describe(self, stats: Any, metrics: RequestMetrics | None) -> dict[str, Any]:
-        """The figures are given, because they are those of the whole service."""
+        """The caller gives `stats` and `metrics`, because they are those of all front ends together."""
         plan = self.dag.plan
         body, query = self.arguments.body_schema(), self.arguments.query_schemas()
         return {

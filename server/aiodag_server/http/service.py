@@ -13,7 +13,7 @@ import aiodag
 from aiodag import hosting, mistakes
 from aiodag_server.http import front_ends
 from aiodag_server.http.access import Guard
-from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.served import ServedGraph
@@ -49,16 +49,16 @@ class Service:
     async def stats(self) -> dict[str, hosting.Stats]:
         return {name: await hosting.current_stats(each.dag) for name, each in self.graphs.items()}
 
-    async def figures(self, with_families: bool = False) -> Figures:
-        """Give the requests' metrics of the whole service. Only other processes' Prometheus families are listed."""
+    async def gather_metrics(self, with_families: bool = False) -> ServiceMetrics:
+        """Give the metrics of the whole service. Prometheus families are listed only if it has several front ends."""
         own = {name: each.metrics for name, each in self.graphs.items() if each.metrics is not None}
         if front_ends.others is None or not own:
-            return Figures(own, [])
+            return ServiceMetrics(own, [])
         whole = await front_ends.others.gather(with_families)
         return whole._replace(requests={name: whole.requests.get(name, each) for name, each in own.items()})
 
     async def describe(self, graphs: list[ServedGraph]) -> list[dict[str, Any]]:
-        requests = (await self.figures()).requests
+        requests = (await self.gather_metrics()).requests
         return [each.describe(await hosting.current_stats(each.dag), requests.get(each.name)) for each in graphs]
 
     async def check_alive(self) -> None:

@@ -15,7 +15,7 @@ from prometheus_client import REGISTRY
 
 from aiodag import hosting
 from aiodag_server.http import front_ends
-from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.streaming import StreamAborted
 from aiodag_server.running.channel import Channel
 from aiodag_server.running.counts import SharedCounts
@@ -50,7 +50,7 @@ class FrontEnd:
             await asyncio.wait([self._serving])
         await self._role.front_end.close()
 
-    async def gather(self, with_families: bool) -> Figures:
+    async def gather(self, with_families: bool) -> ServiceMetrics:
         return await self._channel.call("gather", with_families)  # type: ignore[no-any-return]
 
     async def on_load(self, target: Target, serving: Serving, sources: Any, path: list[str], listens: bool) -> None:
@@ -74,7 +74,7 @@ class FrontEnd:
             async with self._server.running():
                 opened.set_result(None)
                 await self._stopping.wait()
-            await self._channel.call("report", await self.on_figures(False))
+            await self._channel.call("report", front_ends.request_metrics())
 
         self._serving = asyncio.create_task(serve())
         await asyncio.wait([opened, self._serving], return_when=asyncio.FIRST_COMPLETED)
@@ -99,8 +99,8 @@ class FrontEnd:
             self._staged = None
             report_failure(self._server.switch(staged))
 
-    async def on_figures(self, with_families: bool) -> Figures:
-        return Figures(front_ends.request_metrics(), list(REGISTRY.collect()) if with_families else [])
+    async def on_read_metrics(self, with_families: bool) -> tuple[Any, list[Any]]:
+        return front_ends.request_metrics(), list(REGISTRY.collect()) if with_families else []
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 from aiodag import hosting
 from aiodag_server.errors import UsageError
-from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.running.channel import Channel, ChannelError, GoneError
 from aiodag_server.running.counts import SharedCounts
@@ -32,8 +32,8 @@ logger = logging.getLogger("aiodag.server")
 _IMPORT_PATH = [os.path.abspath(each) for each in sys.path]
 """It is from before the TARGET's folder was added, whose modules could hide those that a front end starts with."""
 _EXIT_CHECK_SECONDS = 0.005
-_FIGURES_SECONDS = 1.0
-"""A front end's figures are read this often, and are waited for this long."""
+_METRICS_SECONDS = 1.0
+"""A front end's metrics are read this often, and are waited for this long."""
 _EXIT_GRACE_SECONDS = 10.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 
@@ -41,7 +41,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 class _FrontEnd:
     def __init__(self, supervisor: Supervisor, index: int, shared: list[int], size: int) -> None:
         self.index = index
-        self.figures = Figures({}, [])
+        self.requests: dict[str, RequestMetrics] = {}
+        self.families: list[Any] = []
+        """These are the metrics that its own Prometheus registry had at the last scrape."""
         self.is_open = False
         self._supervisor = supervisor
         (channel, far_channel), (library, far_library) = socket.socketpair(), socket.socketpair()
@@ -57,23 +59,25 @@ class _FrontEnd:
         self.channel = Channel(channel, self)
         self._client = supervisor.role.host.serve(f"front end {index}", library)
 
-    async def on_gather(self, with_families: bool) -> Figures:
+    async def on_gather(self, with_families: bool) -> ServiceMetrics:
         return await self._supervisor.gather(with_families)
 
-    async def on_report(self, figures: Figures) -> None:
-        self.figures = figures
+    async def on_report(self, requests: dict[str, RequestMetrics]) -> None:
+        self.requests = requests
 
-    async def read_figures(self, with_families: bool) -> None:
-        """One that is busy or gone is counted with its last figures."""
+    async def read_metrics(self, with_families: bool) -> None:
+        """A front end that is busy or gone is counted with its last metrics."""
         with contextlib.suppress(ChannelError, TimeoutError):
-            async with asyncio.timeout(_FIGURES_SECONDS):
-                self.figures = await self.channel.call("figures", with_families)
+            async with asyncio.timeout(_METRICS_SECONDS):
+                self.requests, families = await self.channel.call("read_metrics", with_families)
+                if with_families:
+                    self.families = families
 
     async def ended(self) -> None:
         """It polls too, because a child of the process may hold the channel open."""
         while self.process.poll() is None and not self.channel.life.done():
-            await asyncio.wait([self.channel.life], timeout=_FIGURES_SECONDS)
-            await self.read_figures(False)
+            await asyncio.wait([self.channel.life], timeout=_METRICS_SECONDS)
+            await self.read_metrics(False)
 
     async def kill(self) -> None:
         self.is_open = False
@@ -152,7 +156,7 @@ class Supervisor:
     async def _remove(self, front_end: _FrontEnd) -> None:
         await front_end.kill()
         if self._front_ends.pop(front_end.index, None):
-            _add(self._departed, front_end.figures.requests)
+            _add(self._departed, front_end.requests)
             self._counts.clear(front_end.index)
 
     async def _keep_running(self, front_end: _FrontEnd) -> None:
@@ -209,15 +213,15 @@ class Supervisor:
 
         await _all(call(each) for each in self._front_ends.values() if each.is_open)
 
-    async def gather(self, with_families: bool) -> Figures:
-        await _all(each.read_figures(with_families) for each in self._front_ends.values())
+    async def gather(self, with_families: bool) -> ServiceMetrics:
+        await _all(each.read_metrics(with_families) for each in self._front_ends.values())
         requests: dict[str, RequestMetrics] = {}
         families = []
         _add(requests, self._departed)
         for each in self._front_ends.values():
-            _add(requests, each.figures.requests)
-            families += [(each.index, family) for family in each.figures.families]
-        return Figures(requests, families, sum(each.is_open for each in self._front_ends.values()))
+            _add(requests, each.requests)
+            families += [(each.index, family) for family in each.families if with_families]
+        return ServiceMetrics(requests, families, sum(each.is_open for each in self._front_ends.values()))
 
 
 def _add(totals: dict[str, RequestMetrics], more: dict[str, RequestMetrics]) -> None:
