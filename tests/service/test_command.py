@@ -1,6 +1,7 @@
 """The `aiodag` command."""
 
 import os
+import re
 import socket
 import subprocess
 
@@ -15,7 +16,9 @@ TARGET = "tests.service.graphs:served"
 @pytest.mark.slow
 def test_serve_prints_a_curl_line_that_works_and_call_reaches_its_graphs(tmp_path):
     log = tmp_path / "log"
-    with serve_command(TARGET, log=log, cwd=ROOT, env=os.environ | {"AIODAG_MAX_BODY_BYTES": "100"}) as (_, url):
+    environment = os.environ | {"AIODAG_MAX_BODY_BYTES": "100"}
+    with serve_command(TARGET, "--kv-cache-tokens=64", log=log, cwd=ROOT, env=environment) as (_, url):
+        assert re.findall(r"warning: (\S+) is ignored", log.read_text()) == ["--kv-cache-tokens"]
         line = next(each for each in log.read_text().splitlines() if "/graphs/repeat" in each)
         assert subprocess.run(line, shell=True, capture_output=True).stdout == b'"Once upon a timeOnce upon a time"'
         assert run_command("call", "repeat", "text=12", "times=2", "--url", url).stdout == '"1212"\n'

@@ -13,6 +13,7 @@ import aiodag
 from aiodag_server.models import LanguageModel
 from aiodag_server.models.catalog import load_models
 from aiodag_server.models.language.stage import Stage
+from aiodag_server.running.targets import Target
 from tests.kit import Kit
 from tests.service.tiny import (
     WORDS,
@@ -164,6 +165,13 @@ def test_the_flags_reach_every_stage(llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(aiodag.GraphError, match="the device is cuda, but this machine has no GPU"):
         options(device="cuda")
+
+
+def test_the_flags_of_a_language_model_get_no_warning(llama, capsys):
+    target = Target(None, models=[str(llama)], stages=2, kv_cache_tokens=64)
+    target.load()
+    target.warn_of_unused_flags()
+    assert "ignored" not in capsys.readouterr().err
 
 
 async def test_the_models_sampling_defaults_hold_until_a_request_overrides_them(copy):

@@ -200,6 +200,7 @@ def test_the_flags_of_the_command_reach_a_model(bert):
     assert re.search(r"TextPipeline.*threads=3.*replicas=2", plan("--replicas=2", "--threads=3", "--device=cpu"))
     assert "cannot be served for the task 'image-classification'" in plan("--task=image-classification")
     assert "try --replicas" in plan("--ranks=2")
+    assert re.search(r"--stages is ignored.*TextPipeline", plan("--stages=2"), re.DOTALL)
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):

@@ -251,7 +251,9 @@ def plan(
     """Show what would run, without starting it."""
     flags = {"replicas": replicas, "ranks": ranks, "threads": threads, "device": device, "task": task}
     with _errors_as_messages():
-        loaded = Target(target, keywords or (), model or (), stages, dtype, model_flags=flags).load()
+        wanted = Target(target, keywords or (), model or (), stages, dtype, model_flags=flags)
+        loaded = wanted.load()
+        wanted.warn_of_unused_flags()
         if loaded.app is not None:
             raise UsageError(f"{target} is an app, which has no plan: name one of its graphs")
         plans = {name: aiodag.plan(each) for name, each in loaded.graphs.items()}

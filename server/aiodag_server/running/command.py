@@ -36,6 +36,7 @@ _ABORT_SECONDS = 1.0
 def run_command(target: Target, serving: Serving, listener: socket.socket, workers: int, reloads: bool) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # The import that is about to begin will see the change.
     loaded = target.load()
+    target.warn_of_unused_flags()
     set_up_logging(ignored=StreamAborted)  # Its cause has been logged already.
     uvloop.run(_serve(target, loaded, serving, listener, workers, reloads))
 

@@ -82,6 +82,13 @@ class Target:
             raise UsageError(f"--model serves `{name}`, and the TARGET has a graph of that name")
         return Loaded(own.graphs | self._models.graphs, self._models.aliases)
 
+    def warn_of_unused_flags(self) -> None:
+        """Call it after `load`, which finds out whether any model is a language model."""
+        if self._models is None or "generate" not in self._models.graphs:
+            for flag, is_given in (("stages", self.stages != 1), ("kv-cache-tokens", self.kv_cache_tokens is not None)):
+                if is_given:
+                    say(f"warning: --{flag} is ignored, because no --model is a language model", "WARNING")
+
     def _load_models(self) -> Loaded:
         try:
             from aiodag_server.models.catalog import load_models
