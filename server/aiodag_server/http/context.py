@@ -97,10 +97,6 @@ class RequestContext:
     def request_id(self) -> str | None:
         return self.headers.get(REQUEST_ID, b"")[:_LONGEST_ID].decode("ascii", "backslashreplace") or None
 
-    def count_in(self, metrics: RequestMetrics | None) -> None:
-        """A protocol calls this once it knows which graph the request is for."""
-        self.metrics = metrics
-
     def record_failure(self, error: Exception) -> Problem:
         """Count the request as failed, and return the problem that its client is told."""
         problem = problem_for(error, self.scope["path"])

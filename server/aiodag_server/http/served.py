@@ -180,7 +180,7 @@ class ServedGraph:
 
     def admit(self, context: RequestContext) -> None:
         """A protocol calls this when it has found a request's graph. From then on the request is in its metrics."""
-        context.count_in(self.metrics)
+        context.metrics = self.metrics
         self.tracker.check_open()
         if not context.may_state_priority:
             self._check_queue(context)
@@ -190,8 +190,9 @@ class ServedGraph:
         self.tracker.check_open()
         self._check_queue(context)
 
-    def check_room(self, context: RequestContext) -> None:
-        """A protocol calls this once it has read the request's priority, and before it converts the inputs."""
+    def admit_at_priority(self, context: RequestContext, priority: Any) -> None:
+        """A protocol calls this with the priority that the body states, before it converts the inputs."""
+        context.take_priority(priority)
         context.is_large = context.is_large or self.arguments.takes_images
         self._check_queue(context)
 

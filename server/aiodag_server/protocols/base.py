@@ -1,15 +1,16 @@
 """The protocols' routes have this in common."""
 
 import asyncio
-import dataclasses
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import msgspec
+from fastapi import Response
 
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import formats, weights
 from aiodag_server.http.problems import Problem
+from aiodag_server.http.replies import json_reply
 
 Body = TypeVar("Body")
 
@@ -20,6 +21,12 @@ _ELEMENTS_AT_ONCE = 1 << 14
 def status_of(problem: Problem) -> int:
     """Neither protocol has a 422."""
     return 400 if problem.status == 422 else problem.status
+
+
+def error_reply_with(body: dict[str, Any], problem: Problem) -> Response:
+    reply = json_reply(body, status_of(problem))
+    reply.raw_headers += problem.headers()
+    return reply
 
 
 def converted(value: Any, kind: type[Body]) -> Body:
@@ -48,8 +55,8 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 def as_dict(value: Any) -> Any:
     """Return the fields of a dataclass or a pydantic model. Any other value stays as it is."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if weights.is_record(value):
+        return weights.fields_of(value)
     return value.model_dump(by_alias=True) if hasattr(value, "model_dump") else value
 
 

@@ -24,10 +24,10 @@ from aiodag_server.protocols.base import (
     BufferedItems,
     as_dict,
     converted,
+    error_reply_with,
     in_slices,
     json_object,
     merge_fields,
-    status_of,
     without_nulls,
 )
 from aiodag_server.protocols.inference import tensors
@@ -40,6 +40,7 @@ _OUTPUT = "output"
 """A result that is not a dict gets this name."""
 _UNSUPPORTED = ("shared_memory_region", "classification", "sequence_id")
 _OWN_PARAMETERS = ("timeout", "binary_data_output")
+_OWN_FIELDS = ("id", "parameters", "stream", "timeout", "priority")
 _MOST_TENSORS = 1024
 
 
@@ -65,9 +66,7 @@ def error_body(problem: Problem) -> dict[str, Any]:
 
 
 def error_reply(problem: Problem) -> Response:
-    reply = json_reply(error_body(problem), status_of(problem))
-    reply.raw_headers += problem.headers()
-    return reply
+    return error_reply_with(error_body(problem), problem)
 
 
 _EVENTS = formats.data_events(end=b"", error=error_body)
@@ -166,20 +165,17 @@ class Inference:
         served = self._find(context)
         served.admit(context)
         body = await json_object(context, await context.read_body())
-        request, inputs = converted(without_nulls(body), _TextRequest), _inputs(served)
+        fields, inputs = without_nulls(body), _inputs(served)
+        request = converted(fields, _TextRequest)
         _set_deadline(context, request.parameters)
-        _set_priority(served, context, request.parameters.get("priority", body.get("priority")))
-        fields, parameters = without_nulls(body), without_nulls(request.parameters)
+        served.admit_at_priority(context, request.parameters.get("priority", body.get("priority")))
+        parameters = without_nulls(request.parameters)
         for name in fields.keys() & parameters.keys() & inputs.keys():
             if fields[name] != parameters[name]:
                 raise Problem(400, f"{name}: it is given twice, as a field and as a parameter")
         nulls = {name: None for name in body | request.parameters if name in inputs and inputs[name].required}
         given = nulls | parameters | fields
-        values = {
-            k: v
-            for k, v in given.items()
-            if k in inputs or k not in ("id", "parameters", "stream", "timeout", "priority")
-        }
+        values = {name: each for name, each in given.items() if name in inputs or name not in _OWN_FIELDS}
         if "text_input" not in inputs:
             others = [name for name, each in inputs.items() if each.required and name not in values]
             if "text_input" not in values:
@@ -200,7 +196,7 @@ async def _start_inference(
     for part in parts:
         _refuse_unsupported(part.parameters or {})
     _set_deadline(context, request.parameters)
-    _set_priority(served, context, request.parameters.get("priority"))
+    served.admit_at_priority(context, request.parameters.get("priority"))
     values = await _read_inputs(served, request, binary)
     for name in (without_nulls(request.parameters).keys() & served.keywords).difference(_OWN_PARAMETERS):
         if name in values:
@@ -260,11 +256,6 @@ def _set_deadline(context: RequestContext, parameters: dict[str, Any]) -> None:
         if type(microseconds) is not int or not 0 < microseconds < 2**63:
             raise Problem(400, "parameters.timeout: it must be a whole number of microseconds")
         context.shorten_deadline(microseconds / 1e6)
-
-
-def _set_priority(served: ServedGraph, context: RequestContext, value: Any) -> None:
-    context.take_priority(value)
-    served.check_room(context)
 
 
 async def _split(context: RequestContext, body: bytes) -> tuple[_Request, memoryview]:

@@ -17,7 +17,7 @@ from aiodag_server.http.problems import Problem
 from aiodag_server.http.replies import endpoint, json_reply, result_reply, stream_reply
 from aiodag_server.http.served import ServedGraph
 from aiodag_server.http.service import Service
-from aiodag_server.protocols.base import json_object, status_of
+from aiodag_server.protocols.base import error_reply_with, json_object, status_of
 from aiodag_server.protocols.openai import bodies, transcriptions
 from aiodag_server.protocols.openai.completions import Completion
 from aiodag_server.protocols.openai.embeddings import embed
@@ -39,9 +39,7 @@ def error_body(problem: Problem) -> dict[str, Any]:
 
 
 def error_reply(problem: Problem) -> Response:
-    reply = json_reply(error_body(problem), status_of(problem))
-    reply.raw_headers += problem.headers()
-    return reply
+    return error_reply_with(error_body(problem), problem)
 
 
 _CHUNKS = formats.data_events(end=b"data: [DONE]\n\n", error=error_body)
@@ -137,9 +135,8 @@ class OpenAI:
 
     def _choose(self, context: RequestContext, needed: str, name: Any, priority: Any) -> tuple[str, Fields]:
         model, served = self._find(name, needed)
-        context.count_in(served.metrics)
-        context.take_priority(priority)
-        served.check_room(context)
+        context.metrics = served.metrics
+        served.admit_at_priority(context, priority)
         return model, served.derive(Fields)
 
     async def _read(self, context: RequestContext, needed: str) -> tuple[str, Fields, dict[str, Any]]:
