@@ -21,7 +21,7 @@ from aiodag_server.http.payloads.formats import encode_json
 _PIECE_BYTES = 32 << 10
 
 
-def run_call(url: str, name: str, words: list[str], api_key: str | None, output: Path | None = None) -> None:
+def run_call(url: str, name: str, words: list[str], api_key: str | None, output: Path | None) -> None:
     with contextlib.ExitStack() as files:
         asyncio.run(_call(*server_and_graph(url, name), words, api_key, output, files))
 

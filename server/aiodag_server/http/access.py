@@ -79,7 +79,7 @@ class Guard:
             if is_open or self.admits(scope):
                 await app(scope, receive, send)
             elif scope["type"] == "websocket":
-                await refuse_socket(scope, receive, send, _refusal(scope, error_reply_for(scope)))
+                await refuse_socket(scope, send, _refusal(scope, error_reply_for(scope)))
             else:
                 await _refusal(scope, error_reply_for(scope))(scope, receive, send)
 
@@ -130,7 +130,7 @@ def missing_key() -> Problem:
     return Problem(401, detail, code="invalid_api_key")
 
 
-async def refuse_socket(scope: Scope, receive: Receive, send: Send, reply: Response) -> None:
+async def refuse_socket(scope: Scope, send: Send, reply: Response) -> None:
     """Answer the handshake with this reply. A server that cannot do so answers 403."""
     if "websocket.http.response" not in scope.get("extensions", {}):
         await send({"type": "websocket.close", "code": 1008})

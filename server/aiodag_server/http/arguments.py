@@ -105,7 +105,7 @@ class Arguments:
             return False
         return formats.looks_like_a_file(start, self._keywords)
 
-    def parse(self, context: RequestContext, body: bytes) -> tuple[list[Any], dict[str, Any]]:
+    def parse(self, context: RequestContext, body: bytes) -> Parsed:
         """Return the checked arguments that a request's body and query give."""
         media_type = formats.body_format(context.content_type)
         is_from_python_client = _ARGUMENTS_HEADER in context.headers
@@ -133,9 +133,7 @@ class Arguments:
         # The Python client sends a model's fields under their own names.
         return self.checked(args, kwargs, by_name=is_from_python_client)
 
-    def checked(
-        self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False
-    ) -> tuple[list[Any], dict[str, Any]]:
+    def checked(self, args: list[Any], kwargs: dict[str, Any], by_name: bool = False) -> Parsed:
         """Convert the arguments in place to their annotated types, or raise a Problem that names the wrong fields."""
         if self._aliases:
             self._resolve_aliases(kwargs)
@@ -256,7 +254,7 @@ def _invalid(errors: list[dict[str, str]]) -> Problem:
     return Problem(422, "; ".join(f"{each['field']}: {each['detail']}" for each in errors), errors=errors)
 
 
-def _from_pair(value: Any) -> tuple[list[Any], dict[str, Any]]:
+def _from_pair(value: Any) -> Parsed:
     if type(value) is not list or list(map(type, value)) != [list, dict]:
         raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the body must be [args, kwargs]")
     return value[0], value[1]

@@ -143,7 +143,7 @@ class LimitedApp:
                 with contextlib.suppress(OSError, RuntimeError):  # It has closed meanwhile.
                     await send({"type": "websocket.close", "code": 1008, "reason": str(problem)[:100]})
             elif scope["type"] == "websocket":
-                await refuse_socket(scope, receive, send, problem_reply(problem))
+                await refuse_socket(scope, send, problem_reply(problem))
             elif exchange.has_answered:
                 raise
             else:

@@ -38,7 +38,22 @@ class Service:
         return graphs  # type: ignore[no-any-return]
 
     def make_served(self, name: Any, thing: Any) -> ServedGraph:
-        return _served(name, thing, self.tracker)
+        settings = self.settings
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+            raise aiodag.GraphError(
+                f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}"
+            )
+        dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
+        if not dag.is_open:
+            options = dag.options
+            dag.options = dataclasses.replace(
+                options,
+                launcher=settings.launcher if options.launcher == "auto" else options.launcher,
+                max_queued=settings.max_queued if options.max_queued is None else options.max_queued,
+                retries=options.retries if options.retries or options.ordered else settings.retries,
+                call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
+            )
+        return ServedGraph(name, dag, self.tracker)
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
@@ -104,20 +119,3 @@ class Service:
             await asyncio.gather(*opening, return_exceptions=True)
             closing = {served.dag for served in self.graphs.values()} - borrowed  # A reload may have replaced some.
             await asyncio.gather(*(dag.close(grace) for dag in closing), return_exceptions=True)
-
-
-def _served(name: Any, thing: Any, tracker: InflightTracker) -> ServedGraph:
-    settings = tracker.settings
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
-        raise aiodag.GraphError(f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}")
-    dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
-    if not dag.is_open:
-        options = dag.options
-        dag.options = dataclasses.replace(
-            options,
-            launcher=settings.launcher if options.launcher == "auto" else options.launcher,
-            max_queued=settings.max_queued if options.max_queued is None else options.max_queued,
-            retries=options.retries if options.retries or options.ordered else settings.retries,
-            call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
-        )
-    return ServedGraph(name, dag, tracker)

@@ -48,7 +48,7 @@ def endpoint(service: Service) -> Callable[[WebSocket, str], Awaitable[None]]:
             access.check_origin(websocket.scope, service.settings.cors_origins)
             served = service.find(name)
         except Problem as problem:
-            await access.refuse_socket(websocket.scope, websocket.receive, websocket.send, problem_reply(problem))
+            await access.refuse_socket(websocket.scope, websocket.send, problem_reply(problem))
             return
         with contextlib.suppress(*_SEND_ERRORS):  # The client has left.
             await websocket.accept(

@@ -6,7 +6,7 @@ from typing import Any, Self
 from transformers import AutoConfig
 
 import aiodag
-from aiodag_server.models.hardware import Allocation, Device, Hardware, choose_hardware
+from aiodag_server.models.hardware import Allocation, Device, choose_hardware
 
 _SMALL_SHARE = 0.01
 """A model takes this much of a GPU if nothing says what stands beside it, so that the others fit too."""
@@ -38,7 +38,7 @@ class ModelClass:
             config = AutoConfig.from_pretrained(folder)
         except ValueError as error:
             raise aiodag.GraphError(f"transformers cannot read {folder}: {str(error).splitlines()[0]}") from None
-        hardware: Hardware = choose_hardware(
+        hardware = choose_hardware(
             config,
             dtype,
             actors_in_all or getattr(replicas, "max", replicas),

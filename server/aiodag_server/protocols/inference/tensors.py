@@ -32,16 +32,11 @@ class Tensor:
     async def binary(self) -> list[bytes]:
         """Return the tensor's bytes, in parts."""
         flat = self.array.reshape(-1)
-        if self.datatype != "BYTES":
-            return [self._packed(flat)]
-        return [self._packed(some) async for some in in_slices(flat)]
-
-    def _packed(self, flat: Any) -> bytes:
         if self.datatype == "BYTES":
-            return b"".join(LENGTH.pack(len(each)) + each for each in flat)
+            return [b"".join(LENGTH.pack(len(each)) + each for each in some) async for some in in_slices(flat)]
         if self.datatype == "BF16":
-            return bytes((numpy.ascontiguousarray(flat).view("<u4") >> 16).astype("<u2").tobytes())
-        return bytes(flat.astype(DTYPES[self.datatype], copy=False).tobytes())
+            return [(numpy.ascontiguousarray(flat).view("<u4") >> 16).astype("<u2").tobytes()]
+        return [flat.astype(DTYPES[self.datatype], copy=False).tobytes()]
 
     async def json(self, name: str) -> Any:
         """Return the elements in one flat list."""
