@@ -90,7 +90,7 @@ def _percentile_plots(report: Report) -> list[str]:
 
 
 def _sweep_plots(report: Report) -> list[str]:
-    steps = sorted(report.get("sweep", {}).get("steps", []), key=lambda step: step["rate"])
+    steps = summary.sweep_steps(report)
     rates, x_label = [step["rate"] for step in steps], "requests offered a second"
     served = {name: [step[f"{name}_per_s"] for step in steps] for name in ("throughput", "goodput")}
     latency = {level: [step["latency_ms"][level] for step in steps] for level in ("p50", "p99")}

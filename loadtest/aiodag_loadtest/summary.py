@@ -34,6 +34,11 @@ def describe_load(report: Report) -> str:
     return ", ".join(parts)
 
 
+def sweep_steps(report: Report) -> list[Report]:
+    """Gives the steps by their rate. A single run has none."""
+    return sorted(report.get("sweep", {}).get("steps", []), key=lambda step: step["rate"])
+
+
 def passed(report: Report) -> bool:
     if "sweep" in report:
         return report["sweep"]["best_rate"] is not None
@@ -93,7 +98,7 @@ def warnings(report: Report) -> list[str]:
             f"{report['generator']['cpu']:.0%} of a core per process), so the server may be faster than it looks. "
             "Give it free cores, and more --processes."
         )
-    steps = report.get("sweep", {}).get("steps", [])
+    steps = sweep_steps(report)
     if rates := [step["rate"] for step in steps if step["generator"]["fell_behind"] and not step["objectives"]["met"]]:
         found.append(f"The load tester fell behind at {min(rates):g} a second, so that miss may be its own.")
     return found
@@ -154,6 +159,6 @@ def _steps(report: Report) -> Table:
             _percent(step["objectives"]["attained"]),
             "met" if step["objectives"]["met"] else "missed",
         ]
-        for step in sorted(report.get("sweep", {}).get("steps", []), key=lambda step: step["rate"])
+        for step in sweep_steps(report)
     ]
     return Table(["rate", "goodput", "p50, ms", "p99, ms", "failed", "attained", "objectives"], rows, ends_in_text=True)

@@ -16,10 +16,9 @@ from starlette.types import Message
 
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.problems import Disconnected, Problem
+from aiodag_server.http.streaming import WINDOW_BYTES, WINDOW_ITEMS
 
 _AHEAD_MESSAGES, _AHEAD_BYTES = 256, 256 << 10
-_WINDOW_ITEMS, _WINDOW_BYTES = 64, 8 << 20
-"""The runtime takes this much ahead of the graph's slowest reader."""
 
 
 class LiveReader(abc.ABC):
@@ -33,7 +32,7 @@ class LiveReader(abc.ABC):
         self._context = context
         self._buffer: deque[str | bytes] = deque()
         self._bytes = 0
-        self._recent_sizes: deque[int] = deque(maxlen=_WINDOW_ITEMS)
+        self._recent_sizes: deque[int] = deque(maxlen=WINDOW_ITEMS)
         self._ending: Exception | type[Exception] | None = None
         self._room, self._gone = asyncio.Event(), asyncio.Event()
         self._waiter: asyncio.Future[None] | None = None
@@ -59,7 +58,7 @@ class LiveReader(abc.ABC):
     def hold(self, size: int) -> None:
         """Count an item in the budget for bodies. The latest ones before it may still be on their way."""
         if size > self._context.tracker.largest_unchecked_body or self._recent_sizes:
-            earlier = min(sum(self._recent_sizes), _WINDOW_BYTES)
+            earlier = min(sum(self._recent_sizes), WINDOW_BYTES)
             self._recent_sizes.append(size)
             self._context.hold(max(size, min(size + earlier, self._context.tracker.settings.max_queued_bytes // 4)))
 

@@ -24,8 +24,8 @@ _SMALL_WEIGHT = 1024
 """Items that weigh no more than this in all take about 64 KB at most, and need not be weighed one by one."""
 _PIECE_BYTES = 64 << 10
 """Each piece that a client takes counts as progress."""
-_WINDOW_ITEMS, _WINDOW_BYTES = 64, 8 << 20
-"""The runtime lets a producer get this far ahead of the item that is being sent."""
+WINDOW_ITEMS, WINDOW_BYTES = 64, 8 << 20
+"""The runtime lets a stream's producer get this far ahead of its slowest reader."""
 
 
 class StreamAborted(Exception):
@@ -199,7 +199,7 @@ class StreamReply(_PacedReply):
             await context.send_in_time(send, _part(data))
         else:
             # While this waits for the client, the items behind it pile up. They are taken to be of its size.
-            context.count_reply(len(data) + min(_WINDOW_ITEMS * len(data), _WINDOW_BYTES))
+            context.count_reply(len(data) + min(WINDOW_ITEMS * len(data), WINDOW_BYTES))
             if len(data) <= _PIECE_BYTES:
                 await context.send_in_time(send, _part(data))
             else:

@@ -13,13 +13,13 @@ _PANEL = 32
 """A panel has the weights of this many outputs. With 16 or 48, a single row was slower."""
 
 
-def _is_cpu_float(weight: torch.Tensor) -> bool:
+def is_cpu_float(weight: torch.Tensor) -> bool:
     return weight.is_cpu and weight.dtype is torch.float32
 
 
 def make_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
     """This layer suits a decoder, which often has a single row. Each thread reads its own panels from end to end."""
-    if not (_is_cpu_float(weight) and torch.backends.mkl.is_available()):
+    if not (is_cpu_float(weight) and torch.backends.mkl.is_available()):
         return lambda inputs: torch.nn.functional.linear(inputs, weight, bias)
     outputs, width = weight.shape
     padding = -outputs % _PANEL
@@ -39,7 +39,7 @@ def make_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
 def pack_linear_layers(model: torch.nn.Module) -> None:
     """This suits an encoder, which has many rows. Each layer keeps its own weight too, because some models read it."""
     for module in model.modules():
-        if type(module) is torch.nn.Linear and _is_cpu_float(module.weight) and torch.backends.mkldnn.is_available():
+        if type(module) is torch.nn.Linear and is_cpu_float(module.weight) and torch.backends.mkldnn.is_available():
             module.forward = _packed(module)  # type: ignore[assignment,method-assign]
 
 

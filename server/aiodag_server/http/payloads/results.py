@@ -18,6 +18,7 @@ import aiodag
 from aiodag import hosting
 from aiodag_server.http.offloading import offload, slices
 from aiodag_server.http.payloads import encoding, schemas
+from aiodag_server.http.problems import logger
 
 _WITH_FIELDS = ("model", "dataclass", "typed-dict")
 
@@ -36,7 +37,7 @@ class ResultModel:
             if any(map(_declares_fields, schemas.parts_of(schema))):
                 return cls(_only_fields(schema), is_list=typing.get_origin(annotation) is list)
         except pydantic.PydanticUserError as error:
-            schemas.logger.warning("results of type %s are sent unchecked: %s", annotation, error.message)
+            logger.warning("results of type %s are sent unchecked: %s", annotation, error.message)
         return None
 
     async def apply(self, result: Any) -> Any:

@@ -4,7 +4,6 @@ import base64
 import binascii
 import functools
 import itertools
-import logging
 import typing
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +17,7 @@ from pydantic_core import SchemaValidator, core_schema
 from aiodag.client import wire
 from aiodag_server.http.offloading import is_offloaded, pause, slices
 from aiodag_server.http.payloads import arrays, images
-
-logger = logging.getLogger("aiodag.server")
+from aiodag_server.http.problems import logger
 
 _NOT_SCHEMAS = ("default", "metadata", "expected", "members", "serialization", "config")
 _SEQUENCES = ("list", "tuple", "set", "frozenset")

@@ -14,12 +14,12 @@ from torch.nn.functional import rms_norm
 from aiodag_server.models.language.attention import PagedAttention
 from aiodag_server.models.language.rotary import rotate
 from aiodag_server.models.language.weights import Weights
-from aiodag_server.models.linear import Linear, make_linear
+from aiodag_server.models.linear import Linear, is_cpu_float, make_linear
 
 
 def make_norm(weight: torch.Tensor, epsilon: float) -> Callable[[torch.Tensor], torch.Tensor]:
     width = weight.shape[-1]
-    if not (weight.is_cpu and weight.dtype is torch.float32):
+    if not is_cpu_float(weight):
         return lambda values: rms_norm(values, [width], weight, epsilon)
     # On a CPU torch's own is a dozen operations, which for a single token take longer than attention does.
     scale, floor = weight * math.sqrt(width), torch.tensor(math.sqrt(width * epsilon))
