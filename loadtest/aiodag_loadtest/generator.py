@@ -121,12 +121,12 @@ class Generator:
         try:
             if leaves:
                 with contextlib.suppress(Failure, _Leaving):
-                    await self._exchange(body, _leave, min(load.disconnect_after, load.timeout))
+                    await self._send_and_read(body, _leave, min(load.disconnect_after, load.timeout))
                 self._metrics.disconnected += measured
             elif lag >= load.timeout:
                 raise Failure("generator", "the load tester was more than --timeout behind its schedule")
             else:
-                await self._exchange(body, items.arrive, load.timeout - lag)
+                await self._send_and_read(body, items.arrive, load.timeout - lag)
                 if measured:
                     self._record_success(due, items)
         except Failure as failure:
@@ -135,11 +135,11 @@ class Generator:
         finally:
             self._in_flight -= 1
 
-    async def _exchange(self, body: bytes | None, on_item: Callable[[], None], patience: float) -> None:
+    async def _send_and_read(self, body: bytes | None, on_item: Callable[[], None], timeout: float) -> None:
         target, response = self._target, None
         try:
             async with (
-                asyncio.timeout(patience),
+                asyncio.timeout(timeout),
                 self._session.request(target.method, target.url, data=body, allow_redirects=False) as response,
             ):
                 await read_reply(response, on_item, target.needs_end_marker)

@@ -17,7 +17,7 @@ _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NEGOTIATION_HEADERS = ("accept", "content-type", "request-priority")
 # Hiding a value such as "1" would garble every message, and keeps nothing secret.
 _SHORTEST_SECRET = 4
-_CONNECT_PATIENCE = 10
+_CONNECT_SECONDS = 10
 
 
 def make_target(
@@ -63,7 +63,7 @@ def make_target(
 def check_reachable(target: Target) -> None:
     """Connects without sending a request, so that a mistyped port is one message instead of a run of failures."""
     try:
-        socket.create_connection((target.url.raw_host, target.url.port or 0), _CONNECT_PATIENCE).close()
+        socket.create_connection((target.url.raw_host, target.url.port or 0), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot connect to {target.public_url}: {error}") from None
 

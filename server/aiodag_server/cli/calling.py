@@ -46,9 +46,9 @@ async def _call(
         async with client:
             async for item in client.stream(name, *args, **kwargs):
                 is_text = graph["streams"] and isinstance(item, str)
-                is_as_it_is = output is not None and isinstance(item, bytes)
+                is_raw = output is not None and isinstance(item, bytes)
                 file = file or files.enter_context(_opened(output or Path("-"), "wb"))
-                file.write(item if is_as_it_is else item.encode() if is_text else encode_json(item) + b"\n")
+                file.write(item if is_raw else item.encode() if is_text else encode_json(item) + b"\n")
                 file.flush()
                 line_is_open = is_text and output is None
     finally:

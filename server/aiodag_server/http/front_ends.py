@@ -29,7 +29,7 @@ others: FrontEnds | None = None
 """It is set once, before the TARGET is imported, so that a service which the user's app makes finds it too."""
 services: weakref.WeakSet[Any] = weakref.WeakSet()
 """These are the services that run in this process."""
-handed_down: dict[str, RequestMetrics] = {}
+inherited_metrics: dict[str, RequestMetrics] = {}
 """While an app is reloaded, its new graphs take the metrics of the old ones from here, by name."""
 
 

@@ -46,7 +46,7 @@ class RequestGate:
         return list(self._others.read()) if self._others else []
 
     def _take(self, rank: hosting.Rank) -> bool:
-        """A place is left for each other front end that has a request waiting which precedes this one."""
+        """Take a place if there is one. A place stays free for each front end that has an earlier request waiting."""
         with self._others or contextlib.nullcontext():
             taken = self._running + sum(running + (first < rank) for running, _, first in self._elsewhere())
             self._running += (has_room := taken < self._settings.max_inflight)
@@ -128,23 +128,23 @@ class LimitedApp:
         await self._entry(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(self._settings, receive, send)
+        request = _LimitedRequest(self._settings, receive, send)
         self._requests += 1
         try:
             if self._state is None or self._stop_at < math.inf:
                 raise Problem(503, f"the server is {'starting' if self._state is None else 'stopping'}")
             scope["state"] = self._state.copy()
-            exchange.check_size(int((headers := dict(scope["headers"])).get(b"content-length", 0)))
+            request.check_size(int((headers := dict(scope["headers"])).get(b"content-length", 0)))
             if REQUEST_PRIORITY in headers:  # Each request has a task, and so a context, of its own.
                 aiodag.priority.set(priority_in(headers[REQUEST_PRIORITY]))
-            await exchange.run(self._app, scope, None if route_path(scope) in PROBES else self._gate)
+            await request.run(self._app, scope, None if route_path(scope) in PROBES else self._gate)
         except Problem as problem:
-            if scope["type"] == "websocket" and exchange.has_answered:
+            if scope["type"] == "websocket" and request.has_answered:
                 with contextlib.suppress(OSError, RuntimeError):  # It has closed meanwhile.
                     await send({"type": "websocket.close", "code": 1008, "reason": str(problem)[:100]})
             elif scope["type"] == "websocket":
                 await refuse_socket(scope, send, problem_reply(problem))
-            elif exchange.has_answered:
+            elif request.has_answered:
                 raise
             else:
                 await problem_reply(problem)(scope, receive, send)
@@ -152,8 +152,8 @@ class LimitedApp:
             self._requests -= 1
 
 
-class _Exchange:
-    """It watches the messages of one request. A limit that the body breaks is answered whatever the app makes of it."""
+class _LimitedRequest:
+    """It watches one request's messages. If the body breaks a limit, the client is told so, whatever the app says."""
 
     def __init__(self, settings: Settings, receive: Receive, send: Send) -> None:
         self.has_answered = False

@@ -100,7 +100,7 @@ class Service:
         grace = 0.0
         self.tracker.accept_requests()
         for name, served in self.graphs.items():
-            served.metrics = served.metrics and front_ends.handed_down.pop(name, served.metrics)
+            served.metrics = served.metrics and front_ends.inherited_metrics.pop(name, served.metrics)
         front_ends.services.add(self)
         self.tracker.loop = asyncio.get_running_loop()
         try:

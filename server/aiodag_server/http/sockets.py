@@ -54,7 +54,7 @@ def endpoint(service: Service) -> Callable[[WebSocket, str], Awaitable[None]]:
             await websocket.accept(
                 access.SUBPROTOCOL if access.SUBPROTOCOL in websocket.scope["subprotocols"] else None
             )
-            await _Exchange(websocket, served).run()
+            await _SocketRequest(websocket, served).run()
 
     return run_over_socket
 
@@ -92,7 +92,7 @@ class _Messages(LiveReader):
         return True
 
 
-class _Exchange:
+class _SocketRequest:
     def __init__(self, websocket: WebSocket, served: ServedGraph) -> None:
         self._websocket = websocket
         self._served = served

@@ -34,16 +34,16 @@ def user_modules(folder: str, package: str) -> dict[str, ModuleType]:
 @contextlib.contextmanager
 def replacing(old: dict[str, ModuleType], folder: str, package: str) -> Iterator[None]:
     """Inside, these modules are gone. If that ends with an error, they are back, and whatever replaced them is gone."""
-    metrics = _forget(old)
+    kept, unregistered = _forget(old)
     importlib.invalidate_caches()
     try:
         yield
     except BaseException:
         _forget(user_modules(folder, package))
-        for each in _registered() - metrics[0]:  # A module that failed halfway has registered these.
+        for each in _registered() - kept:  # A module that failed halfway has registered these.
             REGISTRY.unregister(each)
         sys.modules.update(old)
-        for each in metrics[1]:
+        for each in unregistered:
             REGISTRY.register(each)
         raise
 

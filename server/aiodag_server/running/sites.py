@@ -208,7 +208,7 @@ class AppSite(Site):
     async def stage(self, loaded: Loaded) -> Staged:
         if loaded.app is None:
             raise UsageError("the TARGET was an app, and is graphs now: that takes a restart")
-        front_ends.handed_down = front_ends.request_metrics()
+        front_ends.inherited_metrics = front_ends.request_metrics()
         await (new := _Lifespan(LimitedApp(loaded.app, self._settings, self._gate), self._role, self.dags)).start()
 
         def switch() -> Awaitable[Any]:

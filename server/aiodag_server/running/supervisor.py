@@ -99,7 +99,7 @@ class Supervisor:
         self._file.truncate(SharedCounts.size(size))
         self._counts = SharedCounts(self._file.fileno(), size)
         self._front_ends: dict[int, _FrontEnd] = {}
-        self._departed: dict[str, RequestMetrics] = {}
+        self._requests_of_dead: dict[str, RequestMetrics] = {}
         self._sources = hosting.read_sources()
         self._tickets: Tickets = {}
         self._changing = asyncio.Lock()
@@ -156,7 +156,7 @@ class Supervisor:
     async def _remove(self, front_end: _FrontEnd) -> None:
         await front_end.kill()
         if self._front_ends.pop(front_end.index, None):
-            _add(self._departed, front_end.requests)
+            _add(self._requests_of_dead, front_end.requests)
             self._counts.clear(front_end.index)
 
     async def _keep_running(self, front_end: _FrontEnd) -> None:
@@ -217,7 +217,7 @@ class Supervisor:
         await _all(each.read_metrics(with_families) for each in self._front_ends.values())
         requests: dict[str, RequestMetrics] = {}
         families = []
-        _add(requests, self._departed)
+        _add(requests, self._requests_of_dead)
         for each in self._front_ends.values():
             _add(requests, each.requests)
             families += [(each.index, family) for family in each.families if with_families]

@@ -45,12 +45,12 @@ def validator(annotation: Any, check_size: Callable[[int], None]) -> Validator |
     if annotation is Any or annotation is object:
         return None
     try:
-        teach = functools.partial(_taught, _element_type(annotation), check_size)
+        extend = functools.partial(_extended, _element_type(annotation), check_size)
         schema = adapter(annotation).core_schema
-        # A model's own validator would be used for it otherwise, untaught.
-        at_once = SchemaValidator(rewritten(schema, teach), _use_prebuilt=False)
+        # Otherwise a model's own validator would be used, which lacks the extensions.
+        at_once = SchemaValidator(rewritten(schema, extend), _use_prebuilt=False)
         is_strict = any(part.get("config", {}).get("strict") for part in parts_of(schema))
-        pausing = rewritten(schema, lambda part, in_union: _pausing(teach(part, in_union), in_union or is_strict))
+        pausing = rewritten(schema, lambda part, in_union: _pausing(extend(part, in_union), in_union or is_strict))
         in_steps = SchemaValidator(pausing, _use_prebuilt=False)
     except pydantic.PydanticUserError as error:
         logger.warning("inputs of type %s are not checked: %s", annotation, error.message)
@@ -89,7 +89,7 @@ def _before(function: Callable[[Any], Any], schema: Any) -> Any:
     return core_schema.no_info_before_validator_function(function, schema, ref=schema.pop("ref", None))
 
 
-def _taught(element_type: Any, check_size: Callable[[int], None], schema: Any, _: bool) -> Any:
+def _extended(element_type: Any, check_size: Callable[[int], None], schema: Any, _: bool) -> Any:
     kind = schema["type"]
     if kind in (*_SEQUENCES, "dict"):
         return schema | {"fail_fast": True}  # A million wrong items would make a million errors.

@@ -29,7 +29,7 @@ _MOST_LOSSES = 3
 """A request fails if its batch is lost more often than this for one token. It may be what kills the stage."""
 
 
-class _Flight(NamedTuple):
+class _SentBatch(NamedTuple):
     chunks: Chunks
     scored: list[range]
     result: asyncio.Future[list[Pick]]
@@ -39,7 +39,7 @@ class Replica:
     def __init__(self, step: aiodag.Dag, spec: Spec, limits: Limits, needs_histories: bool) -> None:
         self.scheduler: Scheduler[Request] = Scheduler(limits, spec.stages)
         self._step, self._spec, self._needs_histories = step, spec, needs_histories
-        self._flights: deque[_Flight] = deque()
+        self._sent: deque[_SentBatch] = deque()
         self._numbers = itertools.count(random.SystemRandom().getrandbits(62))
         """They start at random, so that they differ from those of an engine that ran before."""
         self._last_number: int | None = None
@@ -88,39 +88,39 @@ class Replica:
                     logger.exception("the engine failed, and so do its requests")
                     self._fail_all(error)
         finally:
-            self._cancel_flights()
+            self._cancel_sent()
 
     def _advance(self) -> None:
-        while self._flights and self._flights[0].result.done():
-            self._land(self._flights.popleft())
-        if self._is_cache_lost and not self._flights:
+        while self._sent and self._sent[0].result.done():
+            self._on_result(self._sent.popleft())
+        if self._is_cache_lost and not self._sent:
             self.scheduler.forget_cache()
             self._is_cache_lost, self._last_number = False, None
-        while not self._is_cache_lost and len(self._flights) < self._spec.stages:
+        while not self._is_cache_lost and len(self._sent) < self._spec.stages:
             if not (chunks := self.scheduler.schedule()):
                 break
             self._send(chunks)
 
     def _send(self, chunks: Chunks) -> None:
-        is_alone = not self._flights and len(chunks) == len(self.scheduler) and all(each.is_last for each in chunks)
+        is_alone = not self._sent and len(chunks) == len(self.scheduler) and all(each.is_last for each in chunks)
         follows, self._last_number = self._last_number, next(self._numbers)
         batch = Batch(self._last_number, follows, *pack_chunks(chunks), self.scheduler.allocator.total, is_alone)
         scored = list(map(scored_positions, chunks))
         picks = pack_picks(chunks, scored, self._spec.vocabulary, self._needs_histories)
         result = self._step.execute(batch=batch, picks=picks)
         result.add_done_callback(lambda _: self._wake.set())
-        self._flights.append(_Flight(chunks, scored, result))
+        self._sent.append(_SentBatch(chunks, scored, result))
 
-    def _land(self, flight: _Flight) -> None:
-        self.scheduler.complete(flight.chunks)
-        result = flight.result
+    def _on_result(self, sent: _SentBatch) -> None:
+        self.scheduler.complete(sent.chunks)
+        result = sent.result
         error = aiodag.ClosedError("the model's stages are closing") if result.cancelled() else result.exception()
         if error is not None or self._is_cache_lost:
-            self._lose(flight.chunks, error)
+            self._lose(sent.chunks, error)
             return
         sampled = iter(picks := result.result())
-        scores = itertools.islice(picks, sum(chunk.is_last for chunk in flight.chunks), None)
-        for chunk, positions in zip(flight.chunks, flight.scored, strict=True):
+        scores = itertools.islice(picks, sum(chunk.is_last for chunk in sent.chunks), None)
+        for chunk, positions in zip(sent.chunks, sent.scored, strict=True):
             own = list(itertools.islice(scores, len(positions)))
             self._deliver(chunk.sequence, positions.start, own, next(sampled) if chunk.is_last else None)
 
@@ -160,11 +160,11 @@ class Replica:
         self.scheduler.remove(request)
 
     def _fail_all(self, error: Exception) -> None:
-        self._cancel_flights()
+        self._cancel_sent()
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
             request.fail(error)
         self.scheduler, self._last_number = Scheduler(self.scheduler.limits, self._spec.stages), None
 
-    def _cancel_flights(self) -> None:
-        abandon(flight.result for flight in reversed(self._flights))
-        self._flights.clear()
+    def _cancel_sent(self) -> None:
+        abandon(sent.result for sent in reversed(self._sent))
+        self._sent.clear()

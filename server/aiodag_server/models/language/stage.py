@@ -80,8 +80,8 @@ class Stage:
     @torch.inference_mode()
     def forward(self, batch: Batch, before: Hidden | None, picks: Picks | None = None) -> Any:
         """Take the previous stage's hidden states, and return this stage's. The last stage returns the picks."""
-        follows, self._last_batch = self._last_batch, None
-        if batch.follows not in (None, follows):
+        previous, self._last_batch = self._last_batch, None
+        if batch.follows not in (None, previous):
             raise CacheLostError
         device, dtype = self._hardware.device, self._hardware.dtype
         self._allocate(batch.blocks * BLOCK_TOKENS)
