@@ -169,7 +169,7 @@ class Generator:
         metrics.first_success = min(metrics.first_success, now - self._start)
         metrics.last_success = now - self._start
 
-        # Who asked for an early first item is not served by a late plain reply.
+        # A plain reply counts as its own first item, so a late one misses that limit too.
         judged = {"ttft": now - due, "tpot": 0.0, "gap": items.longest_gap} | measures
         if missed := [name for name, limit in self._limits.items() if judged[name] > limit]:
             metrics.over_limit.update(missed)

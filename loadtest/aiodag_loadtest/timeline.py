@@ -23,7 +23,7 @@ class Timeline:
         self._points: list[Point] = []
         self._complete, self._partial = Metrics(), Metrics()
         self._start = self._end = 0.0
-        """The complete interval starts here."""
+        """The complete interval runs between these two times."""
         self._in_flight = 0
 
     def add(self, tick: int, metrics: Metrics, elapsed: float) -> None:

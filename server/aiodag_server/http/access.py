@@ -146,9 +146,8 @@ def check_origin(scope: Scope, allowed: Sequence[str]) -> None:
         return
     scheme, _, place = origin.lower().partition("://")
     default_port = ":443" if scheme == "https" else ":80"
-    if place.removesuffix(default_port) == headers.get(b"host", b"").decode("latin-1").lower().removesuffix(
-        default_port
-    ):
+    host = headers.get(b"host", b"").decode("latin-1").lower()
+    if place.removesuffix(default_port) == host.removesuffix(default_port):
         return
     app: Any = scope.get("app")
     allowed = [*allowed, *getattr(getattr(getattr(app, "state", None), "aiodag_settings", None), "cors_origins", ())]

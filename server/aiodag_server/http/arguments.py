@@ -51,7 +51,7 @@ class Arguments:
         of_bytes = [each for each in inputs if fields.takes_bytes(self.item_schema(each))]
         candidates = [each for each in of_bytes if each.required] or of_bytes
         self.raw_input = candidates[0] if len(candidates) == 1 else None
-        """A raw body is this input's value or, if it is live, its items."""
+        """A raw body is the value of this input. If the input is live, the body's pieces are its items."""
         self.streams_raw_body = (
             (raw := self.raw_input) is not None and raw.is_live and raw.name not in self.image_inputs
         )
@@ -61,7 +61,7 @@ class Arguments:
         return schema["items"] if graph_input.is_live else schema
 
     def form_schema(self) -> dict[str, Any] | None:
-        """Return that of a form, if any input is a file."""
+        """Return the schema of a form, or None if no input is a file."""
 
         def as_part(schema: dict[str, Any]) -> dict[str, Any]:
             if fields.takes_bytes(schema.get("items") or {}):

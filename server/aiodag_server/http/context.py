@@ -47,7 +47,7 @@ class RequestContext:
     is_large = False
     """This is true if the body is too large to be decoded and checked on the loop, or may hold images."""
     priority: int | None = None
-    """The client has asked for this."""
+    """The client has asked for this priority, in a header or in the body."""
     _check_silence: Callable[[float], None] | None = None
     _running = 0
     """Actors still hold this many of the request's graph runs. The runs are counted only for a large body."""
@@ -58,7 +58,7 @@ class RequestContext:
     _watcher: asyncio.Task[None] | None = None
     _interruption: Problem | None = None
     _awaited: Literal["body", "reader"] | None = None
-    """The request is waiting for its client to do this part."""
+    """The request is waiting for its client to send the body, or to read the reply."""
     _awaited_since: float | None = None
     """The first sweep that finds the request waiting sets this, so a short wait never reads the clock."""
 
@@ -117,7 +117,7 @@ class RequestContext:
         return self.priority is None and announced is not None and int(announced) <= _MOST_READ_FOR_PRIORITY
 
     def take_priority(self, value: Any) -> None:
-        """The header comes first. A field that is no whole number means something else to its sender or the graph."""
+        """Use the body's priority unless the header gave one. A value that is no whole number is not a priority."""
         if type(value) is int and self.priority is None:
             self.priority = max(-MOST_PRIORITY, min(value, MOST_PRIORITY))
 

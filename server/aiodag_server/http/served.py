@@ -64,7 +64,7 @@ class ServedGraph:
 
     @property
     def interface(self) -> Interface:
-        """Gives that of the version in service."""
+        """Gives the interface of the version in service."""
         if self.successor is not None:
             self.dag = self.successor.dag
             self.successor = self.successor.successor

@@ -77,7 +77,7 @@ class Service:
         return [each.describe(await hosting.current_stats(each.dag), requests.get(each.name)) for each in graphs]
 
     async def check_alive(self) -> None:
-        """Only a restart of the server brings back a graph that is lost, so that is what this asks for."""
+        """Fail if a graph is lost, because only a restart of the server brings it back."""
         if not self.tracker.draining:
             self._fail_for("lost for good", [name for name, each in (await self.stats()).items() if each.lost])
 
@@ -93,7 +93,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Open the graphs that are not open yet, and afterwards drain the service and close those."""
-        # In their order, on which it depends which GPUs their actors get.
+        # The graphs open in their order, because that decides which GPUs their actors get.
         own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
         borrowed = {served.dag for served in self.graphs.values()} - own.keys()
@@ -105,7 +105,7 @@ class Service:
         self.tracker.loop = asyncio.get_running_loop()
         try:
             await asyncio.gather(*opening)
-            own, opening = {}, []
+            own, opening = {}, []  # A reload must be able to free these Dags.
             yield
             # The graphs stay open meanwhile, for a body that is still arriving and for a request of several runs.
             with contextlib.suppress(TimeoutError):

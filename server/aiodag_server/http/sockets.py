@@ -28,7 +28,7 @@ from aiodag_server.http.service import Service
 from aiodag_server.http.streaming import framed
 
 EXTENSION = "aiodag.connection"
-"""Under `aiodag serve`, the scope has the connection under this name. It tells of what ASGI reports too late."""
+"""Under `aiodag serve`, the scope has the connection under this name. It reports a disconnect before ASGI does."""
 
 _SEND_ERRORS = (WebSocketDisconnect, RuntimeError, OSError)
 _JSON = dataclasses.replace(
@@ -142,7 +142,7 @@ class _SocketRequest:
 
     async def _serve(self, messages: _Messages) -> None:
         context, served = self._context, self._served
-        try:  # A refusal waits for it. Otherwise a client's first send could fail, and it would not read why.
+        try:  # A refusal waits for the first message, or the client could fail to send it and never read why.
             first = await messages.take()
         except StopAsyncIteration:
             raise Problem(

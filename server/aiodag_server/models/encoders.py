@@ -23,7 +23,7 @@ Dimensions = Annotated[int | None, Field(ge=1)]
 
 BATCH_TEXTS = 64
 _BATCH_CHARACTERS = 1 << 20
-"""A tokenizer needs some hundred bytes for each."""
+"""A tokenizer needs some hundred bytes of memory for each character."""
 _CHARACTERS_READ = 200_000
 _CHARACTERS_PER_TOKEN = 16
 """Only so much of a long text is tokenized, by whichever of these allows more."""

@@ -29,7 +29,7 @@ class Hardware:
     """Its KV cache may take this share of its GPU's free memory."""
     threads: int
     threads_alone: int
-    """While the other stages of its model have no work."""
+    """It uses this many threads while the other stages of its model have no work."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _dtype(name: str, own: torch.dtype) -> torch.dtype:
 
 
 def avoid_cudnn_attention(hardware: Hardware) -> None:
-    """It builds a plan for each new shape, which takes far longer than a pass, and nearly every pass has a new one."""
+    """cuDNN builds a plan for each new shape, which takes far longer than a pass. Nearly every shape is new."""
     if hardware.device == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -22,7 +22,7 @@ def ignores_padding(config: Any) -> bool:
 
 
 def by_length(lengths: list[int], most_padding: int = MOST_PADDING) -> Iterator[list[int]]:
-    """Groups of indexes, each of texts so alike in length that padding them costs less than another pass."""
+    """Yield groups of indexes. A group's texts are so alike in length that padding costs less than another pass."""
     group: list[int] = []
     padding = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):

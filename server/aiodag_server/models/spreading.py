@@ -1,4 +1,4 @@
-"""Chooses the `num_gpus` of models' actors, so that a launcher spreads them over the GPUs by their size. Pure.
+"""Chooses the `num_gpus` of models' actors, so that a launcher spreads them over the GPUs by their size.
 
 A launcher knows nothing of sizes. It packs actors onto as few GPUs as it can, so only their shares can spread them.
 """

@@ -15,7 +15,7 @@ from aiodag_server.http.replies import json_reply
 Body = TypeVar("Body")
 
 _ELEMENTS_AT_ONCE = 1 << 14
-"""So many take Python a few milliseconds."""
+"""Python takes a few milliseconds for this many elements."""
 
 
 def status_of(problem: Problem) -> int:
@@ -49,7 +49,7 @@ async def json_object(context: RequestContext, body: bytes) -> dict[str, Any]:
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Clients send them for what is unset."""
+    """Clients send a null for a field that is unset."""
     return {key: each for key, each in fields.items() if each is not None}
 
 

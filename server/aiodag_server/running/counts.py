@@ -45,11 +45,11 @@ class SharedCounts:
             self._cells[self._start(_BYTES, self._own) + cell] += change
 
     def all_bytes(self) -> tuple[int, int]:
-        """Gives those of the bodies and of the replies that the whole service holds."""
+        """Gives the bytes of the bodies, and of the replies, that the whole service holds."""
         return int(sum(self._column(_BYTES, 0))), int(sum(self._column(_BYTES, 1)))
 
     def set_connections(self, count: int | None) -> None:
-        """None says that this front end accepts none."""
+        """A count of None says that this front end accepts no connections."""
         self._cells[self._start(_CONNECTIONS, self._own)] = 0 if count is None else count + 1
 
     def fewest_connections(self) -> float:

@@ -68,7 +68,7 @@ async def show_progress(started: float) -> None:
 
 
 class Reloader:
-    """It does one reload at a time. A request for another ends one whose actors are still starting, or stuck."""
+    """It does one reload at a time. A new request cancels a reload whose actors are still starting, or are stuck."""
 
     def __init__(
         self, target: Target, reload: Callable[[Starting], Awaitable[Awaitable[Any]]], watches_files: bool
@@ -156,7 +156,7 @@ class Reloader:
 
 
 def report_failure(ending: Awaitable[Any]) -> None:
-    """`ending` is that of an old version, for which nothing waits."""
+    """Log the error if an old version fails while it stops, because nothing else waits for `ending`."""
     asyncio.ensure_future(ending).add_done_callback(_on_old_version_end)
 
 

@@ -10,7 +10,7 @@ from aiodag import hosting
 from aiodag_server.running.counts import SharedCounts
 
 Tickets = dict[str, hosting.Ticket]
-"""They are by the graphs' names. The graphs of a FastAPI app have none, and are numbered instead."""
+"""The keys are the graphs' names. The graphs of a FastAPI app have no names, and are numbered instead."""
 
 
 class Role:

@@ -30,7 +30,7 @@ from aiodag_server.running.targets import Loaded, Target
 logger = logging.getLogger("aiodag.server")
 
 _IMPORT_PATH = [os.path.abspath(each) for each in sys.path]
-"""It is from before the TARGET's folder was added, whose modules could hide those that a front end starts with."""
+"""Front ends start with this path. It lacks the TARGET's folder, whose modules could hide those that they need."""
 _EXIT_CHECK_SECONDS = 0.005
 _METRICS_SECONDS = 1.0
 """A front end's metrics are read this often, and are waited for this long."""

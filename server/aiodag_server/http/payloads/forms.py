@@ -19,7 +19,7 @@ class Part(NamedTuple):
     data: bytes
     is_file: bool
     is_json: bool = False
-    """Its own Content-Type says so."""
+    """The part's own Content-Type names JSON."""
 
 
 class _Collector:

@@ -13,7 +13,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow reads dozens more. Some of those run other programs, and few have been hardened against strangers' files."""
 
 _PILLOWS_LIMIT = 89_478_485
-"""It holds for an image that a type hides from its schema, so that nothing counts it."""
+"""This limit holds for an image that its input's schema does not show, because no request counts its pixels."""
 
 _allowance: contextvars.ContextVar[list[int]] = contextvars.ContextVar("aiodag_pixels")
 """It holds the limit, and the pixels so far."""

@@ -171,10 +171,8 @@ class Engine:
         if messages is not None and prompt is None:
             if echo:
                 raise aiodag.InvalidInputError("echo: it needs a prompt, not messages")
-            field, tokens = (
-                "messages",
-                await self._prompts.from_messages(messages, functions, chat_template_kwargs or {}),
-            )
+            variables = chat_template_kwargs or {}
+            field, tokens = "messages", await self._prompts.from_messages(messages, functions, variables)
         elif prompt is not None and messages is None:
             field, tokens = "prompt", await self._prompts.from_prompt(prompt)
         else:

@@ -33,7 +33,7 @@ def pack_chunks(chunks: Chunks) -> tuple[Any, Any, Any]:
 
 
 def scored_positions(chunk: Chunk[Request]) -> range:
-    """Return those whose logits give the log probability of the prompt's next token."""
+    """Return the positions whose logits give the log probability of the prompt's next token."""
     request = chunk.sequence
     if request.unscored is None:
         return range(0)

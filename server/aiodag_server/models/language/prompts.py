@@ -18,7 +18,7 @@ _LONG_PROMPT = 2000
 _MESSAGE_CHARACTERS = 20
 """A message takes a template about as long as so many characters take the tokenizer."""
 _CHARACTERS_AT_ONCE = 1 << 16
-"""A tokenizer needs some hundred bytes for each."""
+"""A tokenizer needs some hundred bytes of memory for each character."""
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 """A request may set these arguments of `apply_chat_template`. The others would replace the template or its result."""
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)

@@ -54,7 +54,7 @@ def end_tokens(rules: Any) -> list[int]:
 
 
 def logits_processors(rules: Any, prompt: torch.Tensor, capacity: int, repetition_penalty: float) -> list[Any]:
-    """Return those that transformers' `generate` would apply to this prompt, as a batch of one, in the same order."""
+    """Return the processors that transformers' `generate` would apply to this prompt alone, in the same order."""
     length, device, ends = prompt.shape[1], prompt.device, end_tokens(rules)
     shortest = rules.min_length if rules.min_new_tokens is None else length + rules.min_new_tokens
     first = length + (length == 1 and rules.forced_bos_token_id is not None)

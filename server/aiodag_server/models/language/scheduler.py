@@ -40,7 +40,7 @@ class Sequence:
         self._digests: list[bytes] = []
 
     def digests(self, count: int) -> list[bytes]:
-        """Return those of the full blocks within its first `count` tokens."""
+        """Return the digests of the full blocks within its first `count` tokens."""
         digests, blocks = self._digests, count // BLOCK_TOKENS
         for start in range(len(digests) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):
             before = digests[-1] if digests else self._salt

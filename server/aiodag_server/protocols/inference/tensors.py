@@ -20,7 +20,7 @@ DTYPES = {
     **{f"FP{8 * size}": numpy.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 LENGTH = struct.Struct("<I")
-"""Comes before each element of binary BYTES."""
+"""In binary, each element of BYTES begins with its length."""
 
 
 @dataclass(frozen=True)

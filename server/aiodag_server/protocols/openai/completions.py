@@ -30,7 +30,7 @@ class Completion:
         }
         self._choices: list[Choice] = []
         self._keywords: dict[Choice, dict[str, Any]] = {}
-        """They are kept until the run starts, and has its own copy."""
+        """A choice's keywords are kept until its run starts. The run then has its own copy."""
 
     async def prepare(self, body: dict[str, Any]) -> None:
         """Checks the inputs of every run before any starts."""

@@ -38,7 +38,7 @@ _DEMANDS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-"""Fields that demand a form of answer, each with the values that demand nothing."""
+"""These fields demand a form of answer. Each is listed with the values that demand nothing."""
 
 _STANDARD = {*_PREFERENCES, *_DEMANDS, "model", "messages", "prompt", "n", "stop", "stream", "dimensions"}
 _LIMITS = ("max_completion_tokens", "max_tokens")
