@@ -25,6 +25,9 @@ class Model:
         if weights == "stuck":
             pathlib.Path(__file__).with_name("stuck").touch()
             time.sleep(600)
+        while pathlib.Path(__file__).with_name("held").exists():
+            pathlib.Path(__file__).with_name("starting").touch()
+            time.sleep(0.005)
         self.weights = weights
 
     async def run(self, gate: str = "", refuses: bool = False) -> Answer:

@@ -103,3 +103,19 @@ async def test_a_scrape_has_the_metrics_of_every_front_end_while_the_console_pol
         for _ in range(10):
             scrape, *_ = await asyncio.gather(get("/metrics"), get("/graphs"), get("/graphs"))
             assert all(f'flow_calls_total{{front_end="{index}"}}' in scrape for index in range(2))
+
+
+async def test_a_model_is_ready_at_the_first_probe_after_its_actor_is_back(tmp_path):
+    async with operated(tmp_path, "--workers=2") as service:  # The session keeps one connection, to one front end.
+
+        async def is_down(path="/readyz"):
+            async with service.http.get(path) as reply:
+                await reply.read()
+                return reply.status == 503
+
+        with flag(tmp_path / "held"):
+            os.kill((await service.ask())["pid"], signal.SIGKILL)
+            await until((tmp_path / "starting").exists)
+            assert await is_down()
+        assert (await service.ask())["weights"] == "w1"
+        assert not await is_down("/v2/models/ask/ready")

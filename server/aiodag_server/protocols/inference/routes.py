@@ -12,6 +12,7 @@ import msgspec
 from fastapi import APIRouter, Response
 from fastapi.routing import APIRoute
 
+from aiodag import hosting
 from aiodag_server.http.access import PROBES
 from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import formats
@@ -121,7 +122,8 @@ class Inference:
     async def _model_ready(self, context: RequestContext) -> Response:
         """Answers 200 while this graph can take requests."""
         self._service.tracker.check_open()
-        if not (served := self._find(context)).dag.stats().ready:
+        served = self._find(context)
+        if not (await hosting.current_stats(served.dag)).ready:
             raise Problem(503, f"not ready: {served.name}")
         return json_reply({"name": served.name, "ready": True})
 
