@@ -121,12 +121,12 @@ class Generator:
         try:
             if leaves:
                 with contextlib.suppress(Failure, _Leaving):
-                    await self._exchange(body, _leave, min(load.disconnect_after, load.timeout))
+                    await self._send_and_read(body, _leave, min(load.disconnect_after, load.timeout))
                 self._metrics.disconnected += measured
             elif lag >= load.timeout:
                 raise Failure("generator", "the load tester was more than --timeout behind its schedule")
             else:
-                await self._exchange(body, items.arrive, load.timeout - lag)
+                await self._send_and_read(body, items.arrive, load.timeout - lag)
                 if measured:
                     self._record_success(due, items)
         except Failure as failure:
@@ -135,11 +135,11 @@ class Generator:
         finally:
             self._in_flight -= 1
 
-    async def _exchange(self, body: bytes | None, on_item: Callable[[], None], patience: float) -> None:
+    async def _send_and_read(self, body: bytes | None, on_item: Callable[[], None], timeout: float) -> None:
         target, response = self._target, None
         try:
             async with (
-                asyncio.timeout(patience),
+                asyncio.timeout(timeout),
                 self._session.request(target.method, target.url, data=body, allow_redirects=False) as response,
             ):
                 await read_reply(response, on_item, target.needs_end_marker)
@@ -169,7 +169,7 @@ class Generator:
         metrics.first_success = min(metrics.first_success, now - self._start)
         metrics.last_success = now - self._start
 
-        # Who asked for an early first item is not served by a late plain reply.
+        # A plain reply counts as its own first item, so a late one misses that limit too.
         judged = {"ttft": now - due, "tpot": 0.0, "gap": items.longest_gap} | measures
         if missed := [name for name, limit in self._limits.items() if judged[name] > limit]:
             metrics.over_limit.update(missed)

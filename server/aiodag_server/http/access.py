@@ -79,7 +79,7 @@ class Guard:
             if is_open or self.admits(scope):
                 await app(scope, receive, send)
             elif scope["type"] == "websocket":
-                await refuse_socket(scope, receive, send, _refusal(scope, error_reply_for(scope)))
+                await refuse_socket(scope, send, _refusal(scope, error_reply_for(scope)))
             else:
                 await _refusal(scope, error_reply_for(scope))(scope, receive, send)
 
@@ -130,7 +130,7 @@ def missing_key() -> Problem:
     return Problem(401, detail, code="invalid_api_key")
 
 
-async def refuse_socket(scope: Scope, receive: Receive, send: Send, reply: Response) -> None:
+async def refuse_socket(scope: Scope, send: Send, reply: Response) -> None:
     """Answer the handshake with this reply. A server that cannot do so answers 403."""
     if "websocket.http.response" not in scope.get("extensions", {}):
         await send({"type": "websocket.close", "code": 1008})
@@ -146,9 +146,8 @@ def check_origin(scope: Scope, allowed: Sequence[str]) -> None:
         return
     scheme, _, place = origin.lower().partition("://")
     default_port = ":443" if scheme == "https" else ":80"
-    if place.removesuffix(default_port) == headers.get(b"host", b"").decode("latin-1").lower().removesuffix(
-        default_port
-    ):
+    host = headers.get(b"host", b"").decode("latin-1").lower()
+    if place.removesuffix(default_port) == host.removesuffix(default_port):
         return
     app: Any = scope.get("app")
     allowed = [*allowed, *getattr(getattr(getattr(app, "state", None), "aiodag_settings", None), "cors_origins", ())]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from aiodag_server.http.metrics import RequestMetrics
 
 
-class Figures(NamedTuple):
+class ServiceMetrics(NamedTuple):
     requests: dict[str, RequestMetrics]
     """They are by the graphs' names."""
-    families: list[Any]
-    """These are the metrics in the process's own Prometheus registry."""
+    families: list[tuple[int, Any]]
+    """These are the metrics in the front ends' own Prometheus registries, each with its front end's index."""
     front_ends: int = 1
 
 
@@ -21,15 +21,15 @@ class FrontEnds(Protocol):
     def counts(self) -> Any:
         """Gives the SharedCounts."""
 
-    async def gather(self, with_families: bool) -> Figures:
-        """Gives the figures of all the front ends together, those that have died included."""
+    async def gather(self, with_families: bool) -> ServiceMetrics:
+        """Gives the metrics of all the front ends together, those that have died included."""
 
 
 others: FrontEnds | None = None
 """It is set once, before the TARGET is imported, so that a service which the user's app makes finds it too."""
 services: weakref.WeakSet[Any] = weakref.WeakSet()
 """These are the services that run in this process."""
-handed_down: dict[str, RequestMetrics] = {}
+inherited_metrics: dict[str, RequestMetrics] = {}
 """While an app is reloaded, its new graphs take the metrics of the old ones from here, by name."""
 
 

@@ -64,7 +64,7 @@ class ServedGraph:
 
     @property
     def interface(self) -> Interface:
-        """Gives that of the version in service."""
+        """Gives the interface of the version in service."""
         if self.successor is not None:
             self.dag = self.successor.dag
             self.successor = self.successor.successor
@@ -180,7 +180,7 @@ class ServedGraph:
 
     def admit(self, context: RequestContext) -> None:
         """A protocol calls this when it has found a request's graph. From then on the request is in its metrics."""
-        context.count_in(self.metrics)
+        context.metrics = self.metrics
         self.tracker.check_open()
         if not context.may_state_priority:
             self._check_queue(context)
@@ -190,8 +190,9 @@ class ServedGraph:
         self.tracker.check_open()
         self._check_queue(context)
 
-    def check_room(self, context: RequestContext) -> None:
-        """A protocol calls this once it has read the request's priority, and before it converts the inputs."""
+    def admit_at_priority(self, context: RequestContext, priority: Any) -> None:
+        """A protocol calls this with the priority that the body states, before it converts the inputs."""
+        context.take_priority(priority)
         context.is_large = context.is_large or self.arguments.takes_images
         self._check_queue(context)
 
@@ -220,7 +221,7 @@ class ServedGraph:
         return schemas.json_schema(self.dag.plan.result_annotation, "serialization")
 
     def describe(self, stats: Any, metrics: RequestMetrics | None) -> dict[str, Any]:
-        """The figures are given, because they are those of the whole service."""
+        """The caller gives `stats` and `metrics`, because they are those of all front ends together."""
         plan = self.dag.plan
         body, query = self.arguments.body_schema(), self.arguments.query_schemas()
         return {

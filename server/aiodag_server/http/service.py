@@ -13,7 +13,7 @@ import aiodag
 from aiodag import hosting, mistakes
 from aiodag_server.http import front_ends
 from aiodag_server.http.access import Guard
-from aiodag_server.http.front_ends import Figures
+from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.inflight import InflightTracker
 from aiodag_server.http.problems import Problem
 from aiodag_server.http.served import ServedGraph
@@ -38,7 +38,22 @@ class Service:
         return graphs  # type: ignore[no-any-return]
 
     def make_served(self, name: Any, thing: Any) -> ServedGraph:
-        return _served(name, thing, self.tracker)
+        settings = self.settings
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+            raise aiodag.GraphError(
+                f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}"
+            )
+        dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
+        if not dag.is_open:
+            options = dag.options
+            dag.options = dataclasses.replace(
+                options,
+                launcher=settings.launcher if options.launcher == "auto" else options.launcher,
+                max_queued=settings.max_queued if options.max_queued is None else options.max_queued,
+                retries=options.retries if options.retries or options.ordered else settings.retries,
+                call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
+            )
+        return ServedGraph(name, dag, self.tracker)
 
     def find(self, name: str) -> ServedGraph:
         if name not in self.graphs:
@@ -49,20 +64,20 @@ class Service:
     async def stats(self) -> dict[str, hosting.Stats]:
         return {name: await hosting.current_stats(each.dag) for name, each in self.graphs.items()}
 
-    async def figures(self, with_families: bool = False) -> Figures:
-        """Give the requests' metrics of the whole service. Only other processes' Prometheus families are listed."""
+    async def gather_metrics(self, with_families: bool = False) -> ServiceMetrics:
+        """Give the metrics of the whole service. Prometheus families are listed only if it has several front ends."""
         own = {name: each.metrics for name, each in self.graphs.items() if each.metrics is not None}
         if front_ends.others is None or not own:
-            return Figures(own, [])
+            return ServiceMetrics(own, [])
         whole = await front_ends.others.gather(with_families)
         return whole._replace(requests={name: whole.requests.get(name, each) for name, each in own.items()})
 
     async def describe(self, graphs: list[ServedGraph]) -> list[dict[str, Any]]:
-        requests = (await self.figures()).requests
+        requests = (await self.gather_metrics()).requests
         return [each.describe(await hosting.current_stats(each.dag), requests.get(each.name)) for each in graphs]
 
     async def check_alive(self) -> None:
-        """Only a restart of the server brings back a graph that is lost, so that is what this asks for."""
+        """Fail if a graph is lost, because only a restart of the server brings it back."""
         if not self.tracker.draining:
             self._fail_for("lost for good", [name for name, each in (await self.stats()).items() if each.lost])
 
@@ -78,19 +93,19 @@ class Service:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Open the graphs that are not open yet, and afterwards drain the service and close those."""
-        # In their order, on which it depends which GPUs their actors get.
+        # The graphs open in their order, because that decides which GPUs their actors get.
         own = dict.fromkeys(served.dag for served in self.graphs.values() if not served.dag.is_open)
         opening = [asyncio.ensure_future(dag) for dag in own]
         borrowed = {served.dag for served in self.graphs.values()} - own.keys()
         grace = 0.0
         self.tracker.accept_requests()
         for name, served in self.graphs.items():
-            served.metrics = served.metrics and front_ends.handed_down.pop(name, served.metrics)
+            served.metrics = served.metrics and front_ends.inherited_metrics.pop(name, served.metrics)
         front_ends.services.add(self)
         self.tracker.loop = asyncio.get_running_loop()
         try:
             await asyncio.gather(*opening)
-            own, opening = {}, []
+            own, opening = {}, []  # A reload must be able to free these Dags.
             yield
             # The graphs stay open meanwhile, for a body that is still arriving and for a request of several runs.
             with contextlib.suppress(TimeoutError):
@@ -104,20 +119,3 @@ class Service:
             await asyncio.gather(*opening, return_exceptions=True)
             closing = {served.dag for served in self.graphs.values()} - borrowed  # A reload may have replaced some.
             await asyncio.gather(*(dag.close(grace) for dag in closing), return_exceptions=True)
-
-
-def _served(name: Any, thing: Any, tracker: InflightTracker) -> ServedGraph:
-    settings = tracker.settings
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
-        raise aiodag.GraphError(f"a served name is part of a URL, so it is letters, digits, _ . and -; not {name!r}")
-    dag = thing if isinstance(thing, aiodag.Dag) else aiodag.compile(thing, max_inflight=settings.max_inflight)
-    if not dag.is_open:
-        options = dag.options
-        dag.options = dataclasses.replace(
-            options,
-            launcher=settings.launcher if options.launcher == "auto" else options.launcher,
-            max_queued=settings.max_queued if options.max_queued is None else options.max_queued,
-            retries=options.retries if options.retries or options.ordered else settings.retries,
-            call_timeout=settings.call_timeout if options.call_timeout is None else options.call_timeout,
-        )
-    return ServedGraph(name, dag, tracker)

@@ -28,7 +28,7 @@ from aiodag_server.http.service import Service
 from aiodag_server.http.streaming import framed
 
 EXTENSION = "aiodag.connection"
-"""Under `aiodag serve`, the scope has the connection under this name. It tells of what ASGI reports too late."""
+"""Under `aiodag serve`, the scope has the connection under this name. It reports a disconnect before ASGI does."""
 
 _SEND_ERRORS = (WebSocketDisconnect, RuntimeError, OSError)
 _JSON = dataclasses.replace(
@@ -48,13 +48,13 @@ def endpoint(service: Service) -> Callable[[WebSocket, str], Awaitable[None]]:
             access.check_origin(websocket.scope, service.settings.cors_origins)
             served = service.find(name)
         except Problem as problem:
-            await access.refuse_socket(websocket.scope, websocket.receive, websocket.send, problem_reply(problem))
+            await access.refuse_socket(websocket.scope, websocket.send, problem_reply(problem))
             return
         with contextlib.suppress(*_SEND_ERRORS):  # The client has left.
             await websocket.accept(
                 access.SUBPROTOCOL if access.SUBPROTOCOL in websocket.scope["subprotocols"] else None
             )
-            await _Exchange(websocket, served).run()
+            await _SocketRequest(websocket, served).run()
 
     return run_over_socket
 
@@ -92,7 +92,7 @@ class _Messages(LiveReader):
         return True
 
 
-class _Exchange:
+class _SocketRequest:
     def __init__(self, websocket: WebSocket, served: ServedGraph) -> None:
         self._websocket = websocket
         self._served = served
@@ -142,7 +142,7 @@ class _Exchange:
 
     async def _serve(self, messages: _Messages) -> None:
         context, served = self._context, self._served
-        try:  # A refusal waits for it. Otherwise a client's first send could fail, and it would not read why.
+        try:  # A refusal waits for the first message, or the client could fail to send it and never read why.
             first = await messages.take()
         except StopAsyncIteration:
             raise Problem(
