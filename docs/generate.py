@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import griffe
 import typer
@@ -234,7 +234,8 @@ def _command_section(name: str, command: Any) -> Iterator[str]:
         names = ", ".join(
             f"`{word}`" for word in ([*each.opts, *each.secondary_opts] if is_flag else [each.name.upper()])
         )
-        choices = [f"`{choice}`" for choice in getattr(each.type, "choices", ())]
+        kind = each.type_descriptor.annotation
+        choices = [f"`{choice}`" for choice in get_args(kind) if get_origin(kind) is Literal]
         meaning = each.help + (f" Choose {', '.join(choices[:-1])} or {choices[-1]}." if choices else "")
         rows.append(f"| {names} | {_default(each)} | {f'`{each.envvar}`' if each.envvar else ''} | {meaning} |")
     yield "\n".join(rows)

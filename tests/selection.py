@@ -1,4 +1,4 @@
-"""Which tests run, on which launchers, and side by side with which others. docs/development/testing.md gives the rules."""
+"""Which tests run, on which launchers, and beside which others. docs/development/testing.md gives the rules."""
 
 import re
 

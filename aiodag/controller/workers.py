@@ -156,9 +156,9 @@ class WorkerHandle(Peer):
                 peer.on_partition(self)
             return
         # They take turns, because one of them may have nowhere else to go.
-        victim, other = sorted((peer, self), key=lambda each: (each.spec.partings, each.control.is_unix))
+        victim, other = sorted((peer, self), key=lambda each: (each.spec.partitions, each.control.is_unix))
         if not (victim.is_leaving or other.is_leaving):
-            victim.spec.partings += 1
+            victim.spec.partitions += 1
             self._context.launcher.shun(victim.host, but_not=other.host)
             victim.kill_unless_draining(f"its link to {other.name} was cut")
 

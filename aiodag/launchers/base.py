@@ -43,7 +43,7 @@ class WorkerSpec:
     template: Template
     may_wait: bool = False
     """It is added to a running graph, so it waits for a cluster to grow instead of being refused."""
-    partings: int = 0
+    partitions: int = 0
     """It has been restarted this often because it could not reach another worker."""
 
 

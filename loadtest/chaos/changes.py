@@ -127,7 +127,7 @@ class Operator:
         await asyncio.sleep(1.5)  # Unused shared memory goes back within a second.
         spared = psutil.Process((await self._stats("streamed"))["actors"][SPARED]["pid"])
         processes = {"the server": self._server, "a spared actor": spared}
-        processes |= {"a spared front end": each for each in self._spared_front_ends}
+        processes |= {"a spared front end": self._spared_front_ends[0]} if self._spared_front_ends else {}
         return {
             f"{name}, {unit}": figure
             for name, process in processes.items()

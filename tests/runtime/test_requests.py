@@ -283,3 +283,24 @@ async def test_ordered_may_be_any_truth_value_and_a_request_may_have_any_name(ki
         token = aiodag.request_id.set(uuid.uuid4())
         assert await dag.execute(1) == 1
         aiodag.request_id.reset(token)
+
+
+async def test_a_close_that_times_out_while_the_graph_opens_still_closes_it(compiled, journal):
+    @aiodag.actor
+    class Slow:
+        def __init__(self):
+            journal.write("starting")
+            journal.block_until("go")
+
+        def run(self):
+            pass
+
+    with aiodag.InputNode():
+        dag = compiled(Slow.bind().run.bind())
+    opening = asyncio.ensure_future(dag)
+    await journal.sees("starting")
+    await dag.close(0)
+    journal.write("go")
+    with pytest.raises(aiodag.ClosedError, match="closed while it opened"):
+        await opening
+    assert not dag.is_open

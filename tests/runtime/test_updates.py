@@ -305,3 +305,10 @@ async def test_the_counters_outlast_a_probe_of_a_worker_that_has_dropped_the_gra
             deployment.watchdog.wake()
             await until(lambda: not deployment.watchdog.is_watching)
         assert dag.stats().nodes["last.tag_all"].calls == 1
+
+
+async def test_an_ordered_graph_is_not_replaced_by_one_that_was_compiled_without_order(compiled):
+    async with compiled(one_stage(Model.bind("v1")), ordered=True) as dag:
+        with pytest.raises(aiodag.GraphError, match="without ordered=True"):
+            await dag.update(compiled(one_stage(Model.bind("v2"))))
+        assert dag.stats().version == 1

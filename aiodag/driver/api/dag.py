@@ -140,6 +140,8 @@ class Dag:
         self._state = _State.CLOSED
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opened = asyncio.Event()
+        self._is_unwanted = False
+        """It is true if `close` gave up waiting for it to open."""
         self._is_recording = False
 
     @property
@@ -163,7 +165,7 @@ class Dag:
         if self._state in (_State.DRAINING, _State.STOPPING):
             raise ClosedError("the graph is closing")
         if self._state is _State.CLOSED:
-            self._state, self._opened = _State.OPENING, asyncio.Event()
+            self._state, self._opened, self._is_unwanted = _State.OPENING, asyncio.Event(), False
             try:
                 await self._open()
                 self._state, self._loop = _OPEN, asyncio.get_running_loop()
@@ -173,6 +175,9 @@ class Dag:
                 raise
             finally:
                 self._opened.set()
+        if self._is_unwanted:
+            await self._stop(cancel=False)
+            raise ClosedError("the graph was closed while it opened")
         return self
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -395,6 +400,8 @@ class Dag:
             )
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise GraphError(f"timeout must be a number of seconds from 0, or None; not {timeout!r}")
+        if isinstance(graph_or_flow, Dag) and self._options.ordered and not graph_or_flow.plan.ordered:
+            raise GraphError("this graph is ordered, and the new one was compiled without ordered=True: pass its graph")
         try:
             await self._next_version(graph_or_flow).run(overlap, bool(self._options.ordered), timeout)
         except Exception as error:
@@ -455,11 +462,10 @@ class Dag:
         return await version.controller.manage("metrics", version.prefix)  # type: ignore[no-any-return]
 
     async def close(self, timeout: float | None = None) -> None:
-        """Lets the admitted requests end, and then stops the actors that no other graph uses. It is safe to call it
-        again.
+        """Lets the admitted requests end, and then stops the actors that no other graph uses.
 
-        The calls of requests that were already cancelled get 5 s to end. A stream whose buffer is full fails with
-        `ClosedError` if no task but the closing one could read it.
+        It is safe to call it again. The calls of requests that were already cancelled get 5 s to end. A stream whose
+        buffer is full fails with `ClosedError` if no task but the closing one could read it.
 
         Args:
             timeout: The requests that are left after this many seconds fail with `ClosedError`.
@@ -480,6 +486,8 @@ class Dag:
             await self._versions.drain(closer)
 
     async def _stop(self, *, cancel: bool) -> None:
+        if self._state is _State.OPENING:
+            self._is_unwanted = True
         if self._state in (_OPEN, _State.DRAINING):
             self._check_loop()
             self._state = _State.STOPPING

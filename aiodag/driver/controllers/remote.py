@@ -26,7 +26,7 @@ from aiodag.protocol.messages import Message
 from aiodag.serialization.picklers import pickle_with_code
 from aiodag.transport.link import Link, unexpected
 from aiodag.transport.reactor import Reactor
-from aiodag.worker.host.sockets import Sockets
+from aiodag.transport.tickets import Sockets
 
 _REPORT_SECONDS = 0.2
 _LOST = "the controller is gone"

@@ -75,21 +75,24 @@ class SharedLimits:
         return taken < self._max_inflight
 
     def take(self, table: object, rank: Rank) -> bool:
-        """If it gives True, the table must admit the request at once."""
+        """If it gives True, the table must admit the first request of its queue at once."""
         if self.others is None:
             return self.has_room(table, rank)
         with self.others:
             if has_room := self.has_room(table, rank):
-                self.publish(1)
+                self.publish(table)
         return has_room
 
-    def publish(self, admitting: int = 0) -> None:
+    def publish(self, admitting: object = None) -> None:
+        """The first queued request of the table `admitting` counts as admitted already."""
         if self.others is not None:
-            admitted, queued, first, worst, is_overfull = admitting, 0, LAST, -math.inf, False
+            admitted, queued, first, worst, is_overfull = 0, 0, LAST, -math.inf, False
             for each in self.tables:
-                admitted += len(each.admitted)
-                if count := each.queued:
+                moving = int(each is admitting)
+                admitted += len(each.admitted) + moving
+                if count := each.queued - moving:
                     queued += count
-                    first, worst = min(first, each.first_rank), max(worst, each.worst_queued)
+                    first = min(first, each.first_rank) if each.queue.size > moving else first
+                    worst = max(worst, each.worst_queued)
                     is_overfull = is_overfull or each.is_overfull
             self.others.write(admitted, queued, first, worst, is_overfull)

@@ -29,10 +29,10 @@ from aiodag.serialization.failures import summarize
 from aiodag.serialization.values import Payload, unpack
 from aiodag.transport.link import Link, unexpected
 from aiodag.transport.reactor import Reactor
+from aiodag.transport.tickets import Sockets
 from aiodag.worker.engine.engine import Engine
 from aiodag.worker.engine.graphs import LoadedGraph
 from aiodag.worker.engine.status import read_status
-from aiodag.worker.host.sockets import Sockets
 
 _LINK_CHECK_SECONDS = 0.5
 _COLLECT_SECONDS = 2.0
