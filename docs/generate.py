@@ -192,7 +192,7 @@ def _settings() -> Iterator[str]:
     for name in settings.attributes:
         flag = flags.get(name) or flags[name.removesuffix("s")]
         meaning = flag.help.replace("Repeat it for more.", "Give a list of them.")
-        rows.append(f"| `{name}` | {_default(flag)} | {meaning} |")
+        rows.append(f"| `{name}` | {_default(flag).replace('on', 'True')} | {meaning} |")
     yield "\n".join(rows)
 
 
@@ -220,6 +220,8 @@ def _default(flag: Any) -> str:
         return "on" if value else "off"
     if isinstance(value, int) and value >= 1 << 20 and flag.name.endswith("bytes"):
         return f"{value >> 20:,} MiB"
+    if isinstance(value, int) and value >= 10_000:
+        return f"{value:,}"
     return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 

@@ -78,19 +78,21 @@ def _limit(name: str, description: str) -> Any:
 @app.command(no_args_is_help=True)
 def main(
     context: typer.Context,
-    url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000/graphs/NAME.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="What to load, such as http://127.0.0.1:8000/graphs/NAME.")],
     scenario: Annotated[
         Path | None,
         _flag("Load", "--scenario", "A TOML file of these flags. Those given here win.", _load_scenario, is_eager=True),
     ] = None,
     body: Annotated[
-        str | None, _flag("Requests", "--body", "The JSON body. With --inputs, fields to set in every line.")
+        str | None, _flag("Requests", "--body", "The JSON body. With --inputs, its fields are set in every line.")
     ] = None,
     inputs: Annotated[Path | None, _flag("Requests", "--inputs", "A JSON Lines file of bodies, sent in turn.")] = None,
     method: Annotated[str, _flag("Requests", "--method", "The HTTP method.")] = "POST",
-    header: Annotated[list[str] | None, _flag("Requests", "--header -H", "'Name: value'. May be repeated.")] = None,
+    header: Annotated[
+        list[str] | None, _flag("Requests", "--header -H", "A header, as 'Name: value'. Repeat it for more.")
+    ] = None,
     api_key: Annotated[
-        str | None, _flag("Requests", "--api-key", "Sent as a bearer token.", envvar="AIODAG_API_KEY")
+        str | None, _flag("Requests", "--api-key", "A key to send as a bearer token.", envvar="AIODAG_API_KEY")
     ] = None,
     timeout: Annotated[
         float, _flag("Requests", "--timeout", "Seconds from when a request is due until it has failed.", _positive)
@@ -104,13 +106,15 @@ def main(
         _flag("Load", "--rate", "Requests a second, whatever the server does.", _positive, show_default="10"),
     ] = None,
     arrivals: Annotated[
-        Literal["constant", "poisson"], _flag("Load", "--arrivals", "Evenly spaced, or at random.")
+        Literal["constant", "poisson"],
+        _flag("Load", "--arrivals", "Whether requests are evenly spaced, or come at random."),
     ] = "constant",
     shape: Annotated[
         str, _flag("Load", "--shape", "Multiples of the rate for equal parts of the duration: 1,5,1 is a spike.")
     ] = "1",
     concurrency: Annotated[
-        int | None, _flag("Load", "--concurrency", "Instead of a rate: clients that each wait for their reply.", min=1)
+        int | None,
+        _flag("Load", "--concurrency", "How many clients each wait for their reply. It replaces --rate.", min=1),
     ] = None,
     duration: Annotated[float, _flag("Load", "--duration", "Seconds of load.", _positive)] = 10,
     warmup: Annotated[float, _flag("Load", "--warmup", "Seconds of unmeasured load first.", _not_negative)] = 0,
@@ -118,10 +122,16 @@ def main(
         float, _flag("Load", "--disconnect", "The share of clients that hang up, from 0 to 1.", _share)
     ] = 0,
     disconnect_after: Annotated[
-        float, _flag("Load", "--disconnect-after", "Seconds until they do, unless an item comes sooner.", _positive)
+        float,
+        _flag(
+            "Load",
+            "--disconnect-after",
+            "Seconds until such a client hangs up, unless an item comes sooner.",
+            _positive,
+        ),
     ] = 0.1,
     processes: Annotated[int, _flag("Load", "--processes", "Processes that share the load.", min=1, max=256)] = 1,
-    seed: Annotated[int, _flag("Load", "--seed", "For Poisson arrivals, and for who hangs up.")] = 0,
+    seed: Annotated[int, _flag("Load", "--seed", "The seed for Poisson arrivals, and for who hangs up.")] = 0,
     max_latency_ms: Annotated[float | None, _limit("latency", "The most that a request may take.")] = None,
     max_ttft_ms: Annotated[float | None, _limit("ttft", "The longest wait for a stream's first item.")] = None,
     max_tpot_ms: Annotated[float | None, _limit("tpot", "The most time per item after the first.")] = None,
@@ -129,7 +139,7 @@ def main(
     attainment: Annotated[
         float | None,
         _flag(
-            "Objectives", "--attainment", "The share that must succeed within the limits; 0.99 if any is set.", _share
+            "Objectives", "--attainment", "The share that must succeed within the limits. The default is 0.99.", _share
         ),
     ] = None,
     sweep: Annotated[
@@ -140,16 +150,16 @@ def main(
         float | None, _flag("Objectives", "--max-rate", "A rate that the sweep never exceeds.", _positive)
     ] = None,
     json_path: Annotated[Path | None, _flag("Reports", "--json", "Write the report as JSON.", _writable)] = None,
-    html_path: Annotated[Path | None, _flag("Reports", "--html", "Write it as a page with plots.", _writable)] = None,
+    html_path: Annotated[
+        Path | None, _flag("Reports", "--html", "Write the report as a page with plots.", _writable)
+    ] = None,
     quiet: Annotated[bool, _flag("Reports", "--quiet", "Show no progress.")] = False,
     file: Annotated[
         list[str] | None,
-        _flag(
-            "Requests", "--file", "NAME=PATH sends a form with this file, and PATH alone a raw body. May be repeated."
-        ),
+        _flag("Requests", "--file", "NAME=PATH sends a form with this file. PATH alone sends it as a raw body."),
     ] = None,
     priority: Annotated[
-        int | None, _flag("Requests", "--priority", "Sent as Request-Priority. A lower number goes first.")
+        int | None, _flag("Requests", "--priority", "The Request-Priority to send. A lower number goes first.")
     ] = None,
 ) -> None:
     """Put an HTTP server under load, and report its latency, goodput and failures."""

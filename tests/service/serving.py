@@ -41,6 +41,7 @@ async def serving(app, **config):
     """Gives an HTTP session with the server, and its URL."""
     server = Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5, **config))
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each second small write waits 40 ms.
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         task = asyncio.create_task(server.serve([listener]))
         try:
