@@ -99,6 +99,8 @@ def main() -> int:
     parser.add_argument("--workers", nargs="+", type=int, choices=[1, 2], default=[1, 2], help="counts of front ends")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    # By default Ray's workers yield to every other process, and would starve beside the clients.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
     runs = [(launcher, front_ends) for launcher in options.launchers for front_ends in options.workers]
     reports, faults = {}, []
     for launcher, front_ends in runs:
