@@ -138,7 +138,7 @@ def _parameters(function: Any) -> dict[str, Any]:
 
 
 def _signature(name: str, function: Any) -> str:
-    shown = []
+    shown: list[str] = []
     for label, each in _parameters(function).items():
         if each.kind is griffe.ParameterKind.keyword_only and not any(word.startswith("*") for word in shown):
             shown.append("*")

@@ -92,7 +92,7 @@ async def _stepping(steps: aiodag.Dag, data: bytes) -> AsyncIterator[bytes]:
 
 
 def build(version_file: Path) -> dict[str, Any]:
-    signer, holder, rank = (each.options for each in (Signer, Holder, Rank))  # type: ignore[attr-defined]
+    signer, holder, rank = (each.options for each in (Signer, Holder, Rank))  # type: ignore[union-attr]
     version = version_file.read_text()
     front, back, speller, batcher = (signer(name=name).bind(name + version) for name in list(HOMES)[:4])
     witness = signer(name=SPARED).bind(SPARED)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 import aiodag
 import aiodag.client
@@ -149,3 +150,12 @@ def test_the_reference_has_every_variable():
     used = set(re.findall(r"AIODAG_[A-Z_]+", tracked_text(ROOT / "aiodag", ROOT / "server", ROOT / "hatch_build.py")))
     listed = "".join((DOCS / "reference" / each).read_text() for each in ("commands.md", "environment.md"))
     assert used and [each for each in used if f"`{each}`" not in listed] == []
+
+
+def test_the_reference_has_every_metric():
+    @aiodag.flow
+    async def nothing(): ...
+
+    with TestClient(aiodag_server.create_app({"nothing": nothing})) as client:
+        served = re.findall(r"^# TYPE (aiodag_\w+)", client.get("/metrics").text, re.MULTILINE)
+    assert served and [each for each in served if f"`{each}`" not in (DOCS / "reference/metrics.md").read_text()] == []

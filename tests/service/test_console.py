@@ -11,6 +11,7 @@ import re
 import shutil
 import signal
 import wave
+from collections.abc import AsyncIterator
 from urllib.parse import urlsplit
 
 import pytest
@@ -674,3 +675,21 @@ async def test_the_api_page_works_behind_a_path_prefix_with_no_internet(page, se
         await expect(page.locator(".request-url pre")).to_have_text(f"{url}/team/graphs/repeat")
     finally:
         await page.unroute_all(behavior="wait")
+
+
+async def test_the_manuals_websocket_example_works_in_a_browser(page):
+    @aiodag.flow
+    async def hear(audio: AsyncIterator[bytes], language: str):
+        async for chunk in audio:
+            yield f"{language}: {chunk.decode()}"
+
+    script = re.search(r"```js\n(.*?)```", (ROOT / "docs/live-input.md").read_text(), re.DOTALL)[1]
+    async with serving(aiodag_server.create_app({"hear": hear})) as (_, url):
+        await page.goto(f"{url}/healthz")
+        script = script.replace("127.0.0.1:8000", urlsplit(url).netloc)
+        logged = await page.evaluate(
+            f"() => new Promise((done) => {{ const lines = [], console = {{ log: (line) => lines.push(line) }};\n"
+            f"{script}\nsocket.onclose = () => done(lines); }})"
+        )
+        await page.goto("about:blank")
+    assert logged == re.findall(r'\{"\w+":.*?\}', script)
