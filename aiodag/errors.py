@@ -13,9 +13,7 @@ class AiodagError(Exception):
 
 
 class GraphError(AiodagError):
-    """The graph cannot work as it is written. It is raised by `bind`, `compile`, `scale` or `update`, and never for one
-    request.
-    """
+    """The graph cannot work as it is written, or a call names a graph or an actor that does not exist."""
 
 
 class NodeError(AiodagError):

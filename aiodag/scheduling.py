@@ -14,8 +14,9 @@ priority: ContextVar[int] = ContextVar("aiodag_priority", default=0)
 that a flow or an actor makes for it inherit that.
 
 It orders the queue at the graph's entrance, the queue of every actor, and the calls that go into a batch. A full queue
-refuses its least urgent request, which may be one that was already waiting. Among equals it refuses the newest. If that
-belongs to a sequence, the sequence's newest request is refused, and the sequence can go on.
+refuses its least urgent request, which may be one that was already waiting. Among equals it refuses the newest. If the
+request to be refused belongs to a sequence, that sequence's newest request is refused instead. So the sequence can go
+on.
 
 - Nothing that runs is interrupted. If `max_inflight` requests have all started, an urgent one waits for the first of
   them to end.

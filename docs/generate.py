@@ -38,7 +38,8 @@ def _members(title: str, path: str, names: str) -> dict[str, str]:
 
 
 _COLLECTIVES = {f"collective.{name}": f"aiodag.collective.{name}" for name in aiodag.collective.__all__}
-_DAG = "execute submit stream sequence call scale update stats metrics record on_release close is_open is_full"
+_DAG = "execute submit stream sequence call scale update stats metrics record on_release close"
+_DAG += " is_open is_full plan options"
 _ERRORS = (
     "AiodagError GraphError InvalidInputError NodeError OverloadedError ActorDiedError CollectiveError ClosedError"
 )
@@ -173,6 +174,8 @@ def _entry(heading: str, path: str) -> Iterator[str]:
     if heading in _COLLECTIVES:
         yield _signature(f"{name}.bind", _find(f"aiodag.collective.{thing.value.function}.bind"))
     if thing.is_class and thing.name not in _NOT_CONSTRUCTED and "dataclass" in thing.labels:
+        if heading.startswith("aiodag."):
+            yield _signature(name, thing.members["__init__"])
         yield _text(thing)
         fields = [each for each in thing.attributes.values() if "property" not in each.labels]
         yield "\n".join(_item(f"{f.name}={f.value}" if f.value else f.name, _text(f)) for f in fields)
@@ -180,8 +183,10 @@ def _entry(heading: str, path: str) -> Iterator[str]:
     function = thing if thing.is_function else None
     if thing.is_class and thing.name not in _NOT_CONSTRUCTED:
         function = thing.members.get("__init__")
-    if function is not None and heading != "node[key]":
-        yield _signature(name, function)
+    if heading == "actor.stats":
+        yield "```py\nawait dag.call(actor.stats)\n```"
+    elif function is not None and heading != "node[key]":
+        yield _signature(f"{name}.bind" if re.fullmatch(r"actor\.\w+", name) else name, function)
     yield from _docstring(thing, list(_parameters(function)) if function else [])
 
 

@@ -50,8 +50,9 @@ class Client:
     `asyncio.timeout`. Cancelling a call cancels it on the server. Each call is sent with the current `aiodag.priority`.
 
     A request that the server refused before it ran is sent again. That is a 429 or a 503 without `x-should-retry:
-    false`. The pause is the longer of `Retry-After` and a backoff that doubles from 0.05 to 1.6 s. Up to half as much
-    again is added at random. If the pause would end past the budget, the error is raised at once.
+    false`. The pause is a backoff that doubles from 0.05 to 1.6 s, or lasts until `Retry-After` if that is later. That
+    header may hold seconds or a date. Up to half as much again is added at random. If the pause would end past the
+    budget, the error is raised at once.
 
     A failure raises the error that matches its status:
 

@@ -69,7 +69,9 @@ class Inputs:
     def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """Gives one value for each input, or raises a TypeError as any function would."""
         if len(args) > self._positions:
-            raise TypeError(f"got {len(args)} positional arguments, but the inputs are ({self})")
+            keywords = ", ".join(f"{each.keyword}=..." for each in self if each.position is None)
+            advice = f". Pass these by keyword: {keywords}" if keywords else ""
+            raise TypeError(f"got {len(args)} positional arguments, but the inputs are ({self}){advice}")
         if not kwargs and len(args) == len(self._inputs):
             return args
         values = list(args)

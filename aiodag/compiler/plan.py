@@ -18,7 +18,10 @@ from aiodag.graph.hints import Hint
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """This says what a graph or a flow will run. Print it, or make it the value of a notebook's cell."""
+    """This says what a graph or a flow will run. Print it, or make it the value of a notebook's cell.
+
+    Only the two methods below are meant for you. Its other attributes are the runtime's.
+    """
 
     inputs: Inputs
     streams: bool

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from aiodag.compiler.edges import EdgeBuilder, Reads, describe, numbered
@@ -22,10 +23,10 @@ from aiodag.graph.choices import ChoiceMethod
 from aiodag.graph.collectives import CollectiveMethod
 from aiodag.graph.fields import is_field, with_plain_defaults
 from aiodag.graph.flows import Flow
-from aiodag.graph.functions import result_annotation
+from aiodag.graph.functions import async_iterator_in, result_annotation
 from aiodag.graph.hints import Hint
 from aiodag.graph.live import LiveMethod, is_live
-from aiodag.graph.nodes import Argument, BoundCall, InputNode, MultiOutputNode, Node, Whole, nodes_in
+from aiodag.graph.nodes import Argument, BoundCall, CallNode, InputNode, MultiOutputNode, Node, Whole, nodes_in
 
 
 def make_plan(target: Any, *, ordered: bool = False, names: Mapping[Actor, str] | None = None) -> Plan:
@@ -208,6 +209,8 @@ def _wire_call(
         raise GraphError(f"{name} is batched, but with ordered=True an actor takes one request at a time")
     if batching and reads.wholes:
         raise GraphError(f"{name} is batched, so it cannot take whole(): one slow stream would hold up the others")
+    if reads.maps:
+        _warn_of_a_missing_whole(bound, name, builder.stream_sources)
     for earlier in after:
         builder.wait_for(earlier, reads)
     # The input edge also tells an actor that a request exists and, by its order, which request is next.
@@ -239,6 +242,20 @@ def _wire_call(
     if call.streams:
         builder.stream_sources.add(call.number)
     return call
+
+
+def _warn_of_a_missing_whole(bound: BoundCall, name: str, streams: Container[int]) -> None:
+    """It is not refused, because nothing else holds a method to its annotations."""
+    signature = bound.method.signature
+    for parameter, value in signature.bind_partial(*bound.args, **bound.kwargs).arguments.items():
+        is_stream = isinstance(value, CallNode) and value._source.number in streams
+        if is_stream and async_iterator_in(bound.method.annotation(signature.parameters[parameter].annotation)):
+            logging.getLogger("aiodag").warning(
+                "%s is called for each item of a stream, but its parameter %r is annotated as an async iterator. "
+                "To give it the whole stream, bind it to aiodag.whole(node)",
+                name,
+                parameter,
+            )
 
 
 def _wire_output(graph: Any, builder: EdgeBuilder, names: Sequence[str]) -> Output:

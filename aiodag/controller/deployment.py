@@ -149,17 +149,22 @@ class Deployment:
             self._offer.counters.deployments[self] = self._counted_as
 
     async def open(self) -> None:
-        """It raises the first error. Once the graph is open, errors are logged, and their steps are tried again."""
+        """It raises the first error. Once the graph is open, errors are logged, and their steps are tried again.
+
+        The actors may be serving already, so one may be restarting. It waits for that one, as a request would.
+        """
         self._is_opening = True
         self.open_later()
-        while self._steps and not self._failures:
+        while not self._failures and (self._steps or (self._empty_places() and not self._outage())):
             await self._changed.wait()
         for errors in self._failures.values():
             raise errors[0]
-        for place, (each, workers) in enumerate(zip(self.replica_sets, self._by_place(), strict=True)):
-            if not workers and place not in self._asleep:
-                raise ActorDiedError(each.replicas[0].loss or f"the actor {each.name} died")
+        for each in (self.replica_sets[place] for place in self._empty_places()):
+            raise ActorDiedError(each.replicas[0].loss or f"the actor {each.name} died")
         self._is_opening = False
+
+    def _empty_places(self) -> list[int]:
+        return [place for place, workers in enumerate(self._by_place()) if not workers and place not in self._asleep]
 
     def open_later(self) -> None:
         """Opens it in the background."""

@@ -18,7 +18,7 @@ from aiodag.graph.autoscale import Autoscale
 from aiodag.graph.batching import Batching, batching_of, element_annotation
 from aiodag.graph.functions import Kind, kind_of, resolve_annotation
 from aiodag.graph.holding import take_out_graphs
-from aiodag.graph.misuse import open_block
+from aiodag.graph.misuse import NoSuchMethodError, open_block
 from aiodag.graph.nodes import CallNode, State, bind_call, check_signature, nodes_in, placeholders
 from aiodag.mistakes import candidates
 
@@ -122,10 +122,6 @@ class Blueprint:
     """If the actor holds graphs, its worker enters what this gives, and gets them by name."""
 
 
-class NoSuchMethodError(GraphError, AttributeError):
-    """It is also an AttributeError, so that `hasattr` works on an actor."""
-
-
 class NotCallableError(GraphError, TypeError):
     """It is also a TypeError, as for anything else that cannot be called."""
 
@@ -211,8 +207,10 @@ class Method:
         calls in the order in which they were bound.
 
         A generator's node is a stream. A method that is bound to a stream is called for each item, and its node is a
-        stream too. If that method is itself a generator, its items are flattened into one stream. Two streams can be
-        arguments of one call if they go item for item with the same generator.
+        stream too. If that method is itself a generator, its items are flattened into one stream.
+
+        One call can take two streams if both come from the same generator, through methods that return one result for
+        each item. It is then called with each pair.
 
         A parameter's default may be a pydantic `Field`, as in `k: int = Field(3, le=5)`. The method then gets 3, and a
         `default_factory` runs for each request. Only the HTTP server checks the field's limits.

@@ -6,11 +6,12 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 from aiodag.errors import GraphError
 from aiodag.graph.fields import Factory, with_plain_defaults
 from aiodag.graph.functions import async_iterator_in, kind_of, resolve_annotation
+from aiodag.graph.misuse import NoSuchMethodError
 from aiodag.graph.stand_ins import StandIn, items_of
 from aiodag.mistakes import candidates
 
@@ -61,6 +62,14 @@ class Flow:
         values = {name: self._stand_in(name, value) for name, value in (bound.arguments | graphs).items()}
         given = inspect.BoundArguments(self.signature, values)
         return self.function(*given.args, **given.kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name != "bind":
+            raise AttributeError(f"a flow has no attribute {name!r}")
+        raise NoSuchMethodError(
+            f"{self.name} is a flow, and only an actor's methods can be bound. Give a flow to another flow, or to an "
+            f"actor's constructor. For a language model, write model.actor.{self.name}.bind(...)"
+        )
 
     def _stand_in(self, name: str, value: Any) -> Any:
         if name in self.graphs:

@@ -39,6 +39,10 @@ _USES = {
 }
 
 
+class NoSuchMethodError(GraphError, AttributeError):
+    """It is also an AttributeError, so that `hasattr` works on an actor."""
+
+
 class NotAValueError(GraphError, TypeError):
     """It is also a TypeError, which is how Python says that an object does not support an operation."""
 

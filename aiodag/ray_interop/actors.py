@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiodag.errors import GraphError
-from aiodag.graph.actors import Actor, ActorOptions, Blueprint, Method, NoSuchMethodError
+from aiodag.graph.actors import Actor, ActorOptions, Blueprint, Method
 from aiodag.graph.batching import Batching, batching_of
 from aiodag.graph.functions import Kind, kind_of, resolve_annotation
+from aiodag.graph.misuse import NoSuchMethodError
 
 OBSTACLES = "it waits for resources, is starting, or is busy with other calls"
 _NOTICE_SECONDS = 5

@@ -76,7 +76,9 @@ class Arena:
         self._send_descriptor(AddSegment(segment.id, segment.slab_size), descriptor)
 
     def view(self, identity: int, start: int, size: int) -> memoryview | Unmapped:
-        if (segment := self._received[identity]) is None:
+        if (segment := self._received.get(identity)) is None:
+            if identity not in self._received:
+                raise ProtocolError(f"there is no segment {identity}, so the link is damaged")
             return Unmapped(size)
         if start % segment.slab_size or not (0 <= start < len(segment.memory) and 0 < size <= segment.slab_size):
             raise ProtocolError(f"no slab has {size} bytes at {start}, so the link is damaged")
@@ -93,7 +95,7 @@ class Arena:
                 if segment := self._sent.get(message.segment):
                     segment.retire()
             case DropSegment():
-                if segment := self._received.pop(message.segment):
+                if segment := self._received.pop(message.segment, None):
                     segment.retire()
             case _:
                 raise ProtocolError(f"this link does not take {message}")

@@ -84,7 +84,8 @@ def main(
         _flag("Load", "--scenario", "A TOML file of these flags. Those given here win.", _load_scenario, is_eager=True),
     ] = None,
     body: Annotated[
-        str | None, _flag("Requests", "--body", "The JSON body. With --inputs, its fields are set in every line.")
+        str | None,
+        _flag("Requests", "--body", "The JSON body, or else {}. With --inputs, its fields are set in every line."),
     ] = None,
     inputs: Annotated[Path | None, _flag("Requests", "--inputs", "A JSON Lines file of bodies, sent in turn.")] = None,
     method: Annotated[str, _flag("Requests", "--method", "The HTTP method.")] = "POST",
@@ -156,7 +157,9 @@ def main(
     quiet: Annotated[bool, _flag("Reports", "--quiet", "Show no progress.")] = False,
     file: Annotated[
         list[str] | None,
-        _flag("Requests", "--file", "NAME=PATH sends a form with this file. PATH alone sends it as a raw body."),
+        _flag(
+            "Requests", "--file", "NAME=PATH sends a form with this file. PATH alone is a raw body. Repeat it for more."
+        ),
     ] = None,
     priority: Annotated[
         int | None, _flag("Requests", "--priority", "The Request-Priority to send. A lower number goes first.")

@@ -23,6 +23,7 @@ def server(
     environment: Mapping[str, str] | None = None,
     python: str | None = sys.executable,
     log_path: Path | None = None,
+    must_exit_cleanly: bool = False,
 ) -> Iterator[tuple[str, int]]:
     """Runs `python -m ARGUMENTS`, and gives its URL and pid once a GET of `probe` succeeds.
 
@@ -57,6 +58,8 @@ def server(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        if must_exit_cleanly and process.returncode:
+            raise RuntimeError(f"{arguments[0]} answered SIGTERM with the status {process.returncode}")
 
 
 def _answers(url: str) -> bool:

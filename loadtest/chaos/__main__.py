@@ -51,7 +51,7 @@ async def _kill(operator: Operator, traffic: Traffic, kills: float, answers: flo
 
     async with _under_load(traffic, rng) as changes:
         changing, next_change = None, operator.kills
-        while operator.kills < kills or answered() < answers:
+        while (operator.kills < kills or answered() < answers) and not traffic.has_failed:
             if operator.kills >= next_change and (changing is None or changing.done()):
                 changing, next_change = (
                     changes.create_task(_change(operator, 1, rng)),
@@ -62,7 +62,10 @@ async def _kill(operator: Operator, traffic: Traffic, kills: float, answers: flo
             await asyncio.sleep(rng.uniform(0, 0.1))
 
 
-async def _soak(url: str, pid: int, folder: Path, report: Report, kills: float, answers: float, seed: int) -> None:
+async def _soak(
+    url: str, pid: int, folder: Path, report: Report, kills: float, answers: float, seed: int
+) -> list[psutil.Process]:
+    """Gives the processes that the service has at the end."""
     rng, traffic = random.Random(seed), Traffic(url, report.calm)
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as http:
         operator = Operator(http, traffic, pid, folder, rng)
@@ -74,19 +77,22 @@ async def _soak(url: str, pid: int, folder: Path, report: Report, kills: float, 
         for share in (0.5, 1):
             await _kill(operator, traffic, kills * share, answers * share, rng)
             report.footprints.append(await operator.footprint())
+        return await operator.processes()
 
 
 def run(launcher: str, front_ends: int, kills: float, answers: float, seed: int) -> Report:
-    report = Report(front_ends)
+    report = Report()
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(private_ray(log_to_driver=False)) if launcher == "ray" else {}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "version").write_text("1")
         arguments = ["aiodag_server.cli", "serve", "chaos.graphs:build", f"--set=version_file={folder / 'version'}"]
         arguments += [f"--launcher={launcher}", f"--workers={front_ends}", f"--admin-key={ADMIN_KEY}"]
-        with server(arguments, "/readyz", os.environ | cluster, log_path=folder / "log") as (url, pid):
-            uvloop.run(_soak(url, pid, folder, report, kills, answers, seed))
-            family = psutil.Process(pid).children(recursive=True)
+        with server(arguments, "/readyz", os.environ | cluster, log_path=folder / "log", must_exit_cleanly=True) as (
+            url,
+            pid,
+        ):
+            family = uvloop.run(_soak(url, pid, folder, report, kills, answers, seed))
         report.strays = len(psutil.wait_procs(family, timeout=10)[1])
     return report
 

@@ -17,9 +17,10 @@ from chaos.graphs import HOMES, RANKS, SPARED
 from chaos.traffic import HANG_SECONDS, Traffic
 
 ADMIN_KEY = "chaos"
-_RANK_SHARE = 0.03
-_FRONT_END_SHARE = 0.05
-"""These two take seconds to start, so they are killed less often."""
+SPOILT = "changes that a kill spoilt, and that were made again"
+"""A graph cannot be installed on an actor that dies at that moment. The change then fails, and harms no request."""
+_CYCLE = 25
+"""Of this many kills, one is of a front end and one of a collective's member. Those take seconds to start."""
 
 
 class Operator:
@@ -65,6 +66,9 @@ class Operator:
     async def _set_replicas(self, actor: str, count: int) -> bool:
         self._counts[actor] = count
         answer = await self._ask("PUT", f"/graphs/{HOMES[actor]}/actors/{actor}", {"replicas": count})
+        if answer.get("status") == 500 and "ActorDiedError" in answer["detail"] and self.kills:
+            self.seconds[SPOILT].append(0)
+            return False
         if answer.get("replicas") != count:
             raise AssertionError(f"scaling {actor} to {count} gave {answer}")
         return True
@@ -80,10 +84,14 @@ class Operator:
         start = log.stat().st_size
 
         async def has_ended() -> bool:
-            with log.open() as file:
-                file.seek(start)
-                if "the update failed" in (said := file.read()):
+            nonlocal start
+            said = log.read_bytes()[start:].decode()
+            if failure := said.partition("the update failed")[2]:
+                if not (self.kills and "ActorDiedError" in failure):
                     raise AssertionError(said)
+                self.seconds[SPOILT].append(0)
+                start = log.stat().st_size
+                self._server.send_signal(signal.SIGHUP)
             return "Updated after" in said
 
         self._server.send_signal(signal.SIGHUP)
@@ -91,10 +99,10 @@ class Operator:
         self._traffic.version += 1
 
     async def kill(self) -> None:
-        victims, draw = [each for each in self._front_ends() if each not in self._spared_front_ends], self._rng.random()
-        if victims and draw < _FRONT_END_SHARE:
+        victims = [each for each in self._front_ends() if each not in self._spared_front_ends]
+        if victims and self.kills % _CYCLE == 2:
             await self._kill_front_end(victims[0])
-        elif draw > 1 - _RANK_SHARE:
+        elif self.kills % _CYCLE == 4:
             await self._kill_actor("kill a member of a collective", "collective", f"rank{self._rng.randrange(RANKS)}")
         else:
             actor = self._rng.choice(list(HOMES))
@@ -119,6 +127,12 @@ class Operator:
             if victim is not None and psutil.Process() in (process := psutil.Process(victim)).parents():
                 process.kill()
                 await self._timed(kind, is_back)
+
+    async def processes(self) -> list[psutil.Process]:
+        """On Ray, the actors are not the server's children."""
+        graphs = (await self._ask("GET", "/graphs"))["graphs"]
+        pids = {pid for graph in graphs for actor in graph["stats"]["actors"].values() for pid in actor["pids"]}
+        return [*self._server.children(recursive=True), *map(psutil.Process, pids)]
 
     async def footprint(self) -> dict[str, float]:
         """Measures the processes that are never killed, with no load and with one replica of each actor."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from chaos.changes import SPOILT
 from chaos.graphs import RETRIED
 from chaos.traffic import GRAPHS
 
@@ -16,7 +17,6 @@ _SPARE_DESCRIPTORS = 4
 
 @dataclass
 class Report:
-    front_ends: int
     calm: Counter[tuple[str, str]] = field(default_factory=Counter)
     """These are the outcomes while nothing was killed."""
     deadly: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -29,14 +29,18 @@ class Report:
         """Lists what breaks a promise on any machine. Times depend on the machine, and are only reported."""
         sound = {"right", "disconnected"}
         found = [f"{graph}: {n} {kind} with no kill" for (graph, kind), n in self.calm.items() if kind not in sound]
-        sound |= {"connection lost"} if self.front_ends > 1 else set()
+        sound |= {"connection lost"} if self.seconds.get("kill a front end") else set()
         for (graph, kind), count in self.deadly.items():
             if kind not in sound and (kind != "actor died" or graph in RETRIED):
                 found.append(f"{graph}: {count} {kind}")
         found += [f"{each}: no right answer" for each in (*GRAPHS, "quick") if not self.deadly[each, "right"]]
         first, middle, last = self.footprints
         for name, figure in last.items():
-            if figure > (middle[name] * _MOST_GROWTH if name.endswith("MB") else first[name] + _SPARE_DESCRIPTORS):
+            if figure > (
+                middle[name] * _MOST_GROWTH
+                if name.endswith("MB")
+                else first[name] + _SPARE_DESCRIPTORS * ("actor" in name)
+            ):
                 found.append(f"{name}: it grew from {first[name]:.0f} to {middle[name]:.0f} and {figure:.0f}")
         return found + [f"{self.strays} processes outlived the server"] * bool(self.strays)
 
@@ -61,7 +65,9 @@ class Report:
             **{
                 f"{kind}: count, median time": f"{len(each)}, {statistics.median(each) * 1e3:,.0f} ms"
                 for kind, each in sorted(self.seconds.items())
+                if kind != SPOILT
             },
+            SPOILT: str(len(self.seconds.get(SPOILT, ()))),
             **{name: ", ".join(f"{each[name]:.0f}" for each in self.footprints) for name in self.footprints[0]},
         }
 

@@ -34,10 +34,15 @@ class Traffic:
     """Every front end has had this version in service since before now. The next one may be in service too."""
     is_over: bool = False
 
+    @property
+    def has_failed(self) -> bool:
+        """A run ends at its first such outcome, because it might never reach its count of right answers."""
+        return any(outcome.startswith(("wrong", "hung", "unexpected")) for _, outcome in self.outcomes)
+
     async def send(self, rng: random.Random) -> None:
         """It returns once `is_over` has been set, and every request has ended."""
-        async with Client(self.url) as client, asyncio.TaskGroup() as group:
-            for graph in GRAPHS:
+        async with Client(self.url, retry_budget=0) as client, asyncio.TaskGroup() as group:
+            for graph in (*GRAPHS, "live", "live", "streamed"):
                 group.create_task(self._keep_calling(client, graph, random.Random(rng.random())))
             for _ in range(_QUICK_CONNECTIONS):
                 group.create_task(self._keep_posting(random.Random(rng.random())))

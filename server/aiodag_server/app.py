@@ -153,6 +153,10 @@ def create_app(graphs: Any, **settings: Any) -> FastAPI:
     Args:
         graphs: This is a dict by name. Each value is a graph, a flow, or an `aiodag.compile(...)` that is not open.
         **settings: These are listed under `Settings`.
+
+    Raises:
+        ValueError: A setting is out of its range.
+        GraphError: A graph cannot work.
     """
     return App(Service(graphs, _settings(**settings)))
 

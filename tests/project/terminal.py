@@ -11,7 +11,8 @@ from tests.service.serving import START_PATIENCE
 from tests.support import PATIENCE, blocking_until
 
 _DONE = re.compile(r"<done (\d+)>\n")
-_PROGRESS = re.compile(r"^Still starting after .*\n", re.MULTILINE)
+_PROGRESS = re.compile(r"^(Still starting after |.* WARNING aiodag: .* waits ).*\n", re.MULTILINE)
+"""These lines appear only on a machine that is slow."""
 
 
 def matches(shown, output):
@@ -19,6 +20,11 @@ def matches(shown, output):
     pattern = ".*".join(map(re.escape, shown.strip().split("...")))
     pattern = re.sub(r"\d+\\\.\d\\ s\b", r"[\\d.]+ s", pattern)
     return re.fullmatch(pattern, _PROGRESS.sub("", output).strip(), re.DOTALL) is not None
+
+
+def _layout_of(report):
+    """A report's figures differ from run to run, and so do the widths of its columns. A warning may follow it."""
+    return re.sub(r"[\s─]+", " ", re.sub(r"\d[\d,]*(\.\d+)?", "N", report)).strip()
 
 
 class Terminal:
@@ -41,9 +47,13 @@ class Terminal:
         def output():
             return _DONE.sub("", screen.read_text()[start:])
 
+        if command.startswith("aiodag-loadtest"):
+            assert status == 0 and matches(_layout_of(shown) + "...", _layout_of(output())), f"$ {command}\n{output()}"
+            return
         assert status == 0, f"$ {command}\n{output()}"
         if command.startswith("aiodag serve"):
             blocking_until(lambda: re.search("Ready after.*curl|rror", output(), re.DOTALL), START_PATIENCE)
+            assert "Ready after" in output(), output()
         # A server in the background may answer a command later.
         deadline = time.monotonic() + PATIENCE * ("kill" in command or "curl" in command or "serve" in command)
         while not matches(shown, output()) and time.monotonic() < deadline:

@@ -30,6 +30,10 @@ SHARED_IMPORTS = {
 }
 
 
+@aiodag.flow
+async def nothing(): ...
+
+
 def name_of(page):
     return str(page.relative_to(ROOT))
 
@@ -38,10 +42,17 @@ def examples(text):
     return [(kind, body) for excuse, kind, body in BLOCK.findall(text) if kind in ("python", "console") and not excuse]
 
 
+def free_port():
+    """It is below the kernel's own range, so that no other test is given it while a page's models load."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return str(port)
+    raise OSError("no port is free")
+
+
 def follow(page, folder, **variables):
     """Does what the page says, from top to bottom, on a port that is free."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = free_port()
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "AIODAG_PORT": port,
@@ -144,6 +155,7 @@ def test_the_reference_has_every_public_name(generator):
     assert set(aiodag.__all__) <= headings
     for kind in (aiodag.Dag, aiodag.Stream, aiodag.client.Client, aiodag.client.SyncClient):
         assert {f"{kind.__name__}.{name}" for name in dir(kind) if not name.startswith("_")} <= headings
+    assert {f"Dag.{name}" for name in vars(aiodag.compile(nothing)) if not name.startswith("_")} <= headings
 
 
 def test_the_reference_has_every_variable():
@@ -153,9 +165,6 @@ def test_the_reference_has_every_variable():
 
 
 def test_the_reference_has_every_metric():
-    @aiodag.flow
-    async def nothing(): ...
-
     with TestClient(aiodag_server.create_app({"nothing": nothing})) as client:
         served = re.findall(r"^# TYPE (aiodag_\w+)", client.get("/metrics").text, re.MULTILINE)
     assert served and [each for each in served if f"`{each}`" not in (DOCS / "reference/metrics.md").read_text()] == []

@@ -5,7 +5,6 @@ import json
 import re
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
 import wave
@@ -18,8 +17,8 @@ from PIL import Image
 
 import aiodag
 from aiodag.client import Client
-from tests.service.serving import run_command, serve_command
-from tests.support import ROOT, until
+from tests.service.serving import serve_command
+from tests.support import ROOT
 
 SHARED_IMPORTS = {
     "pipeline_training.py": ["torch"],
@@ -60,20 +59,6 @@ async def test_the_tensor_parallel_example_serves_what_one_process_computes(tmp_
     torch.testing.assert_close(result, runpy.run_path(str(example))["in_one_process"](x))
 
 
-async def test_the_operating_example_is_scaled_and_gets_new_weights(tmp_path):
-    (weights := tmp_path / "current").write_text("v1\n")
-    arguments = [f"{ROOT}/examples/operating.py:build", "--set", f"weights={weights}", "--admin-key=secret"]
-    with serve_command(*arguments, log=(log := tmp_path / "log")) as (server, url):
-        scaled = run_command("scale", "predict", "model", "2", "--admin-key=secret", "--url", url)
-        assert scaled.stdout == "predict: model has 2 of 2 replicas ready\n"
-        async with Client(url) as client:
-            for text, said in [("v2\n", "Updated after"), ("\n", "no weights are loaded")]:
-                weights.write_text(text)
-                server.send_signal(signal.SIGHUP)
-                await until(lambda: said in log.read_text())  # noqa: B023
-                assert (await client.execute("predict", text="hello"))["weights"] == "v2"
-
-
 def test_an_uploaded_picture_is_classified_tile_by_tile(tmp_path, preload):
     preload("transformers.models.resnet.modeling_resnet")
     picture = Image.effect_mandelbrot((896, 672), (-2, -1, 1, 1), 50).convert("RGB")
@@ -95,14 +80,29 @@ def test_an_uploaded_picture_is_classified_tile_by_tile(tmp_path, preload):
     assert merged["labels"] == Counter(each["label"] for each in tiles)
 
 
-@pytest.mark.skipif(not shutil.which("flite"), reason="no flite, which speaks the sentences")
-async def test_speech_is_transcribed_while_it_arrives(tmp_path):
-    def spoken(text):
-        subprocess.run(["flite", "-voice", "slt", "-t", text, "-o", tmp_path / "speech.wav"], check=True)
-        with wave.open(str(tmp_path / "speech.wav")) as file:
-            return file.readframes(file.getnframes())
+def spoken(text, tmp_path):
+    if not shutil.which("flite"):
+        pytest.skip("no flite, which speaks the sentences")
+    subprocess.run(["flite", "-voice", "slt", "-t", text, "-o", tmp_path / "speech.wav"], check=True)
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        return file.readframes(file.getnframes())
 
-    first, second, items = spoken("The weather is very nice today."), spoken("Please open the window."), []
+
+async def test_the_voice_assistant_speaks_its_answers_and_remembers_the_conversation(tmp_path):
+    turns = [spoken(each, tmp_path) + bytes(32_000) for each in ("My name is Alice.", "What is my name?")]
+    target = f"{ROOT}/examples/voice_assistant.py:assistant"
+    with serve_command(target, "--launcher=inline", log=tmp_path / "log") as (_, url):
+        async with Client(url) as client:
+            items = await client.execute("assistant", audio=iter(turns), max_tokens=10)
+    first, second = [at for at, each in enumerate(items) if "heard" in each]
+    assert (first, items[second]["heard"]) == (0, "What is my name?")
+    assert "Alice" in " ".join(each["said"] for each in items[second + 1 :])
+    assert all(each["wav"].startswith(b"RIFF") and len(each["wav"]) > 10_000 for each in items if "said" in each)
+
+
+async def test_speech_is_transcribed_while_it_arrives(tmp_path):
+    first, second = (spoken(each, tmp_path) for each in ("The weather is very nice today.", "Please open the window."))
+    items = []
 
     async def microphone():
         yield first

@@ -170,3 +170,37 @@ def test_a_constructor_or_an_import_that_raises_shows_the_users_frames(tmp_path)
         assert '.py", line 5, in load\n    raise ValueError("no weights")' in text
         assert len(text.splitlines()) <= most_lines, text
     assert "did you mean 'graph'" in misspelt
+
+
+@aiodag.actor
+class Words:
+    def split(self, text):
+        yield from text.split()
+
+    async def join(self, words: AsyncIterator[str]):
+        return "".join([each async for each in words])
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_stream_that_is_bound_to_an_async_iterator_without_whole_gets_a_warning(is_whole, caplog):
+    actor = Words.bind()
+    with aiodag.InputNode() as inp:
+        words = actor.split.bind(inp)
+        aiodag.plan(actor.join.bind(aiodag.whole(words) if is_whole else words))
+    assert ("'words' is annotated as an async iterator" in caplog.text) != is_whole
+
+
+def test_binding_a_flow_says_what_to_do_instead():
+    @aiodag.flow
+    async def chat(): ...
+
+    assert not hasattr(chat, "bind")
+    with pytest.raises(aiodag.GraphError, match=r"chat is a flow.*model\.actor\.chat\.bind"):
+        chat.bind()
+
+
+def test_a_keyword_that_is_passed_by_position_is_named():
+    with aiodag.InputNode() as inp:
+        inputs = aiodag.plan(Model.bind().run.bind(inp.text)).inputs
+    with pytest.raises(TypeError, match=r"Pass these by keyword: text=\.\.\."):
+        inputs.match(["hello"], {})

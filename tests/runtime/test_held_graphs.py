@@ -124,3 +124,27 @@ async def test_what_cannot_work_is_refused(compiled):
         for method, cause in [("scale", "a graph inside an actor has no scale"), ("update", "cannot be updated here")]:
             with pytest.raises(aiodag.GraphError, match=cause):
                 await dag.execute(method)
+
+
+@aiodag.actor
+class SlowToRestart:
+    def __init__(self, journal):
+        journal.write("starting")
+        if journal.entries.count("starting") > 1:
+            journal.block_until("go")
+
+    def echo(self, value):
+        return value
+
+
+async def test_a_new_replica_of_a_holder_waits_for_a_held_actor_that_is_restarting(compiled, journal):
+    holder = Holder.bind(one_stage(SlowToRestart.bind(journal), "echo"))
+    async with compiled(one_stage(holder, "once")) as dag:
+        deployments = dag._versions.current.own_controller.offer.pool.deployments
+        os.kill(dag.stats().actors["SlowToRestart"].pid, signal.SIGKILL)
+        await until(lambda: journal.entries.count("starting") == 2)
+        before, scaling = set(deployments), asyncio.create_task(dag.scale(holder, 2))
+        await until(lambda: deployments.keys() - before or scaling.done())  # The new replica is opening its graph.
+        journal.write("go")
+        await scaling
+        assert (await dag.execute(5), dag.stats().actors["Holder"].ready_replicas) == (5, 2)

@@ -8,15 +8,18 @@ import socket
 import msgspec
 import pytest
 import uvloop
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec import inspect as types
 
 import aiodag
 from aiodag.protocol import frames, messages
 from aiodag.transport import handshake, rings
+from aiodag.transport.arena import Arena
 from aiodag.transport.handshake import Endpoint, Listener
 from aiodag.transport.reactor import Reactor
-from tests.fuzzing import damaged, seeded
+from aiodag.transport.segments import SharedMemory
+from tests.fuzzing import SEEDS, damaged, seeded
 from tests.kit import Kit
 from tests.support import until
 
@@ -30,9 +33,8 @@ odd_frames = st.tuples(
     *fields,
     anything.map(msgspec.msgpack.encode),
 )
-MESSAGE_KINDS = [
-    each for each in vars(messages).values() if isinstance(each, type) and issubclass(each, messages.Message)
-]
+DAMAGE = frames.ProtocolError | msgspec.DecodeError | UnicodeDecodeError
+"""A link that ends with any other exception has a bug."""
 
 
 def encoded(some):
@@ -86,34 +88,83 @@ def test_damage_ends_the_link_once_and_keeps_what_came_before(first, rest, damag
         data[at % len(data)] = byte
     seen, losses = feed([encoded([first]) + data])
     assert (seen[0], len(losses)) == (delivered(first), 1)
+    assert isinstance(losses[0], DAMAGE | None)
 
 
-@st.composite
-def control_messages(draw):
-    """Each has the tag of a real message, and about as many fields. Those are of any type."""
-    kind = draw(st.sampled_from(MESSAGE_KINDS))
-    count = len(kind.__struct_fields__) + draw(st.sampled_from([0, 0, 0, 1, -1]))
-    field = st.sampled_from([0, 1, 7, 2**40, -1]) | st.text(max_size=3) | st.booleans() | anything
-    return msgspec.msgpack.encode([kind.__name__, *(draw(field) for _ in range(count))])
+def plain_form(kind):
+    """Draws a value of this msgspec type, as MessagePack has it."""
+    match kind:
+        case types.StructType(array_like=True):
+            return st.tuples(*[st.just(kind.tag)] * bool(kind.tag), *(plain_form(each.type) for each in kind.fields))
+        case types.StructType():
+            return st.fixed_dictionaries({each.name: plain_form(each.type) for each in kind.fields})
+        case types.UnionType():
+            return st.one_of(map(plain_form, kind.types))
+        case types.TupleType():
+            return st.tuples(*map(plain_form, kind.item_types))
+        case types.CollectionType():
+            return st.lists(plain_form(kind.item_type), max_size=2)
+        case types.DictType():
+            return st.dictionaries(plain_form(kind.key_type), plain_form(kind.value_type), max_size=2)
+    leaves = {types.IntType: numbers, types.FloatType: numbers, types.BoolType: st.booleans(), types.StrType: st.text()}
+    return (leaves | {types.BytesType: st.binary()}).get(type(kind), st.none())
 
 
 def test_a_control_message_arrives_as_its_own_type_or_ends_the_link():
-    outcomes = set()
+    taken_kinds, losses = set(), []
+
+    @settings(seeded, max_examples=SEEDS // 20)
+    @given(st.data())
+    def check(kind, data):
+        sound = data.draw(plain_form(types.type_info(kind)))
+        at = data.draw(st.integers(0, len(sound)))
+        odd = [*sound[:at], data.draw(anything), *sound[at + 1 :]]
+        for message in (
+            *map(msgspec.msgpack.encode, (sound, odd)),
+            data.draw(damaged(st.just(msgspec.msgpack.encode(sound)))),
+        ):
+            taken, after = [], (frames.VALUE, frames.INLINE, b"route", 1, 2, 3, b"after")
+            both = encoded([(frames.MESSAGE, frames.INLINE, message, 5, 0, 0, b"attached"), after])
+            seen, (loss,) = feed([both], on_message=lambda _, *each: taken.append(each))  # noqa: B023
+            assert seen == ([] if loss else [delivered(after)])
+            assert isinstance(loss, DAMAGE | None)
+            assert [each[1:] for each in taken] in ([], [(5, b"attached")])
+            taken_kinds.update(type(each[0]) for each in taken)
+            losses.append(loss)
+
+    kinds = messages._concrete(messages.Message)
+    for kind in kinds:
+        check(kind)
+    assert taken_kinds == {each for each in kinds if not issubclass(each, messages.MemoryReport)}
+    assert any(losses)
+
+
+async def test_a_frame_can_name_only_bytes_of_a_slab_that_was_announced():
+    receiver = Arena(SharedMemory(False), lambda _: None, lambda *_: None)
+    sender = Arena(
+        SharedMemory(False), lambda _: None, lambda message, file: receiver.on_message(message, lambda: file)
+    )
+    (segment, start), outcomes = sender.store([b"a" * 2**16], 2**16), set()
+    sizes = st.sampled_from([0, 1, 2**16, 2**16 + 1, -1, -(2**16), 2**30, 2**40])
 
     @seeded
-    @given(damaged(control_messages()))
-    def check(message):
-        taken, after = [], (frames.VALUE, frames.INLINE, b"route", 1, 2, 3, b"after")
-        data = encoded([(frames.MESSAGE, frames.INLINE, message, 5, 0, 0, b"attached"), after])
-        seen, (loss,) = feed([data], on_message=lambda _, *each: taken.append(each))
-        assert seen == ([] if loss else [delivered(after)])
-        for decoded, call, attachment in taken:
-            assert (messages.decode(messages.encode(decoded)), call, attachment) == (decoded, 5, b"attached")
-            assert type(decoded).__name__.encode() in message
-        outcomes.add("lost" if loss else "taken" if taken else "the link's own")
+    @given(st.sampled_from([segment, segment + 1]), sizes, sizes)
+    def check(named, offset, size):
+        try:
+            view = receiver.view(named, start + offset, size)
+        except frames.ProtocolError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("lent")
+            assert (named, offset % 2**16, 0 < len(view) == size <= 2**16) == (segment, 0, True)
+            assert offset or bytes(view) == b"a" * size
 
-    check()
-    assert outcomes >= {"lost", "taken"}
+    try:
+        check()
+    finally:
+        sender.close()
+        receiver.close()
+    assert outcomes == {"refused", "lent"}
 
 
 def test_an_absurd_length_is_not_waited_for():

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -30,8 +31,8 @@ from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.problems import Problem
 from tests.fuzzing import SEEDS, damaged, seeded
 from tests.service.graphs import Document, shout
-from tests.service.serving import serving, status
-from tests.support import PATIENCE
+from tests.service.serving import connection, serve_command, serving, session_with, stats, status
+from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 
@@ -322,6 +323,68 @@ async def test_no_websocket_message_is_a_500_or_a_hang(uploads, is_binary):
 
     await on_this_loop(check)
     assert seen >= {200, 400, 422}
+
+
+COUNTING = """
+from collections.abc import AsyncIterator
+import aiodag
+
+@aiodag.flow
+async def count(chunks: AsyncIterator[bytes]):
+    async for chunk in chunks:
+        yield len(chunk)
+"""
+HANDSHAKE = (
+    b"GET /graphs/count HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+    b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
+
+
+def framed(opcode, data, is_last=True):
+    """Its mask is 0, and it is not checked, so a test can break the protocol's rules."""
+    size = bytes([128 | len(data)]) if len(data) < 126 else struct.pack("!BH", 128 | 126, len(data))
+    return bytes([128 * is_last | opcode]) + size + bytes(4) + data
+
+
+@pytest.mark.slow
+async def test_no_websocket_frames_hang_the_command_or_log_an_error(tmp_path):
+    """`aiodag serve` has code of its own for fragments, and for messages that grow past the limit."""
+    (tmp_path / "app.py").write_text(COUNTING)
+    data = st.sampled_from([b"", b"{}", b"\xff", b"a" * 150, b"a" * 600])
+    fragmented = st.lists(data, min_size=1, max_size=3).map(
+        lambda parts: b"".join(framed(0 if at else 2, each, at == len(parts) - 1) for at, each in enumerate(parts))
+    )
+    odd = st.builds(framed, st.sampled_from([0, 1, 2, 3, 8, 9, 10]), data, st.booleans())
+    seen = set()
+
+    async def exchange(pieces):
+        async with connection(url, HANDSHAKE) as (reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(framed(1, b"{}") + b"".join(pieces) + framed(1, b""))
+            reply = b""
+            with contextlib.suppress(ConnectionError, TimeoutError):
+                # Damage can leave a frame unfinished. The client then just leaves.
+                async with asyncio.timeout(0.1):
+                    while not (b'{"e' in reply or reply[-4:-3] == b"\x88") and (more := await reader.read(4096)):
+                        reply += more
+        return re.findall(rb'"end"|"status":\d+', reply)
+
+    @seeded
+    @given(st.lists(fragmented | damaged(odd | fragmented), max_size=3))
+    def check(wait, pieces):
+        seen.update(wait(exchange(pieces)))
+
+    with serve_command("app.py:count", "--max-body-bytes=400", log=(log := tmp_path / "log"), cwd=tmp_path) as (_, url):
+        await on_this_loop(check)
+        async with session_with(url) as http:
+
+            async def is_idle():
+                return (await stats(http, "count"))["inflight"] == 0
+
+            await until(is_idle)
+    assert seen >= {b'"end"', b'"status":413'}
+    assert not [each for each in seen if b":5" in each]
+    assert "Traceback" not in log.read_text()
 
 
 @pytest.mark.slow

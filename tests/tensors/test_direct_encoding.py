@@ -156,12 +156,14 @@ def test_a_damaged_header_raises_or_gives_an_array_of_just_the_bytes_that_came()
     @given(damaged(headers.map(msgspec.msgpack.encode)))
     def check(encoded):
         try:
-            (array,) = unpack(start + encoded)
+            (array,) = unpack([start + encoded, bytearray(b"b" * 16)])
         except Exception:
             outcomes.add("refused")
         else:
             outcomes.add(type(array))
-            assert array.nbytes == len(msgspec.msgpack.decode(encoded)[0][3])
+            _, _, shape, data, _ = msgspec.msgpack.decode(encoded)[0]
+            raw = array.reshape(-1).view(torch.uint8).numpy() if isinstance(array, torch.Tensor) else array
+            assert (raw.tobytes(), array.ndim) == (b"b" * 16 if data is None else data, len(shape))
 
     check()
     assert outcomes == {"refused", numpy.ndarray, torch.Tensor}

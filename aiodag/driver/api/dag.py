@@ -77,7 +77,7 @@ def compile(
         graph_or_flow: This is a graph's output node, a flow, or a `ray.dag` graph. The last always runs with
             `ordered=True`.
         launcher: This is one of the four names above.
-        max_inflight: This many requests run at once. Further ones wait in a queue.
+        max_inflight: This many requests run at once. Further ones wait in a queue. None means that there is no limit.
         max_queued: This many requests may wait. Further ones fail with `OverloadedError`. None means that there is no
             limit.
         retries: A request that is lost to an actor's death runs again, at most this often.
@@ -130,9 +130,9 @@ class Dag:
         self, plan: Plan, options: Options, on_submit: OnSubmit | None = None, borrowed: Borrowed | None = None
     ) -> None:
         self.plan = plan
-        """It is that of the version in service."""
+        """This is the `Plan` of the version in service."""
         self.options = options
-        """They are read when it opens."""
+        """Its attributes are the keywords that `aiodag.compile` was given."""
         self._on_submit = on_submit
         self._borrowed = borrowed
         self._predecessor: Dag | None = None
@@ -229,22 +229,27 @@ class Dag:
             **kwargs: These are its keyword inputs.
 
         Raises:
-            TypeError: An input is missing or unknown. This is raised at the call, and the other errors by the future.
-            OverloadedError: The queue was full.
+            TypeError: An input is missing or unknown. The call itself raises this.
+            OverloadedError: The queue was full. The future raises this and the errors below.
             ActorDiedError: An actor that the request needs has died, and no retry is left.
-            ClosedError: The `Dag` is not open.
+            ClosedError: The `Dag` is closed. If it was never opened, the call itself raises this.
         """
         if asyncio.get_running_loop() is not self._loop:
             self._check_loop()
         return self._client.submit(self._client.new_request(), args, kwargs)
 
     async def submit(self, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
-        """Waits until fewer than `max_inflight` requests run, and then does what `execute` does. So it slows a producer
-        down.
+        """Waits until fewer than `max_inflight` requests run, and then starts a request and gives its future.
+
+        Await that future for the result, which is as for `execute`. Use this to slow a producer down.
 
         Args:
             *args: These are the graph's positional inputs.
             **kwargs: These are its keyword inputs.
+
+        Raises:
+            TypeError: An input is missing or unknown.
+            ClosedError: The `Dag` is closed.
         """
         self._check_loop()
         self.plan.inputs.match(args, kwargs)
@@ -256,8 +261,9 @@ class Dag:
         return self.execute(*args, **kwargs)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
-        """Starts a request as `execute` does, and gives a `Stream` of its items. A graph that does not stream gives one
-        item.
+        """Starts a request as `execute` does, and gives a `Stream` of its items.
+
+        A graph that does not stream gives one item. Reading the stream raises the errors that a future would.
 
         Args:
             *args: These are the graph's positional inputs.
@@ -300,6 +306,10 @@ class Dag:
             method: This is a method of one of the graph's actors, such as `model.reset`.
             *args: The method gets these.
             **kwargs: The method gets these too.
+
+        Raises:
+            GraphError: The method does not belong to one of this graph's actors.
+            ActorDiedError: A replica died during the call, or cannot start.
         """
         self._check_loop()
         if not isinstance(method, Method) or (name := self._name_of(method.actor)) is None:
@@ -370,9 +380,9 @@ class Dag:
         the old version has drained and stopped.
 
         An actor is kept, with its state, if it is the same declaration. It is also kept if its name, its options, its
-        constructor's arguments and its code are unchanged. Its code is the file of its class, and every file of yours
-        that this one imports, directly or through others. In any doubt the actor is replaced. Data files are not
-        compared.
+        constructor's arguments and its code are unchanged. Its code is the file that defines its class, and every file
+        of yours which that file imports, directly or through others. If it holds a graph, every actor of that graph
+        must be unchanged too. In any doubt the actor is replaced. Data files are not compared.
 
         - The `Dag` keeps its options and its counters, and `max_inflight` holds for both versions together.
         - A replaced actor starts with as many replicas as its predecessor has, unless its `replicas` option has
@@ -389,8 +399,12 @@ class Dag:
             overlap: Set it to false if the GPUs cannot hold both versions. Requests then queue while the old actors
                 stop and the new ones start. The graph is not ready meanwhile, and `max_queued` still holds. If the new
                 actors fail, the old ones are started again. An actor that another open graph shares is not stopped. A
-                `scale` whose replicas are still starting raises a `GraphError`.
+                call of `scale` that is under way fails with a `GraphError`.
             timeout: What is left of the old version after this many seconds fails with `ClosedError`.
+
+        Raises:
+            GraphError: The new graph cannot work. It is also raised for a `Dag` that a flow or an actor was given.
+            ClosedError: The `Dag` is closed, or was closed meanwhile.
         """
         self._check_loop()
         if self._borrowed is not None:
@@ -445,6 +459,9 @@ class Dag:
 
         Args:
             seconds: It records for this long, which is at most 60.
+
+        Raises:
+            OverloadedError: The graph is being recorded already.
         """
         self._check_loop()
         if self._is_recording:

@@ -57,6 +57,10 @@ class Sequence:
         Args:
             *args: These are the graph's positional inputs.
             **kwargs: These are its keyword inputs.
+
+        Raises:
+            ClosedError: The sequence has ended, or an earlier request of it has failed.
+            ActorDiedError: A replica that held its states has died.
         """
         return (client := self._client).submit(client.new_request(), args, kwargs, self._state)
 

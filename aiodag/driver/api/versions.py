@@ -131,7 +131,7 @@ class Version:
     def _say_what_is_left(self) -> None:
         table = self.client.table
         left = f"{len(table.admitted)} requests and {len(table.open_sequences)} open sequences in this process"
-        logger.warning("an update still waits for version %d of the graph, which has %s", self.number, left)
+        logger.warning("the graph's old version, %d, is still finishing %s. It stops once they end", self.number, left)
 
     def close(self) -> asyncio.Task[None]:
         """The closing runs in a task, so that no cancellation leaves an actor running."""

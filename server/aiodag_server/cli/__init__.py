@@ -130,7 +130,7 @@ def serve(
     ] = Settings.call_timeout,
     max_queued_bytes: Annotated[
         int,
-        _flag("max-queued-bytes", "The budget for large bodies, and again for unread replies. More gets a 429.", min=0),
+        _flag("max-queued-bytes", "The most bytes of large bodies under way. Unread replies get as many.", min=0),
     ] = Settings.max_queued_bytes,
     max_nesting: Annotated[
         int, _flag("max-nesting", "How deeply a body may be nested. A deeper one gets a 400.", min=0)
@@ -142,7 +142,10 @@ def serve(
         int, _flag("max-tensor-bytes", "The largest array or tensor in a request. A larger one gets a 413.", min=0)
     ] = Settings.max_tensor_bytes,
     body_timeout: Annotated[
-        float, _flag("body-timeout", "Seconds for the headers, the body or a live item to arrive. Later gets a 408.")
+        float,
+        _flag(
+            "body-timeout", "Seconds for the headers, the body or a live item to arrive. A slower client gets a 408."
+        ),
     ] = Settings.body_timeout,
     stall_timeout: Annotated[
         float, _flag("stall-timeout", "Seconds that a reply may go unread before it is cancelled.")

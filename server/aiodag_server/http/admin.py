@@ -20,7 +20,8 @@ _DESCRIPTION = (
     f"Sets an actor's replicas to the count in a body such as `{_EXAMPLE}`, and answers once they serve. "
     'An object such as `{"min": 1, "max": 8}` in the place of the count begins autoscaling. '
     "The route exists only with `--admin-key`, and takes that key alone. The change goes on if the client disconnects. "
-    "A wrong count gets a 422. An actor that cannot have replicas, or for which there is no room, gets a 409. "
+    "A wrong key gets a 401, an unknown graph or actor a 404, and a wrong count a 422. "
+    "An actor that cannot have replicas, or for which there is no room, gets a 409. "
     "A replica that fails to start gets a 500 with the cause."
 )
 _RULE = [each.name for each in dataclasses.fields(aiodag.Autoscale)]

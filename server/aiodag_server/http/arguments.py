@@ -25,6 +25,7 @@ _ARGUMENTS_HEADER = wire.ARGUMENTS_HEADER.encode()
 _MOST_ERRORS = 10
 
 Parsed = tuple[list[Any], dict[str, Any]]
+_NOT_A_STREAM = "it is a stream, so give a list of its items or, from Python, an iterator"
 
 
 class Arguments:
@@ -152,7 +153,7 @@ class Arguments:
                     except pydantic.ValidationError as error:
                         field = key if type(key) is str else "body" if self.inputs.bare else self.positional[key].name
                         if key in self._live_keys and error.errors()[0]["loc"] == (0,):
-                            errors.append({"field": field, "detail": "it is a stream, so give a list of its items"})
+                            errors.append({"field": field, "detail": _NOT_A_STREAM})
                         else:
                             errors += _field_errors(field, error)
         finally:

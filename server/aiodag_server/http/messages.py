@@ -9,6 +9,8 @@ from aiodag_server.http.context import RequestContext
 from aiodag_server.http.payloads import formats
 from aiodag_server.http.problems import Problem
 
+_NO_LIVE_INPUT = "none. In a graph, wrap the input in aiodag.streamed. In a flow, annotate it AsyncIterator[...]"
+
 
 def is_from_python_client(context: RequestContext) -> bool:
     """Its messages are MessagePack, and its first is `[args, kwargs, key]`, where the key is that of the live input."""
@@ -58,7 +60,7 @@ def _from_triple(arguments: Arguments, value: Any) -> tuple[list[Any], dict[str,
         raise Problem(400, f"with the {wire.ARGUMENTS_HEADER} header, the first message must be [args, kwargs, key]")
     args, kwargs, key = value
     if not (missing := [each for each in arguments.live if key in (each.position, each.keyword)]):
-        names = ", ".join(each.name for each in arguments.live) or "none"
+        names = ", ".join(each.name for each in arguments.live) or _NO_LIVE_INPUT
         raise Problem(422, f"argument {key!r} is an iterator, but these are the live inputs: {names}")
     return args, kwargs, missing
 

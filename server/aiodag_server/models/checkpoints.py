@@ -1,5 +1,6 @@
 """Finds a model's files, fetching them if need be, and says which kind of model it is."""
 
+import functools
 import glob
 import json
 import os
@@ -109,11 +110,17 @@ def read_json(path: Path) -> Any:
         raise aiodag.GraphError(f"{path} cannot be read: {error}") from None
 
 
+@functools.cache
+def _snapshot(model: str, *patterns: str) -> Path:
+    """A reload declares its models again. It must not need the Hub for that, nor get other weights under one name."""
+    return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=_OTHER_FORMATS))
+
+
 def _download(model: str, patterns: list[str]) -> Path:
     if Path(model).is_dir():
         return Path(model).absolute()
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS))
+        return _snapshot(model, *patterns)
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
         raise aiodag.GraphError(

@@ -44,7 +44,10 @@ class LanguageModel:
             70% of what is free on the GPUs. A cache that needs more than 90% of that memory is made smaller, with a
             warning.
         actors_in_all: This counts the processes of all your models, so that each gets an equal share of the cores or
-            the GPUs.
+            the GPUs. A language model counts once for each stage, rank and replica. Its engine does not count.
+
+    Raises:
+        GraphError: The model is not found, is not supported, or cannot be split in that way.
     """
 
     def __init__(

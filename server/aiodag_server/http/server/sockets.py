@@ -4,6 +4,7 @@ One is how large an unfinished message is. The other is whether a client has lef
 """
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,14 @@ _HEAD_BYTES = 14
 _FRAGMENT_BYTES = 64
 """Keeping a fragment takes about this much beyond its data."""
 _TOO_BIG = 1009
+
+
+def _is_not_about_bad_text(record: logging.LogRecord) -> bool:
+    """uvicorn logs a traceback for a text message that is not UTF-8. The client is told, and must not fill the log."""
+    return not (record.exc_info and record.funcName == "send_receive_event_to_app")
+
+
+logging.getLogger("uvicorn.error").addFilter(_is_not_about_bad_text)
 
 
 class SocketConnection(WebSocketsSansIOProtocol):

@@ -133,8 +133,8 @@ class Engine:
     ) -> AsyncGenerator[str | dict[str, Any], None]:
         """Streams pieces of text, with dicts of tool calls, log probabilities, counts of tokens and the finish reason.
 
-        The OpenAI routes turn those items into replies. A request whose logits are NaN fails alone, with an error that
-        says so.
+        The OpenAI routes turn those items into replies. A sampling setting that neither the request nor the model sets
+        has no effect. A request whose logits are NaN fails alone, with an error that says so.
 
         Args:
             messages: This is the conversation, with its texts and its tool calls. Give either this or `prompt`.

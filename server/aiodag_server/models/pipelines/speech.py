@@ -22,6 +22,8 @@ _PROMPT_TOKENS = 220
 """A prompt keeps this many of its last tokens, which leaves half of Whisper's positions to the transcript."""
 _TOKENS_A_SECOND = 25
 """Nobody speaks this quickly. On silence a model can repeat a word until its limit, while its whole batch waits."""
+_LOUDEST = 16
+"""A model hears nonsense in samples that were not scaled. Those that were may still overshoot 1."""
 
 
 @aiodag.actor
@@ -73,6 +75,8 @@ class AudioPipeline(BasePipeline):
             samples = decode_audio(bytes(samples), self._rate, limit)
         elif not (isinstance(samples, numpy.ndarray) and samples.ndim == 1 and samples.dtype.kind == "f"):
             raise aiodag.InvalidInputError(f"the audio must be a file's bytes, or floats at {self._rate} Hz")
+        elif not numpy.abs(samples).max(initial=0) <= _LOUDEST:
+            raise aiodag.InvalidInputError("the audio's floats must be from -1 to 1: divide 16-bit samples by 32768")
         if len(samples) < _LEAST_SECONDS * self._rate:
             raise aiodag.InvalidInputError(f"the audio is shorter than {_LEAST_SECONDS} s")
         if self._task == SPEECH and len(samples) > self._window > 0 and "chunk_length_s" not in parameters:
