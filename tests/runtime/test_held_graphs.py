@@ -137,13 +137,29 @@ class SlowToRestart:
         return value
 
 
-async def test_a_new_replica_of_a_holder_waits_for_a_held_actor_that_is_restarting(compiled, journal):
-    holder = Holder.bind(one_stage(SlowToRestart.bind(journal), "echo"))
+class SlowToArrive:
+    """It holds up the second start of the actor that it is given to, just before that opens its graph."""
+
+    def __init__(self, journal):
+        self.journal = journal
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if "scaling" in self.journal.entries:
+            self.journal.write("arriving")
+            self.journal.block_until("dead")
+
+
+async def test_a_new_replica_of_a_holder_waits_for_a_held_actor_that_dies_meanwhile(compiled, journal):
+    holder = Holder.bind(one_stage(SlowToRestart.bind(journal), "echo"), SlowToArrive(journal))
     async with compiled(one_stage(holder, "once")) as dag:
-        deployments = dag._versions.current.own_controller.offer.pool.deployments
+        journal.write("scaling")
+        scaling = asyncio.create_task(dag.scale(holder, 2))
+        await journal.sees("arriving")
         os.kill(dag.stats().actors["SlowToRestart"].pid, signal.SIGKILL)
         await until(lambda: journal.entries.count("starting") == 2)
-        before, scaling = set(deployments), asyncio.create_task(dag.scale(holder, 2))
+        before = set(deployments := dag._versions.current.own_controller.offer.pool.deployments)
+        journal.write("dead")
         await until(lambda: deployments.keys() - before or scaling.done())  # The new replica is opening its graph.
         journal.write("go")
         await scaling

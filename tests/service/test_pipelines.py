@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import wave
+from types import SimpleNamespace
 
 import aiohttp
 import av
@@ -28,7 +29,8 @@ from aiodag_server.http.service import Service
 from aiodag_server.models import Embedder, LanguageModel, Pipeline
 from aiodag_server.models.catalog import load_models
 from aiodag_server.models.pipelines.audio import decode_audio
-from aiodag_server.models.pipelines.base import BasePipeline
+from aiodag_server.models.pipelines.base import BasePipeline, Call
+from aiodag_server.models.pipelines.speech import AudioPipeline
 from aiodag_server.models.pipelines.tasks import find_task
 from aiodag_server.settings import Settings
 from tests.service.serving import serving
@@ -262,3 +264,11 @@ def test_the_task_follows_from_the_models_class(tmp_path, model_type, architectu
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": 0, "sampling_rate": 1}))
     with pytest.raises(aiodag.GraphError, match="no pipeline for that") if task is None else contextlib.nullcontext():
         assert find_task("a", tmp_path, None) == task
+
+
+@pytest.mark.parametrize("sample", [20_000.0, float("nan")])
+def test_samples_that_were_not_scaled_are_refused(sample):
+    listener = SimpleNamespace(_window=480_000, _rate=16_000, _task="audio-classification")
+    assert AudioPipeline._prepare(listener, Call(numpy.full(16_000, 1.2), {})).parameters == {}
+    with pytest.raises(aiodag.InvalidInputError, match="divide 16-bit samples by 32768"):
+        AudioPipeline._prepare(listener, Call(numpy.full(16_000, sample), {}))
