@@ -68,12 +68,13 @@ def succeed(dag: Dag, predecessors: Iterable[Dag]) -> None:
 @contextlib.contextmanager
 def on_opening(callback: Callable[[Dag], None]) -> Iterator[None]:
     """Meanwhile, `callback` is given each Dag that this task, or a task that it starts, is about to open."""
-    is_active = True
-    token = before_opening.set(lambda dag: callback(dag) if is_active else None)
+    # Those tasks keep their context for ever, so the callback is taken out of their reach afterwards.
+    active = [callback]
+    token = before_opening.set(lambda dag: active[0](dag) if active else None)
     try:
         yield
     finally:
-        is_active = False
+        active.clear()
         before_opening.reset(token)
 
 

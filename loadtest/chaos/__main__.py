@@ -108,16 +108,14 @@ def main() -> int:
     # By default Ray's workers yield to every other process, and would starve beside the clients.
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
     runs = [(launcher, front_ends) for launcher in options.launchers for front_ends in options.workers]
-    reports, faults = {}, []
+    reports = {}
     for launcher, front_ends in runs:
         share = _SHARES[launcher] / sum(_SHARES[each] for each, _ in runs)
         name = f"{launcher}, `--workers {front_ends}`"
         reports[name] = run(launcher, front_ends, options.kills * share, options.requests * share, options.seed)
-        faults += [f"{name}: {fault}" for fault in reports[name].faults()]
-        print(f"{name} has ended, with {len(reports[name].faults())} faults", file=sys.stderr)
+        print(f"{name} has ended.", *reports[name].faults(), sep="\n  ", file=sys.stderr)
     print(table(reports))
-    print(*faults, sep="\n", file=sys.stderr)
-    return int(bool(faults))
+    return int(any(each.faults() for each in reports.values()))
 
 
 if __name__ == "__main__":

@@ -119,4 +119,4 @@ def _failure(error: Exception) -> str:
         return "actor died"
     is_cut = isinstance(error, aiodag.ClosedError) and "was cut short" in str(error)
     is_lost = is_cut or isinstance(error, ConnectionError | asyncio.IncompleteReadError)
-    return "connection lost" if is_lost else f"unexpected {error!r}"
+    return "connection lost" if is_lost else f"unexpected {error!r} {getattr(error, '__notes__', [])}"

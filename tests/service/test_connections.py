@@ -113,6 +113,21 @@ async def test_pipelining_is_bounded_and_does_not_hide_a_disconnect(url, journal
     await journal.sees("closed")
 
 
+async def test_a_websocket_that_is_asked_for_before_the_last_reply_has_ended_opens_after_it(url):
+    upgrade = (
+        b"GET /graphs/echo HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+        b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    )
+    async with connection(url, request("/graphs/echo", b"1") + request("/graphs/echo", b"2") + upgrade) as (
+        reader,
+        writer,
+    ):
+        assert [await read_reply(reader) for _ in range(2)] == [(200, 1), (200, 2)]
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101")
+        writer.write(b"\x81\x81\0\0\0\x003")  # The text `3`, with a mask of 0.
+        await reader.readuntil(b'{"item":3}')
+
+
 async def test_content_codings(http):
     body = gzip.compress(b'"two ') + gzip.compress(b'members"')
     for coding in ("gzip", "x-gzip", "identity, GZIP"):

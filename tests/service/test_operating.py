@@ -67,6 +67,32 @@ async def test_a_module_that_a_flow_imports_late_is_watched_and_an_apps_counters
         assert await service.metric('aiodag_requests_total{graph="ask",outcome="ok"') == 3
 
 
+WITH_AN_INDEX = """
+import os, weakref
+import aiodag, aiodag_server
+
+class Index: ...
+
+index, version = Index(), 1
+weakref.finalize(index, os.makedirs, f"{os.path.dirname(__file__)}/freed/{version}", exist_ok=True)
+
+@aiodag.flow
+async def ask():
+    return version
+
+plain, compiled, app = {"ask": ask}, {"ask": aiodag.compile(ask)}, aiodag_server.create_app({"ask": ask})
+"""
+
+
+@pytest.mark.parametrize("name", ["plain", "compiled", "app"])
+async def test_a_reload_frees_what_the_old_versions_modules_hold(tmp_path, name):
+    async with operated(tmp_path, "--reload", source=WITH_AN_INDEX, name=name) as service:
+        for version in (1, 2):
+            assert await service.ask() == version
+            await service.reloaded(functools.partial(service.edit, f"Index(), {version}", f"Index(), {version + 1}"))
+            await until((tmp_path / f"freed/{version}").exists)
+
+
 async def running(service, count):
     return await service.metric("aiodag_requests_inflight") == count
 

@@ -90,6 +90,10 @@ class Service:
             # Anyone may ask, and names are for those who have the key.
             raise Problem(503, f"{state}: {', '.join(names)}" if self.settings.api_key is None else state)
 
+    def _inherit_metrics(self) -> None:
+        for name, served in self.graphs.items():
+            served.metrics = served.metrics and front_ends.inherited_metrics.pop(name, served.metrics)
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Open the graphs that are not open yet, and afterwards drain the service and close those."""
@@ -99,8 +103,7 @@ class Service:
         borrowed = {served.dag for served in self.graphs.values()} - own.keys()
         grace = 0.0
         self.tracker.accept_requests()
-        for name, served in self.graphs.items():
-            served.metrics = served.metrics and front_ends.inherited_metrics.pop(name, served.metrics)
+        self._inherit_metrics()
         front_ends.services.add(self)
         self.tracker.loop = asyncio.get_running_loop()
         try:

@@ -35,10 +35,11 @@ _ABORT_SECONDS = 1.0
 
 def run_command(target: Target, serving: Serving, listener: socket.socket, workers: int, reloads: bool) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)  # The import that is about to begin will see the change.
-    loaded = target.load()
+    # No variable here may hold what was loaded, or the first version would never be freed.
+    serve = _serve(target, target.load(), serving, listener, workers, reloads)
     target.warn_of_unused_flags()
     set_up_logging(ignored=StreamAborted)  # Its cause has been logged already.
-    uvloop.run(_serve(target, loaded, serving, listener, workers, reloads))
+    uvloop.run(serve)
 
 
 async def _serve(

@@ -73,12 +73,14 @@ class GraphSite(Site):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for each in self.graphs:
-            self._role.before_opening(each.name, each.dag, [])
+        graphs = self._service.graphs  # It goes by names, because this frame must keep no version alive.
+        for name in graphs:
+            self._role.before_opening(name, graphs[name].dag, [])
         try:
             async with self._service.running():
-                for each in self.graphs:
-                    self._role.after_opening(each.name, each.dag)
+                for name in graphs:
+                    self._role.after_opening(name, graphs[name].dag)
+                del graphs
                 yield
         finally:
             for closing in self._closings:
@@ -124,6 +126,8 @@ class GraphSite(Site):
             if each.dag not in self.dags:
                 each.successor = graphs.get(each.name)
                 endings.append(each.dag.close())
+        for each in self.graphs:
+            _ = each.interface  # Otherwise it would keep the old version alive until its next request.
         if self.graphs != before:  # The routes follow an update by themselves, and FastAPI caches each app's.
             self.app = App(self._service)
         self._closings.add(ending := asyncio.gather(*endings))
@@ -212,8 +216,13 @@ class AppSite(Site):
         await (new := _Lifespan(LimitedApp(loaded.app, self._settings, self._gate), self._role, self.dags)).start()
 
         def switch() -> Awaitable[Any]:
-            self._lifespans, self.app = [*(each for each in self._lifespans if not each.task.done()), new], new.app
-            self._lifespans[-2].stopping.set()
-            return asyncio.shield(self._lifespans[-2].task)
+            old, self.app = self._lifespans[-1], new.app
+            self._lifespans.append(new)
+            old.stopping.set()
+            old.task.add_done_callback(self._forget_ended)
+            return asyncio.shield(old.task)
 
         return Staged(switch, new.stop)
+
+    def _forget_ended(self, _: object) -> None:
+        self._lifespans = [*(each for each in self._lifespans[:-1] if not each.task.done()), self._lifespans[-1]]

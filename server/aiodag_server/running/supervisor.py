@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -21,7 +20,7 @@ from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.running.channel import Channel, ChannelError, GoneError
 from aiodag_server.running.counts import SharedCounts
-from aiodag_server.running.listeners import Serving
+from aiodag_server.running.listeners import Serving, collecting_after
 from aiodag_server.running.reloading import Starting, stage_again
 from aiodag_server.running.roles import ControllerRole, Tickets
 from aiodag_server.running.sites import make_site
@@ -200,9 +199,7 @@ class Supervisor:
                 await self._call_all("switch")
             finally:
                 ending = staged.switch()
-            # This process makes few objects, so the old version's would otherwise wait long for a full collection.
-            (ended := asyncio.ensure_future(ending)).add_done_callback(lambda _: gc.collect())
-            return ended
+            return collecting_after(ending)
 
     async def _call_all(self, method: str, *arguments: Any) -> None:
         """A front end that dies meanwhile is left out. It comes back with whichever version is then in service."""

@@ -43,6 +43,11 @@ class _Connection(HttpToolsProtocol):
     """This turns false once a client has pipelined too many requests. It gets their replies before the close."""
     _earlier: tuple[Any, ...] = ()
     """These requests are unanswered, and came before the latest. uvicorn tells only the latest of a disconnect."""
+    _after_upgrade: bytes | None = None
+    """The client has asked for a WebSocket, and has sent this since. The reply before it has to end first.
+
+    A client may have all of that reply before the app has said that there is no more.
+    """
 
     def connection_made(self, transport: Any) -> None:
         HttpToolsProtocol.connection_made(self, transport)
@@ -57,14 +62,21 @@ class _Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._is_idle = False
+        if self._after_upgrade is not None:
+            self._after_upgrade += data
+            if len(self._after_upgrade) > MAX_HEADER_BYTES:
+                self.transport.close()
+            return
         while data and self._reads:
             self._framing_bytes += len(data)
             try:
                 self.parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
-                if self._asks_for_a_socket():
-                    self._hand_over(data[upgrade.args[0] :])
+                if self.parser.get_method() == b"GET" and self._get_upgrade() == b"websocket":
+                    self._after_upgrade = data[upgrade.args[0] :]
+                    if self.cycle is None or self.cycle.response_complete:
+                        self._hand_over()
                     return
                 data = self._declining_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
@@ -77,16 +89,12 @@ class _Connection(HttpToolsProtocol):
             # Closing on a client that is still sending would reset the connection, and lose it an early refusal.
             self._is_lingering = cycle.keep_alive = True
 
-    def _asks_for_a_socket(self) -> bool:
-        is_free = self.cycle is None or self.cycle.response_complete
-        return is_free and self.parser.get_method() == b"GET" and self._get_upgrade() == b"websocket"
-
-    def _hand_over(self, rest: bytes) -> None:
+    def _hand_over(self) -> None:
         coalescing: Any = self.transport
         self.transport = coalescing.unwrap()
         self.scope["method"] = "GET"  # The base class would have noted it at the end of the headers.
         self.handle_websocket_upgrade()
-        if rest and not self.transport.is_closing():
+        if (rest := self._after_upgrade) and not self.transport.is_closing():
             self.transport.get_protocol().data_received(rest)
 
     def _declining_upgrade(self) -> bytes:
@@ -145,6 +153,8 @@ class _Connection(HttpToolsProtocol):
         elif not self.transport.is_closing():  # The sweep stands in for a timer after each reply.
             self._is_idle = True
             self.flow.resume_reading()
+            if self._after_upgrade is not None:
+                self._hand_over()
 
     def check_time(self, now: float, limit: float, keep_alive: float) -> None:
         """Close the connection if its client has kept it waiting for too long.
