@@ -8,7 +8,7 @@ import os
 import random
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 import aiohttp
@@ -80,10 +80,9 @@ async def _soak(
         return await operator.processes()
 
 
-def run(launcher: str, front_ends: int, kills: float, answers: float, seed: int) -> Report:
+def run(launcher: str, cluster: Mapping[str, str], front_ends: int, kills: float, answers: float, seed: int) -> Report:
     report = Report()
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(private_ray(log_to_driver=False)) if launcher == "ray" else {}
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "version").write_text("1")
         arguments = ["aiodag_server.cli", "serve", "chaos.graphs:build", f"--set=version_file={folder / 'version'}"]
@@ -108,13 +107,19 @@ def main() -> int:
     # By default Ray's workers yield to every other process, and would starve beside the clients.
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's spelling)
     runs = [(launcher, front_ends) for launcher in options.launchers for front_ends in options.workers]
-    reports = {}
-    for launcher, front_ends in runs:
-        share = _SHARES[launcher] / sum(_SHARES[each] for each, _ in runs)
-        name = f"{launcher}, `--workers {front_ends}`"
-        reports[name] = run(launcher, front_ends, options.kills * share, options.requests * share, options.seed)
-        print(f"{name} has ended.", *reports[name].faults(), sep="\n  ", file=sys.stderr)
-    print(table(reports))
+    reports: dict[str, Report] = {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: print(table(reports)))  # An error in one run must not lose the others' figures.
+        cluster: dict[str, str] = {}
+        for launcher, front_ends in runs:
+            if launcher == "ray" and not cluster:  # A process can start only one, because Ray keeps its first token.
+                cluster = stack.enter_context(private_ray(log_to_driver=False))
+            share = _SHARES[launcher] / sum(_SHARES[each] for each, _ in runs)
+            name = f"{launcher}, `--workers {front_ends}`"
+            reports[name] = run(
+                launcher, cluster, front_ends, options.kills * share, options.requests * share, options.seed
+            )
+            print(f"{name} has ended.", *reports[name].faults(), sep="\n  ", file=sys.stderr)
     return int(any(each.faults() for each in reports.values()))
 
 
