@@ -12,7 +12,7 @@ from chaos.traffic import GRAPHS
 _MOST_GROWTH = 1.05
 """Memory may grow by this factor over the second half of the kills. The first half fills caches."""
 _SPARE_DESCRIPTORS = 4
-"""An actor keeps open the shared memory that its links have brought, and that depends on the latest requests."""
+"""A few are open or not, depending on the latest requests. A leak would leave one for each kill or change."""
 
 
 @dataclass

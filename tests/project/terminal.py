@@ -11,8 +11,8 @@ from tests.service.serving import START_PATIENCE
 from tests.support import PATIENCE, blocking_until
 
 _DONE = re.compile(r"<done (\d+)>\n")
-_PROGRESS = re.compile(r"^(Still starting after |.* WARNING aiodag: .* waits ).*\n", re.MULTILINE)
-"""These lines appear only on a machine that is slow."""
+_PROGRESS = re.compile(r"^(Still starting after |.* WARNING aiodag: .* waits |.*\t\w+ worker\.py:).*\n", re.MULTILINE)
+"""These lines appear only on a machine that is slow, or come from Ray as it connects."""
 
 
 def matches(shown, output):

@@ -26,7 +26,7 @@ def test_a_short_soak_gives_no_wrong_answer_and_no_hang(preload):
         ({}, {("live", "wrong"): 1}, {}, "live: 1 wrong"),
         ({}, {("live", "connection lost"): 1}, {}, "live: 1 connection lost"),
         ({}, {}, {"MB": 110}, "MB: it grew from 100 to 100 and 110"),
-        ({}, {}, {"descriptors": 21}, "descriptors: it grew from 20 to 20 and 21"),
+        ({}, {}, {"descriptors": 25}, "descriptors: it grew from 20 to 20 and 25"),
     ],
 )
 def test_the_soak_knows_a_fault_from_a_loss_that_a_kill_explains(calm, deadly, last, fault):

@@ -138,7 +138,7 @@ class SlowToRestart:
 
 
 class SlowToArrive:
-    """It holds up the second start of the actor that it is given to, just before that opens its graph."""
+    """As a constant of a graph, it holds up the graph's installation on its actor."""
 
     def __init__(self, journal):
         self.journal = journal
@@ -151,16 +151,20 @@ class SlowToArrive:
 
 
 async def test_a_new_replica_of_a_holder_waits_for_a_held_actor_that_dies_meanwhile(compiled, journal):
-    holder = Holder.bind(one_stage(SlowToRestart.bind(journal), "echo"), SlowToArrive(journal))
+    with aiodag.InputNode() as inp:
+        held = Kit.bind().echo.bind([SlowToRestart.bind(journal).echo.bind(inp), SlowToArrive(journal)])[0]
+    holder = Holder.bind(held)
     async with compiled(one_stage(holder, "once")) as dag:
+        before = set(handlers := dag._versions.current.own_controller.offer.pool.deployments)
         journal.write("scaling")
         scaling = asyncio.create_task(dag.scale(holder, 2))
         await journal.sees("arriving")
+        (opening,) = [handlers[number].__self__ for number in handlers.keys() - before]
+        await until(lambda: opening.members)
         os.kill(dag.stats().actors["SlowToRestart"].pid, signal.SIGKILL)
         await until(lambda: journal.entries.count("starting") == 2)
-        before = set(deployments := dag._versions.current.own_controller.offer.pool.deployments)
         journal.write("dead")
-        await until(lambda: deployments.keys() - before or scaling.done())  # The new replica is opening its graph.
+        await until(lambda: not opening._steps)  # Only the actor that is restarting lacks the graph now.
         journal.write("go")
         await scaling
         assert (await dag.execute(5), dag.stats().actors["Holder"].ready_replicas) == (5, 2)
