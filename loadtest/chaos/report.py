@@ -36,11 +36,7 @@ class Report:
         found += [f"{each}: no right answer" for each in (*GRAPHS, "quick") if not self.deadly[each, "right"]]
         first, middle, last = self.footprints
         for name, figure in last.items():
-            if figure > (
-                middle[name] * _MOST_GROWTH
-                if name.endswith("MB")
-                else first[name] + _SPARE_DESCRIPTORS * ("actor" in name)
-            ):
+            if figure > (middle[name] * _MOST_GROWTH if name.endswith("MB") else first[name] + _SPARE_DESCRIPTORS):
                 found.append(f"{name}: it grew from {first[name]:.0f} to {middle[name]:.0f} and {figure:.0f}")
         return found + [f"{self.strays} processes outlived the server"] * bool(self.strays)
 

@@ -145,7 +145,7 @@ class SlowToArrive:
 
     def __setstate__(self, state):
         vars(self).update(state)
-        if "scaling" in self.journal.entries:
+        if f"hold up {os.getpid()}" in self.journal.entries:
             self.journal.write("arriving")
             self.journal.block_until("dead")
 
@@ -156,7 +156,7 @@ async def test_a_new_replica_of_a_holder_waits_for_a_held_actor_that_dies_meanwh
     holder = Holder.bind(held)
     async with compiled(one_stage(holder, "once")) as dag:
         before = set(handlers := dag._versions.current.own_controller.offer.pool.deployments)
-        journal.write("scaling")
+        journal.write(f"hold up {dag.stats().actors['Kit'].pid}")
         scaling = asyncio.create_task(dag.scale(holder, 2))
         await journal.sees("arriving")
         (opening,) = [handlers[number].__self__ for number in handlers.keys() - before]
