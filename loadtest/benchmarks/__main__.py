@@ -96,8 +96,8 @@ def main() -> int:
         rows = report.with_installed_peers(ROWS[part], rounds[0])
         results = [report.result_of(row, rounds) for row in rows]
         peers = report.every_baseline(rows, rounds) if part in ("http", "models") else ""
-        sections.append(f"## {part}\n\n{report.table(results, with_targets=False)}\n\n{peers}".strip())
-        print(f"## {part}\n\n{report.table(results, with_targets=True)}\n\n{peers}".strip(), end="\n\n", flush=True)
+        sections.append(f"## {part}\n\n{report.table(results)}\n\n{peers}".strip())
+        print(sections[-1], end="\n\n", flush=True)
         all_met &= all(each.is_met for each in results)
         charted += [each for each in results if part in _CHARTED and each.baseline and (each.row.least or 0) >= 1]
         (options.out / "tables.md").write_text("\n\n".join(sections) + "\n", "utf-8")

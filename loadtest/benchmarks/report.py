@@ -53,10 +53,10 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def table(results: Sequence[Result], with_targets: bool) -> str:
+def table(results: Sequence[Result]) -> str:
     lines = [
-        "| work | aiodag | baseline | its figure | ratio | over the rounds |" + " target |" * with_targets,
-        "|---|--:|---|--:|--:|--:|" + "--:|" * with_targets,
+        "| work | aiodag | baseline | its figure | ratio | over the rounds | target |",
+        "|---|--:|---|--:|--:|--:|--:|",
     ]
     for each in results:
         row = each.row
@@ -64,7 +64,7 @@ def table(results: Sequence[Result], with_targets: bool) -> str:
         compared = [each.baseline, f"{_number(each.theirs)} {row.unit}", _number(median(each.scores))]
         cells = [row.work, f"{_number(each.ours)} {row.unit}", *(compared if each.baseline else ["", "", ""])]
         cells.append(f"{_number(min(each.scores))} to {_number(max(each.scores))}")
-        cells += [target + ", **missed**" * (not each.is_met)] * with_targets
+        cells.append(target + ", **missed**" * (not each.is_met))
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
