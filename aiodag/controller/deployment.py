@@ -157,10 +157,11 @@ class Deployment:
         self.open_later()
         while not self._failures and (self._steps or (self._empty_places() and not self._outage())):
             await self._changed.wait()
-        for errors in self._failures.values():
-            raise errors[0]
-        for each in (self.replica_sets[place] for place in self._empty_places()):
-            raise ActorDiedError(each.replicas[0].loss or f"the actor {each.name} died")
+        if self._failures:
+            raise next(iter(self._failures.values()))[0]
+        if empty := self._empty_places():
+            lost = self.replica_sets[empty[0]]
+            raise ActorDiedError(lost.replicas[0].loss or f"the actor {lost.name} died")
         self._is_opening = False
 
     def _empty_places(self) -> list[int]:

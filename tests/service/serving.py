@@ -91,6 +91,19 @@ def post_head(path, length):
     return b"POST %b HTTP/1.1\r\nhost: test\r\ncontent-length: %d\r\n\r\n" % (path.encode(), length)
 
 
+def request(path, body, *headers, version=b"1.1"):
+    head = post_head(path, len(body)).replace(b"HTTP/1.1", b"HTTP/" + version)[:-2]
+    return head + b"".join(each + b"\r\n" for each in headers) + b"\r\n" + body
+
+
+def handshake(path):
+    """The request that opens a WebSocket."""
+    return (
+        b"GET %b HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
+        b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+    ) % path.encode()
+
+
 async def read_reply(reader):
     """The status and the JSON of the next reply on a connection."""
     async with asyncio.timeout(PATIENCE):

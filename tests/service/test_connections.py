@@ -21,7 +21,16 @@ from aiodag_server.http import streaming
 from aiodag_server.http.payloads import formats
 from aiodag_server.http.server.listening import reserve_port
 from tests.service.graphs import graph, served
-from tests.service.serving import connection, post_head, read_reply, serve_command, serving, session_with, status
+from tests.service.serving import (
+    connection,
+    handshake,
+    read_reply,
+    request,
+    serve_command,
+    serving,
+    session_with,
+    status,
+)
 from tests.service.serving import status_becomes as becomes
 from tests.support import PATIENCE, ROOT, Journal, until
 
@@ -64,11 +73,6 @@ def url(tmp_path_factory):
 async def http(url):
     async with session_with(url) as session:
         yield session
-
-
-def request(path, body, *headers, version=b"1.1"):
-    head = post_head(path, len(body)).replace(b"HTTP/1.1", b"HTTP/" + version)[:-2]
-    return head + b"".join(each + b"\r\n" for each in headers) + b"\r\n" + body
 
 
 async def test_an_offer_to_upgrade_is_declined_and_the_request_served(url):
@@ -114,18 +118,27 @@ async def test_pipelining_is_bounded_and_does_not_hide_a_disconnect(url, journal
 
 
 async def test_a_websocket_that_is_asked_for_before_the_last_reply_has_ended_opens_after_it(url):
-    upgrade = (
-        b"GET /graphs/echo HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
-        b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-    )
-    async with connection(url, request("/graphs/echo", b"1") + request("/graphs/echo", b"2") + upgrade) as (
-        reader,
-        writer,
-    ):
+    sent = request("/graphs/echo", b"1") + request("/graphs/echo", b"2") + handshake("/graphs/echo")
+    async with connection(url, sent) as (reader, writer):
         assert [await read_reply(reader) for _ in range(2)] == [(200, 1), (200, 2)]
         assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101")
         writer.write(b"\x81\x81\0\0\0\x003")  # The text `3`, with a mask of 0.
         await reader.readuntil(b'{"item":3}')
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        request("/graphs/echo", b"1", b"connection: close"),
+        request("/graphs/echo", b"1", version=b"1.0"),
+        request("/graphs/echo", b"1", b"connection: keep-alive", version=b"1.0"),
+    ],
+    ids=["asked to close", "HTTP/1.0", "HTTP/1.0 asked to stay"],
+)
+async def test_a_websocket_that_is_asked_for_behind_a_reply_that_closes_is_not_opened(url, closing):
+    async with connection(url, closing + handshake("/graphs/echo")) as (reader, _):
+        assert await read_reply(reader) == (200, 1)
+        assert await asyncio.wait_for(reader.read(), PATIENCE) == b""
 
 
 async def test_content_codings(http):

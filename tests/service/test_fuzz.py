@@ -31,7 +31,7 @@ from aiodag_server.http.payloads.decoding import Decoder
 from aiodag_server.http.problems import Problem
 from tests.fuzzing import SEEDS, damaged, seeded
 from tests.service.graphs import Document, shout
-from tests.service.serving import connection, serve_command, serving, session_with, stats, status
+from tests.service.serving import connection, handshake, serve_command, serving, session_with, stats, status
 from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -334,10 +334,6 @@ async def count(chunks: AsyncIterator[bytes]):
     async for chunk in chunks:
         yield len(chunk)
 """
-HANDSHAKE = (
-    b"GET /graphs/count HTTP/1.1\r\nhost: test\r\nconnection: upgrade\r\nupgrade: websocket\r\n"
-    b"sec-websocket-version: 13\r\nsec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
-)
 
 
 def framed(opcode, data, is_last=True):
@@ -358,7 +354,7 @@ async def test_no_websocket_frames_hang_the_command_or_log_an_error(tmp_path):
     seen = set()
 
     async def exchange(pieces):
-        async with connection(url, HANDSHAKE) as (reader, writer):
+        async with connection(url, handshake("/graphs/count")) as (reader, writer):
             await reader.readuntil(b"\r\n\r\n")
             writer.write(framed(1, b"{}") + b"".join(pieces) + framed(1, b""))
             reply = b""

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 import aiodag
 import aiodag_server
-from aiodag_server.models import LanguageModel
+from aiodag_server.models import LanguageModel, checkpoints
 from aiodag_server.models.language.text import TextStream
 from tests.service.serving import serving
 from tests.service.tiny import (
@@ -153,19 +153,39 @@ async def test_an_unusual_checkpoint_gives_transformers_text(copy, alter):
     assert await served(copy, ["one two"], 8) == reference(copy, ["one two"], 8)
 
 
-async def test_only_the_weights_that_transformers_would_read_are_fetched(copy, tmp_path, monkeypatch):
-    with_shards_of_other_names(copy)
-    (copy / "model-00000-of-00009.safetensors").write_bytes(b"stale")
-    (cache := tmp_path / "cache").mkdir()
+@pytest.fixture
+def hub(copy, tmp_path, monkeypatch):
+    """The Hub has one model, which is `copy`. It gives the model's folder in the cache, and the revisions asked for."""
+    cache, revisions = tmp_path / "a-commit", []
 
-    def snapshot_download(name, **patterns):
+    def snapshot_download(name, revision, **patterns):
+        revisions.append(revision)
+        cache.mkdir(exist_ok=True)
         for each in huggingface_hub.utils.filter_repo_objects([path.name for path in copy.iterdir()], **patterns):
             shutil.copy(copy / each, cache)
         return cache
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(checkpoints, "_snapshots", {})
+    return cache, revisions
+
+
+async def test_only_the_weights_that_transformers_would_read_are_fetched(copy, hub):
+    with_shards_of_other_names(copy)
+    (copy / "model-00000-of-00009.safetensors").write_bytes(b"stale")
     assert await served("owner/model", ["one"], 4) == reference(copy, ["one"], 4)
-    assert not shards(cache)
+    assert not shards(hub[0])
+
+
+def test_a_model_that_is_declared_again_keeps_its_commit_and_needs_the_hub_only_if_the_cache_was_emptied(hub):
+    cache, revisions = hub
+    files = sorted(checkpoints.fetch("owner/model", "language").iterdir())
+    count = len(revisions)
+    checkpoints.fetch("owner/model", "language")
+    assert len(revisions) == count
+    shutil.rmtree(cache)
+    assert sorted(checkpoints.fetch("owner/model", "language").iterdir()) == files
+    assert revisions == [None] + ["a-commit"] * (2 * count - 1)
 
 
 ENDS_EARLY = {"eos_token_id": list(range(END // 2))}

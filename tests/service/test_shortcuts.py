@@ -7,7 +7,7 @@ import re
 import aiodag
 import aiodag_server
 from aiodag_server.http.server import shortcuts
-from tests.service.serving import connection, post_head, read_reply, serving
+from tests.service.serving import connection, read_reply, request, serving
 from tests.support import PATIENCE
 
 
@@ -37,11 +37,10 @@ def watched(app, seen):
     return wrapper
 
 
-def request(body, *headers):
-    return post_head("/graphs/echo", len(body))[:-2] + b"".join(each + b"\r\n" for each in headers) + b"\r\n" + body
-
-
-PIPELINE = [request(b"1"), request(b"2", b"x-request-id: caf\xe9"), request(b"[]"), request(b"3", b"connection: close")]
+PIPELINE = [
+    request("/graphs/echo", *each)
+    for each in ([b"1"], [b"2", b"x-request-id: caf\xe9"], [b"[]"], [b"3", b"connection: close"])
+]
 
 
 async def replies_of(app, access_log=False):
@@ -72,14 +71,17 @@ async def test_a_body_that_a_middleware_has_taken_does_not_pass_for_an_empty_one
             await receive()
         await app(scope, receive, send)
 
-    async with serving(wrapper, access_log=False) as (_, url), connection(url, request(b"1")) as (reader, _):
+    async with (
+        serving(wrapper, access_log=False) as (_, url),
+        connection(url, request("/graphs/echo", b"1")) as (reader, _),
+    ):
         assert (await read_reply(reader))[0] == 408
 
 
 async def test_a_server_that_is_told_to_close_each_connection_does():
     async with (
         serving(echo_app(), access_log=False, headers=[("Connection", "close")]) as (_, url),
-        connection(url, request(b"1") * 2) as (reader, _),
+        connection(url, request("/graphs/echo", b"1") * 2) as (reader, _),
     ):
         assert (await asyncio.wait_for(reader.read(), PATIENCE)).count(b"HTTP/1.1 200") == 1
 

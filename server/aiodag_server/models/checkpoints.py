@@ -1,6 +1,5 @@
 """Finds a model's files, fetching them if need be, and says which kind of model it is."""
 
-import functools
 import glob
 import json
 import os
@@ -35,6 +34,8 @@ _DECLARED_BY = {"language": "LanguageModel", "embedding": "Embedder", "reranking
 _WHOLE = "model.safetensors"
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*"]
+_snapshots: dict[str, tuple[Path, set[str]]] = {}
+"""It holds each model's folder, which is named after its commit, and the patterns that were fetched into it."""
 
 
 def kind_of(model: str) -> Kind:
@@ -110,17 +111,28 @@ def read_json(path: Path) -> Any:
         raise aiodag.GraphError(f"{path} cannot be read: {error}") from None
 
 
-@functools.cache
-def _snapshot(model: str, *patterns: str) -> Path:
+def _snapshot(model: str, patterns: list[str]) -> Path:
     """A reload declares its models again. It must not need the Hub for that, nor get other weights under one name."""
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=_OTHER_FORMATS))
+    folder, fetched = _snapshots.get(model, (None, set()))
+    if folder is None or not folder.is_dir():  # The Hub's cache may have been emptied.
+        fetched = set()
+    elif fetched.issuperset(patterns):
+        return folder
+    commit = folder.name if folder else None
+    folder = Path(
+        huggingface_hub.snapshot_download(
+            model, revision=commit, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+        )
+    )
+    _snapshots[model] = folder, fetched.union(patterns)
+    return folder
 
 
 def _download(model: str, patterns: list[str]) -> Path:
     if Path(model).is_dir():
         return Path(model).absolute()
     try:
-        return _snapshot(model, *patterns)
+        return _snapshot(model, patterns)
     except (OSError, ValueError) as error:
         cause = " ".join(str(error).split())[:300]
         raise aiodag.GraphError(

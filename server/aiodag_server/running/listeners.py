@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
-import gc
 import socket
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastapi.dependencies import models as dependency_models
-
 from aiodag_server.http.server import listening
 from aiodag_server.http.server.connections import Server
+from aiodag_server.running.garbage import collect_rarely, collecting_after
 from aiodag_server.running.sites import Site, Staged
 from aiodag_server.settings import Settings
-
-_YOUNG_OBJECTS = 10_000
-_CACHE = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
@@ -56,9 +50,7 @@ class SiteServer:
         """Afterwards the requests end, then the actors stop, and then the connections close."""
         try:
             async with self.site.running():
-                # What has been loaded stays, and nearly all that a request makes is freed by counting.
-                gc.freeze()
-                gc.set_threshold(_YOUNG_OBJECTS)
+                collect_rarely()
                 self.listen()
                 yield
                 deadline = asyncio.get_running_loop().time() + self._drain_timeout
@@ -74,19 +66,3 @@ class SiteServer:
         ending = collecting_after(staged.switch())
         self.server.set_app(self.site.app)
         return ending
-
-
-def collecting_after(ending: Awaitable[Any]) -> Awaitable[Any]:
-    """An old version's modules and plans form cycles, and a server may never come to a full collection by itself."""
-
-    def collect(_: object) -> None:
-        # FastAPI caches what it has learnt of each endpoint, and an endpoint leads to its whole version.
-        for each in vars(dependency_models).values():
-            if isinstance(each, _CACHE):
-                each.cache_clear()
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
-
-    (ended := asyncio.ensure_future(ending)).add_done_callback(collect)
-    return ended

@@ -73,19 +73,24 @@ class GraphSite(Site):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        graphs = self._service.graphs  # It goes by names, because this frame must keep no version alive.
-        for name in graphs:
-            self._role.before_opening(name, graphs[name].dag, [])
+        self._before_opening()
         try:
             async with self._service.running():
-                for name in graphs:
-                    self._role.after_opening(name, graphs[name].dag)
-                del graphs
+                self._after_opening()
                 yield
         finally:
             for closing in self._closings:
                 closing.cancel()
             await asyncio.gather(*self._closings, return_exceptions=True)
+
+    # These two are methods because the frame of `running` lasts, and its variables would keep a version alive.
+    def _before_opening(self) -> None:
+        for name, served in self._service.graphs.items():
+            self._role.before_opening(name, served.dag, [])
+
+    def _after_opening(self) -> None:
+        for name, served in self._service.graphs.items():
+            self._role.after_opening(name, served.dag)
 
     async def stage(self, loaded: Loaded) -> Staged:
         if loaded.app is not None:

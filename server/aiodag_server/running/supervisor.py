@@ -20,7 +20,8 @@ from aiodag_server.http.front_ends import ServiceMetrics
 from aiodag_server.http.metrics import RequestMetrics
 from aiodag_server.running.channel import Channel, ChannelError, GoneError
 from aiodag_server.running.counts import SharedCounts
-from aiodag_server.running.listeners import Serving, collecting_after
+from aiodag_server.running.garbage import collecting_after
+from aiodag_server.running.listeners import Serving
 from aiodag_server.running.reloading import Starting, stage_again
 from aiodag_server.running.roles import ControllerRole, Tickets
 from aiodag_server.running.sites import make_site
