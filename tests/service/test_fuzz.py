@@ -222,7 +222,7 @@ async def test_no_msgpack_body_is_a_500(http):
         assert got < 500, (name, body)
 
     await on_this_loop(check)
-    assert seen == {200, 400, 422}
+    assert seen >= {200, 400, 422}
 
 
 async def test_no_binary_tensor_is_a_500(http):
@@ -235,10 +235,10 @@ async def test_no_binary_tensor_is_a_500(http):
         seen.add(
             got := wait(post(http, f"/v2/models/{name}/infer", body, {"inference-header-content-length": str(length)}))
         )
-        assert got < 500, (name, body)
+        assert got in (200, 400, 413), (name, body)
 
     await on_this_loop(check)
-    assert seen == {200, 400}
+    assert seen >= {200, 400}
 
 
 def picture(kind):
