@@ -3,6 +3,7 @@
 import os
 import threading
 import types
+import weakref
 import zlib
 from concurrent.futures import Future
 
@@ -32,8 +33,13 @@ def in_a_thread(array):
         asked.wait()
         answer.set_result(checksum(array))
 
+    def tell():
+        asked.set()
+        return answer.result()
+
     threading.Thread(target=hold, args=(array,), daemon=True).start()
-    return lambda: asked.set() or answer.result()
+    weakref.finalize(tell, asked.set)  # An inline replica may be stopped unasked, and its thread would keep the array.
+    return tell
 
 
 def in_a_forked_child(array):
