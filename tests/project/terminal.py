@@ -11,7 +11,16 @@ from tests.service.serving import START_PATIENCE
 from tests.support import PATIENCE, blocking_until
 
 _DONE = re.compile(r"<done (\d+)>\n")
-_PROGRESS = re.compile(r"^(Still starting after |.* WARNING aiodag: .* waits |.*\t\w+ worker\.py:).*\n", re.MULTILINE)
+_ONLY_IF_SLOW = (
+    "Still starting after ",
+    " s old, waits ",
+    " more calls have not moved ",
+    " waits for Ray: ",
+    " has not answered yet: ",
+    ", is still finishing ",
+    " worker processes have been started on node",
+)
+_PROGRESS = re.compile(rf"^.*({'|'.join(_ONLY_IF_SLOW)}|worker\.py:\d+ -- ).*\n", re.MULTILINE)
 """These lines appear only on a machine that is slow, or come from Ray as it connects."""
 
 

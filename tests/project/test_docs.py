@@ -98,6 +98,13 @@ def test_output_is_compared_exactly_but_for_times_and_dots():
     assert not any(matches("a.c 0.3", other) for other in ("abc 0.3", "a.c 0.4", "a.c 0.3\nmore"))
 
 
+def test_a_notice_that_only_a_slow_machine_prints_is_passed_over():
+    assert matches(
+        "3", "Text waits for Ray: its process is being set up\nrequest 1, 10.2 s old, waits at Text.words\n3\n"
+    )
+    assert not matches("3", "the actor Text died; it will be restarted\n3\n")
+
+
 def prose(page):
     return BLOCK.sub("", page.read_text())
 

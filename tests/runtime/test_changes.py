@@ -45,9 +45,13 @@ async def test_any_overlap_of_changes_leaves_one_version_and_no_stray_process(se
         )
         patience = rng.choice([None, None, rng.uniform(0, 0.2)])
         await asyncio.sleep(rng.uniform(0, 0.3))
-        with contextlib.suppress(TimeoutError, ValueError, aiodag.ClosedError, *[aiodag.ActorDiedError] * kills):
-            async with asyncio.timeout(patience):
-                await change()
+        try:
+            with contextlib.suppress(TimeoutError, ValueError, aiodag.ClosedError, *[aiodag.ActorDiedError] * kills):
+                async with asyncio.timeout(patience):
+                    await change()
+        except aiodag.GraphError as error:
+            if "was not scaled, because an update stopped it" not in str(error):
+                raise
 
     def is_settled():
         actors = dag.stats().actors.values()

@@ -346,7 +346,8 @@ class Dag:
 
         Raises:
             GraphError: The actor cannot have replicas. That holds for an actor in a collective, one with a tensor
-                transport, an attached Ray actor, and one with `scalable=False`.
+                transport, an attached Ray actor, and one with `scalable=False`. It is also raised if an update with
+                `overlap=False` stops the actor before its new replicas serve.
         """
         self._check_loop()
         if not isinstance(replicas, Autoscale):

@@ -130,7 +130,7 @@ class ServedGraph:
         return await result_reply(context, await context.wait(outcome), context.reply_format)
 
     def execute(self, context: RequestContext, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Awaitable[Any]:
-        """Every protocol starts its requests here or in `stream`."""
+        """Every protocol starts its requests here or in `stream`. A shared helper would cost every request a call."""
         interface = self._interface
         if interface.plan is not self.dag.plan or self.successor is not None:
             interface = self.interface
