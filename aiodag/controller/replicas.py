@@ -133,6 +133,7 @@ class Replica:
             return False
         self._stop_vacating()
         self.state, self._is_wanted = State.READY, True
+        self._wake_waiters()  # Its set tells the watchers, once it has listed the replica again.
         return True
 
     def _on_unhealthy(self, cause: str) -> None:
@@ -259,9 +260,12 @@ class Replica:
             self._announce()
 
     def _announce(self) -> None:
+        self._wake_waiters()
+        self._on_change(self)
+
+    def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed.clear()
-        self._on_change(self)
 
     async def _stop_workers(self) -> None:
         for worker in self.workers:

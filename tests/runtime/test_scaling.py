@@ -71,6 +71,18 @@ async def test_a_replica_that_is_draining_is_taken_back(compiled):
         assert await dag.call(model.who) == before
 
 
+async def test_a_scale_ends_if_its_replica_is_retired_and_then_taken_back(compiled):
+    model = Model.options(replicas=2).bind()
+    async with compiled(with_state(model)) as dag, dag.sequence() as one, dag.sequence() as two:
+        await one.execute(1), await two.execute(1)  # The sequences keep a retired replica draining.
+        calls = [asyncio.create_task(dag.scale(model, count)) for count in (1, 2, 1)]
+        await one.execute(2), await two.execute(2)
+        assert counts(dag) == (1, 1)
+        await dag.scale(model, 2)
+        await until(lambda: all(each.done() for each in calls))
+        assert [each.result() for each in calls] == [None] * 3 and counts(dag) == (2, 2)
+
+
 async def test_a_replica_that_cannot_start_leaves_the_count(compiled, tmp_path):
     async with compiled(one_stage(Model.bind("v1", tmp_path))) as dag:
         with flag(tmp_path / "no start v1"), pytest.raises(ValueError, match="v1 cannot start"):
