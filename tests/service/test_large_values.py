@@ -108,6 +108,18 @@ def test_encoding_in_pieces_equals_encoding_at_once(chosen):
         assert chosen.encode_in_steps(value) == chosen.encode(value)
 
 
+@pytest.mark.parametrize("chosen", [encoding.JSON, encoding.MSGPACK], ids=["json", "msgpack"])
+@pytest.mark.parametrize("hold", [lambda each: each, lambda each: (each,), lambda each: {"key": each}, Record])
+@pytest.mark.parametrize("length", [1, 2 * encoding.LIGHT])
+def test_a_value_that_holds_itself_is_refused_and_one_that_is_held_twice_is_not(chosen, hold, length):
+    values = [*range(length)]
+    twice = [hold(values), hold(values)]
+    assert chosen.encode_in_steps(twice) == chosen.encode(twice)
+    values.append(hold(values))
+    with pytest.raises(ValueError, match="type list holds itself"):
+        chosen.encode_in_steps(values)
+
+
 @pytest.mark.parametrize(
     ("annotation", "value"),
     [

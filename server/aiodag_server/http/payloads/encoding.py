@@ -39,10 +39,17 @@ class Encoding:
 
     def encode_in_steps(self, value: Any) -> bytes:
         """Return the same bytes as `encode`, but pause along the way."""
-        return b"".join(self._pieces(value))
+        return b"".join(self._pieces(value, ()))
 
-    def _pieces(self, value: Any) -> Iterator[bytes]:
+    def _pieces(self, value: Any, holders: tuple[Any, ...]) -> Iterator[bytes]:
+        """`holders` are the values that this one is inside.
+
+        A value that holds itself is always heavy. Reaching Python's limit of recursion would take it a second of CPU.
+        """
         pause()
+        if any(value is each for each in holders):
+            raise ValueError(f"a value of type {type(value).__name__} holds itself, and so cannot be sent over HTTP")
+        holders = (*holders, value)
         if not is_heavy(value, self.array_cost):
             yield self.encode(value)
         elif isinstance(value, bytes | bytearray) and self is JSON:
@@ -52,17 +59,17 @@ class Encoding:
                 yield base64.b64encode(value[start : start + _BASE64_PIECE])
             yield b'"'
         elif isinstance(value, (dict, *COLLECTIONS)) or (self is JSON and wire.has_rows(value)):
-            yield from self._entries(value)
+            yield from self._entries(value, holders)
         elif self is MSGPACK and (extension := wire.as_extension(value)) and len(extension[3]) > _BINARY_PIECE:
             yield from _extension_pieces(*extension)
         elif is_record(value):
-            yield from self._entries(fields_of(value))
+            yield from self._entries(fields_of(value), holders)
         elif hasattr(value, "model_dump") or hasattr(value, "iloc"):  # Of pydantic, or of pandas.
-            yield from self._pieces(wire.simplify(value))
+            yield from self._pieces(wire.simplify(value), holders)
         else:
             yield self.encode(value)
 
-    def _entries(self, container: Any) -> Iterator[bytes]:
+    def _entries(self, container: Any, holders: tuple[Any, ...]) -> Iterator[bytes]:
         is_map = isinstance(container, dict)
         yield self.head(is_map, len(container))
         for index, some in enumerate(self._runs(container)):
@@ -73,9 +80,9 @@ class Encoding:
             elif is_map:
                 ((key, value),) = some.items()
                 yield self._inner({key: 0}, is_map)[:-1]  # In both encodings, 0 is one byte.
-                yield from self._pieces(value)
+                yield from self._pieces(value, holders)
             else:
-                yield from self._pieces(some[0])
+                yield from self._pieces(some[0], holders)
         yield self.tails[is_map]
 
     def _inner(self, some: Any, is_map: bool) -> bytes:
