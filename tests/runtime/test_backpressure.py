@@ -1,7 +1,7 @@
 """What waits for a busy actor or a slow reader holds up nothing else, and is not lost."""
 
 import asyncio
-import time
+import sys
 
 import numpy
 import pytest
@@ -87,14 +87,29 @@ async def test_a_slow_reader_gets_every_item_before_the_error(compiled, kits):
     assert items == list(range(120))
 
 
-async def test_a_request_that_skips_a_busy_stage_does_not_wait_for_its_replicas(compiled):
+async def test_a_request_that_skips_a_busy_stage_does_not_wait_for_its_replicas(compiled, journal):
+    def check(gate, name):
+        journal.write(name)
+        return gate or aiodag.SKIP
+
     with aiodag.InputNode() as inp:
-        checked = Kit.bind().apply.bind(lambda is_miss: is_miss or aiodag.SKIP, inp)
-        graph = Kit.options(replicas=2).bind().apply.bind(lambda _: time.sleep(0.02), checked)
+        checked = Kit.bind().apply.bind(check, inp[0], inp[1])
+        graph = Kit.options(replicas=2).bind().apply.bind(lambda gate: journal.block_until(gate), checked)
     async with compiled(graph) as dag:
-        await dag.execute(False)  # This shows the client that some requests skip the stage.
-        misses = [dag.execute(True) for _ in range(250)]
-        await dag.execute(False)
-        assert sum(each.done() for each in misses) < 125
-        for each in misses:
-            each.cancel()
+
+        async def has_no_window():
+            # The client asks about skips only when a window is full, and a blocked replica could not answer.
+            await asyncio.gather(*(dag.execute(None, "early hit") for _ in range(250)))
+            return sys.maxsize in {dag._client.table.router.windows.size(place, -1) for place in range(2)}
+
+        await until(has_no_window)
+        misses = [dag.execute("go" if number < 125 else "end", "miss") for number in range(250)]
+        hit = dag.execute(None, "hit")
+        await journal.sees("hit")
+        later = dag.execute(None, "later hit")
+        await journal.sees("later hit")  # So the first stage has sent the hit on.
+        journal.write("go")  # A skipped call does wait for the call that is running.
+        await hit
+        assert not any(each.done() for each in misses[125:])
+        journal.write("end")
+        await asyncio.gather(later, *misses)
