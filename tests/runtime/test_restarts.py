@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import os
 import resource
@@ -14,6 +15,7 @@ import pytest
 
 import aiodag
 from aiodag.controller import backoff
+from aiodag.launchers.ray.host import RayHost
 from tests.kit import Kit
 from tests.support import until
 
@@ -229,3 +231,13 @@ async def test_a_module_that_an_actor_puts_on_its_path_wins_over_one_beside_the_
         graph = Kit.bind().apply.bind(load)
     async with aiodag.compile(graph, launcher="local") as dag:
         assert await dag.execute() == "the actor"
+
+
+@pytest.mark.parametrize("launcher", ["ray"], indirect=True)
+async def test_starting_actors_leaves_no_class_in_ray_for_each(compiled):
+    with aiodag.InputNode() as inp:
+        graph = Kit.options(replicas=2).bind().echo.bind(inp)
+    async with compiled(graph) as dag:
+        assert await dag.execute(1) == 1
+    gc.collect()
+    assert len(RayHost.__subclasses__()) == 1

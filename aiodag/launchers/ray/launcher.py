@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import socket
@@ -135,7 +136,6 @@ class RayLauncher(Launcher):
         )
 
     def _create(self, spec: WorkerSpec) -> Any:
-        import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         options = _ray_options(spec.actor)
@@ -145,7 +145,7 @@ class RayLauncher(Launcher):
             soft = bool(_demand(spec.actor))
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft, _spill_on_unavailable=soft)
         try:
-            return ray.remote(RayHost).options(**options).remote()
+            return _host_class().options(**options).remote()
         except (TypeError, ValueError) as error:
             raise GraphError(f"Ray refused the options of {spec.name}: {error}") from error
 
@@ -187,6 +187,14 @@ class RayLauncher(Launcher):
         return (
             (f"its runtime environment is being set up, or {lack}", True) if "runtime_env" in options else (lack, False)
         )
+
+
+@functools.cache
+def _host_class() -> Any:
+    """Ray keeps every class that it has made remote for as long as the process lives."""
+    import ray
+
+    return ray.remote(RayHost)
 
 
 async def _reach(where: Location, spec: WorkerSpec) -> socket.socket:
