@@ -15,6 +15,7 @@ import pytest
 
 import aiodag
 from aiodag.controller import backoff
+from aiodag.launchers import modules
 from aiodag.launchers.ray.host import RayHost
 from tests.kit import Kit
 from tests.support import until
@@ -241,3 +242,21 @@ async def test_starting_actors_leaves_no_class_in_ray_for_each(compiled):
         assert await dag.execute(1) == 1
     gc.collect()
     assert len(RayHost.__subclasses__()) == 1
+
+
+@pytest.mark.parametrize("launcher", ["ray"], indirect=True)
+async def test_a_running_actor_holds_no_copy_of_the_modules_in_rays_object_store(compiled):
+    from ray._private.worker import global_worker
+
+    def arguments_held():
+        counts = global_worker.core_worker.get_all_reference_counts()
+        return {name for name, count in counts.items() if count["submitted"]}
+
+    # Ray puts only large arguments in its store.
+    assert sum(len(each.text) for each in modules.collect().values()) > 100 << 10
+    before = arguments_held()
+    with aiodag.InputNode() as inp:
+        graph = Kit.options(replicas=2).bind().echo.bind(inp)
+    async with compiled(graph) as dag:
+        assert await dag.execute(1) == 1
+        await until(lambda: arguments_held() <= before)

@@ -38,18 +38,20 @@ def accept_controller(listener: Listener) -> socket.socket:
 
 
 class RayHost:
-    def listen(self, drivers_node: str | None) -> Location:
+    def listen(self, drivers_node: str | None, modules: dict[str, Source]) -> Location:
+        """The modules come with this short call, because Ray keeps a call's arguments in its store until it ends."""
+        self._modules = modules
         self._listener, location = listen(drivers_node)
         return location
 
-    def serve(self, import_paths: list[str], folder: str, modules: dict[str, Source], **settings: Any) -> None:
+    def serve(self, import_paths: list[str], folder: str, **settings: Any) -> None:
         import ray
 
         if not ray.get_runtime_context().runtime_env.get("working_dir"):
             with contextlib.suppress(OSError):  # Another host may not have it.
                 os.chdir(folder)  # So that a relative path means what it does in the driver.
         sys.path += [path for path in import_paths if path not in sys.path]
-        sys.meta_path.insert(0, Shipped(modules))
+        sys.meta_path.insert(0, Shipped(self._modules))
         with watching_exit(link := accept_controller(self._listener)):
             run_worker(link, **settings)
         # Ray is about to kill this process's children, and this one must first remove its shared memory.

@@ -118,7 +118,7 @@ class RayLauncher(Launcher):
             else:
                 on_end.callback(self._holding.discard, spec)
                 on_end.callback(_kill, host := self._create(spec))
-                where = await self._placed(host.listen.remote(drivers_node), spec)
+                where = await self._placed(host.listen.remote(drivers_node, spec.template.environment.sources), spec)
                 self._nodes[spec] = where.node
                 self._holding.add(spec)
                 serving = self._serve(host, spec)
@@ -131,7 +131,6 @@ class RayLauncher(Launcher):
         return host.serve.remote(
             environment.import_path,
             environment.folder,
-            environment.sources,
             **self._settings(spec, bool(_ray_options(spec.actor)["num_gpus"])),
         )
 
